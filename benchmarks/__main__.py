@@ -1,0 +1,83 @@
+"""Runs each case on each system in a process and cluster of its own, and prints the table."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import latency, memory
+from benchmarks.harness import Quantity, Timing
+
+CASES: list[Timing | Quantity] = [*latency.CASES, *memory.CASES]
+
+
+def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:
+    if isinstance(case, Quantity):
+        return {"value": case.measure()}
+    samples = sorted(case.measure(system))
+    tail = {f"p{p:g}": samples[int(len(samples) * p / 100)] for p in (99, 99.9)}
+    return {"median": statistics.median(samples), "samples": len(samples), **tail}
+
+
+def measure_apart(case: Timing | Quantity, system: str = "") -> dict[str, float]:
+    with tempfile.NamedTemporaryFile("r") as result:
+        command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
+        finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        if not (text := result.read()):
+            sys.exit(f"{case.name} failed on {system}:\n{finished.stdout}{finished.stderr}")
+        return json.loads(text)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def report_timing(case: Timing) -> dict[str, Any]:
+    print(f"\n{case.name:<44}{'median µs':>12}{'p99':>12}{'p99.9':>12}{'ratio':>9}")
+    results: dict[str, dict[str, float]] = {}
+    for system in case.systems:
+        result = results[system] = measure_apart(case, system)
+        ratio = result["median"] / results[case.systems[0]]["median"]
+        times = "".join(f"{result[key] * 1e6:>12,.1f}" for key in ("median", "p99", "p99.9"))
+        target = case.targets.get(system)
+        remark = f"  target {target:.3g}x: {verdict(ratio >= target)}" if target else ""
+        print(f"  {system:<42}{times}{ratio:>8.2f}x{remark}", flush=True)
+    return results
+
+
+def report_quantity(case: Quantity) -> dict[str, Any]:
+    value = (result := measure_apart(case))["value"]
+    limit = f"limit {case.limit:g}: {verdict(value <= case.limit)}"
+    print(f"\n{case.name}: {value:.2f} {case.unit}  {limit}", flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only cases whose name has one of these")
+    parser.add_argument("--json", type=Path, help="also save the figures here")
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one:
+        name, system, path = arguments.one
+        case = next(case for case in CASES if case.name == name)
+        Path(path).write_text(json.dumps(measure_here(case, system)))
+        return
+    words = [word.lower() for word in arguments.words or [""]]
+    chosen = [case for case in CASES if any(word in case.name.lower() for word in words)]
+    if not chosen:
+        parser.error("no case matches. The cases are: " + "; ".join(case.name for case in CASES))
+    results = {
+        case.name: report_timing(case) if isinstance(case, Timing) else report_quantity(case)
+        for case in chosen
+    }
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""Actor classes and handles: Ray's, with `bind` building cgraph nodes."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import ray
+
+from cgraph import gate, nodes
+from cgraph.compat import handles
+
+
+class ActorMethod:
+    def __init__(self, actor: Any, name: str, ray_method: Any, options: dict[str, Any]) -> None:
+        self._actor = actor
+        self._name = name
+        self._ray_method = ray_method
+        self._options = options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"An actor's method cannot be called directly. Use {self._name}.remote() for an "
+            f"ordinary call, or {self._name}.bind() for a node of a graph."
+        )
+
+    def options(self, **options: Any) -> "ActorMethod":
+        """Takes the options of Ray's. In a graph, only `num_returns` has an effect."""
+        return ActorMethod(self._actor, self._name, self._ray_method, self._options | options)
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes an ordinary Ray call."""
+        if self._name == "__ray_call__":
+            args = (gate.ray_call, *args) if args else (gate.ray_call, kwargs.pop("fn"))
+        target = self._ray_method.options(**self._options) if self._options else self._ray_method
+        return target.remote(*args, **kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns a node for this call's result, or a tuple of them if `num_returns` is over 1."""
+        site = nodes.caller_site()
+        call = f"{handles.class_name(self._actor)}.{self._name}.bind() at {site}"
+        facts = handles.method_facts(self._actor, self._name)
+        returns = self._options.get("num_returns", facts.num_returns)
+        if unknown := self._options.keys() - handles.CALL_OPTIONS:
+            raise TypeError(f"{call} got unknown options: {', '.join(sorted(unknown))}.")
+        if facts.is_generator or returns in ("streaming", "dynamic"):
+            raise ValueError(f"{call}: a generator cannot be in a graph. Return a list instead.")
+        if returns is not None and (not isinstance(returns, int) or returns < 1):
+            raise ValueError(f"{call}: num_returns must be 1 or more, not {returns!r}.")
+        try:
+            facts.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{call}: {error}. The method takes {facts.signature}.") from None
+        results = nodes.bind(self._actor, self._name, args, kwargs, returns or 1, site)
+        return results if len(results) > 1 else results[0]
+
+
+class ActorHandle:
+    """A Ray handle whose methods also `bind`. It holds nothing but that handle."""
+
+    def __init__(self, ray_handle: Any) -> None:
+        self.ray_handle = ray_handle
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ray_handle":
+            raise AttributeError(name)
+        member = getattr(self.ray_handle, name)
+        if not isinstance(member, ray.actor.ActorMethod):
+            return member
+        return ActorMethod(self.ray_handle, name, member, {})
+
+    def __dir__(self) -> list[str]:
+        return ["ray_handle", *dir(self.ray_handle)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self.ray_handle,)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.ray_handle == (other.ray_handle if type(other) is ActorHandle else other))
+
+    def __hash__(self) -> int:
+        return hash(self.ray_handle)
+
+    def __repr__(self) -> str:
+        return repr(self.ray_handle)
+
+
+class ActorClass:
+    def __init__(self, cls: type, ray_class: Any, options: dict[str, Any] | None = None) -> None:
+        if not inspect.isclass(cls):  # a class statement called this as its metaclass
+            raise TypeError(
+                f"{cls} cannot inherit from an actor class. Inherit from a plain class, and "
+                "decorate only the subclass with cgraph.remote."
+            )
+        self._cls = cls
+        self._ray_class = ray_class
+        self._options = options or {}
+        self._creator()  # Ray checks the options
+
+    def _creator(self) -> Any:
+        options = _for_ray(self._options)
+        return self._ray_class.options(**options) if options else self._ray_class
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._cls.__name__
+        raise TypeError(f"{name} is an actor class. Start an actor with {name}.remote().")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_cls", "__setstate__"):
+            raise AttributeError(name)
+        return getattr(self._cls, name)
+
+    def options(self, **options: Any) -> "ActorClass":
+        return ActorClass(self._cls, self._ray_class, self._options | options)
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
+        return ActorHandle(self._creator().remote(*args, **kwargs))
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"{self._cls.__name__}.bind() at {nodes.caller_site()}: a graph needs live actors. "
+            f"Start one with {self._cls.__name__}.remote(), and bind its methods."
+        )
+
+
+def _for_ray(options: dict[str, Any]) -> dict[str, Any]:
+    """Ray's tensor transport is never switched on: tensors take cgraph's channels."""
+    return {name: value for name, value in options.items() if name != "enable_tensor_transport"}
+
+
+def _refuse_function(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f"bind() at {nodes.caller_site()}: remote functions cannot be in a graph. Make the "
+        "function a method of an actor."
+    )
+
+
+def remote(*args: Any, **options: Any) -> Any:
+    """Decorates a class or function as `ray.remote` does, with the same options."""
+
+    def decorate(target: Any) -> Any:
+        is_class = inspect.isclass(target)
+        for_ray = _for_ray(options) if is_class else options
+        ray_remote = ray.remote(**for_ray) if for_ray else ray.remote
+        if is_class:
+            return ActorClass(target, ray_remote(gate.gated(target)))
+        function = ray_remote(target)
+        function.bind = _refuse_function
+        return function
+
+    return _as_decorator("remote", decorate, args)
+
+
+def method(*args: Any, **options: Any) -> Any:
+    """Sets the options of an actor's method, as `ray.method` does."""
+    return _as_decorator("method", ray.method(**options), args)
+
+
+def _as_decorator(name: str, decorate: Callable[[Any], Any], args: tuple[Any, ...]) -> Any:
+    if len(args) > 1 or (args and not callable(args[0])):
+        raise TypeError(f"cgraph.{name} takes its options by keyword, and decorates one object.")
+    return decorate(args[0]) if args else decorate
+
+
+def adopt(handle: Any) -> ActorHandle:
+    """Returns a cgraph handle to any live Ray actor."""
+    if isinstance(handle, ActorHandle):
+        return handle
+    if not isinstance(handle, ray.actor.ActorHandle):
+        raise TypeError(f"Expected an actor's handle, such as Actor.remote() gives: {handle!r}")
+    return ActorHandle(handle)
+
+
+def kill(actor: Any, *, no_restart: bool = True) -> None:
+    """Kills an actor at once, as `ray.kill` does."""
+    ray.kill(adopt(actor).ray_handle, no_restart=no_restart)

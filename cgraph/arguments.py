@@ -1,0 +1,128 @@
+"""A call's arguments as templates, with holes where a graph's values go."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Hole(Generic[T]):
+    value: T
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Container(Generic[T]):
+    """Made afresh for each execution, by calling the first item with the rest."""
+
+    items: tuple["Template[T]", ...]
+
+
+Template = Hole[T] | Constant | Container[T]
+
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+
+
+def _make_tuple(kind: type, *items: Any) -> Any:
+    return tuple.__new__(kind, items)
+
+
+def _fill_list(empty: list[Any], *items: Any) -> Any:
+    made = copy.copy(empty)
+    made.extend(items)
+    return made
+
+
+def _fill_dict(empty: dict[Any, Any], keys: tuple[Any, ...], *items: Any) -> Any:
+    made = copy.copy(empty)
+    for key, item in zip(keys, items, strict=True):
+        made[key] = item
+    return made
+
+
+def _fill_dataclass(kind: type, names: tuple[str, ...], *items: Any) -> Any:
+    """Skips __init__: __post_init__ has run once, on the original."""
+    made: Any = object.__new__(kind)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(made, name, item)
+    return made
+
+
+def _contents(value: Any) -> dict[Any, Any] | Sequence[Any] | None:
+    if isinstance(value, list | dict):
+        return value
+    if isinstance(value, tuple):
+        return None if getattr(value, "__dict__", None) else value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+    return None
+
+
+def _recipe(value: Any, contents: Any) -> tuple[Any, ...]:
+    """A function, and the leading arguments with which it rebuilds `value` around new items."""
+    if isinstance(value, tuple):
+        return _make_tuple, type(value)
+    if not isinstance(value, list | dict):
+        return _fill_dataclass, type(value), tuple(contents)
+    empty = copy.copy(value)
+    empty.clear()
+    return (_fill_list, empty) if isinstance(empty, list) else (_fill_dict, empty, tuple(value))
+
+
+def parse(argument: Any, as_hole: Callable[[Any], Hole[T] | None]) -> Template[T]:
+    """Looks for holes inside lists, tuples, dicts and dataclasses."""
+    without_holes: set[int] = set()  # and those being searched, which ends cycles
+
+    def search(value: Any) -> Template[T] | None:
+        if type(value) in _ATOMS or id(value) in without_holes:
+            return None
+        if hole := as_hole(value):
+            return hole
+        if not (contents := _contents(value)):
+            return None
+        without_holes.add(id(value))
+        items = list(contents.values() if isinstance(contents, dict) else contents)
+        found = [search(item) for item in items]
+        if not any(found):
+            return None
+        without_holes.remove(id(value))
+        filled = [template or Constant(item) for template, item in zip(found, items, strict=True)]
+        return Container((*map(Constant, _recipe(value, contents)), *filled))
+
+    return search(argument) or Constant(argument)
+
+
+def leaves(template: Template[T]) -> Iterator[Hole[T] | Constant]:
+    if isinstance(template, Container):
+        for item in template.items:
+            yield from leaves(item)
+    else:
+        yield template
+
+
+def substitute(
+    template: Template[T], replace: Callable[[Hole[T] | Constant], Template[U]]
+) -> Template[U]:
+    if isinstance(template, Container):
+        return Container(tuple(substitute(item, replace) for item in template.items))
+    return replace(template)
+
+
+def builder(template: Template[int]) -> Callable[[list[Any]], Any]:
+    """Compiles a template whose leaves are all holes, numbered by their place in a list."""
+    if isinstance(template, Hole):
+        return itemgetter(template.value)
+    assert isinstance(template, Container)
+    make, *parts = map(builder, template.items)
+    return lambda slots: make(slots)(*[part(slots) for part in parts])

@@ -1,0 +1,109 @@
+"""The native channels. A timeout is in seconds: None waits for ever, and 0 polls."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+HEADER_SIZE: int
+INLINE_LIMIT: int
+KIND_NOTED: int
+RING_ALIGN: int
+RING_OVERHEAD: int
+
+class Closed(Exception):
+    """A link carries no more messages. The arguments are the reason and the End."""
+
+@final
+class Parcel:
+    """A message's bytes, writable. A pool block goes back when its parcel is freed."""
+
+    kind: int
+    size: int
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Cell:
+    """The place for a reply. `End.collect` fills an end's cells in order."""
+
+    value: Any  # unset until the reply comes
+    kept: Any  # anything that must live as long as the cell
+    end: End | None  # None once the cell is filled, or its end has closed
+    index: int  # `end.count` when it is filled
+    number: int
+    def wait(self, timeout: float | None, /) -> bool:
+        """Collects up to this cell. False means a timeout or a dead link."""
+
+@final
+class End:
+    """One end of a ring or a socket. Reading gives a plain value itself, and else a Parcel."""
+
+    shared: bool  # a ring
+    closed: bool  # on this side
+    error: str | None  # why the link failed
+    tag: int  # of the last message read
+    number: int  # of the last message read
+    count: int  # messages read
+    expected: int  # cells made
+    noted: list[Cell]  # collected cells whose kind has KIND_NOTED
+    def read(self, timeout: float | None, /) -> Any:
+        """Returns the next message, or raises TimeoutError or Closed."""
+    def expect(self, number: int, /) -> Any:
+        """Waits for the next message. One of another execution fails the link."""
+    def collect(self, count: int, timeout: float | None, /) -> bool:
+        """Moves messages to their cells until `count` have been read in all."""
+    def doze(self, other: End, /) -> None:
+        """Unless `other` has a message, waits for one here, or a poke. Needs two rings."""
+    def poke(self) -> None: ...
+    def loan(self, size: int, /) -> Parcel:
+        """Takes a block of a ring's pool, to fill and then write."""
+    def trim(self, age: float, /) -> None:
+        """Frees the pool's blocks that have been spare for this many seconds."""
+    def traffic(self) -> tuple[int, int]:
+        """Returns the bytes taken from the link so far, and the bytes waiting in it."""
+    def fileno(self) -> int: ...
+    def close(self) -> None:
+        """Wakes all who wait, on both sides. Parcels stay valid."""
+
+@final
+class Port:
+    """Writes one message to each of `ends`, all or none, under the next execution number.
+
+    A write returns one cell for each of `replies`. It returns None, and writes nothing, if a ring
+    is full, `depth` executions await replies, or the port is stopped. Ordered ports of one process
+    never interleave.
+    """
+
+    ends: tuple[End, ...]
+    replies: tuple[End, ...]
+    limit: int  # the most bytes that go inline
+    count: int  # executions written
+    stopped: bool
+    def __init__(
+        self,
+        ends: Sequence[End],
+        limit: int,
+        *,
+        sources: list[int] = ...,
+        arity: int = 1,
+        replies: Sequence[End] = (),
+        depth: int = ...,
+        tag: int = 0,
+        ordered: bool = False,
+    ) -> None: ...
+    def send(self, *values: object) -> tuple[Cell, ...] | None:
+        """Writes values[sources[i]] to ends[i], or None for a negative source.
+
+        Also returns None unless every value is plain and within the limit.
+        """
+    def write(self, messages: list[Any], /) -> tuple[Cell, ...] | None:
+        """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan)."""
+    def wait_room(self, timeout: float | None, /) -> None:
+        """Waits a while for the ring that was full at the last write."""
+
+def open_ring(fd: int, capacity: int, reads: bool, /) -> End:
+    """Takes over the descriptor, even on failure."""
+
+def open_stream(fd: int, size_limit: int, heartbeat: float, /) -> End:
+    """Takes over the descriptor, even on failure. A heartbeat period of 0 sends none."""
+
+def pack(value: object, limit: int, /) -> bytes | None:
+    """Marshals a small value of built-in types."""

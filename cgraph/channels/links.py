@@ -1,0 +1,64 @@
+"""Turns an authenticated connection into one end of a link."""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from cgraph.channels import _native
+from cgraph.channels._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End
+from cgraph.channels.frames import size_limit
+
+_CAPACITY = struct.Struct("<Q")
+_RING_BUDGET = 256 << 10
+
+
+def inline_limit(messages: int) -> int:
+    """The largest inline message for a ring that must hold this many at once."""
+    record = max(_RING_BUDGET // messages // RING_ALIGN, 1) * RING_ALIGN
+    return min(record - HEADER_SIZE, INLINE_LIMIT)
+
+
+def ring_capacity(messages: int) -> int:
+    """The bytes that hold this many messages, each within `inline_limit(messages)`."""
+    return messages * -(-(inline_limit(messages) + HEADER_SIZE) // RING_ALIGN) * RING_ALIGN
+
+
+def create_ring_file(capacity: int) -> int:
+    """Makes unnamed memory, which vanishes with its last user however that user ends."""
+    fd = os.memfd_create("cgraph", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.fchmod(fd, 0o600)
+        os.posix_fallocate(fd, 0, _native.RING_OVERHEAD + capacity)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def offer(connection: socket.socket, *, reads: bool, messages: int) -> End:
+    """Opens the dialling side of a link that holds this many messages."""
+    with connection:
+        capacity = ring_capacity(messages)
+        end = _native.open_ring(create_ring_file(capacity), capacity, reads)
+        socket.send_fds(connection, [_CAPACITY.pack(capacity)], [end.fileno()])
+        return end
+
+
+def accept(connection: socket.socket, *, reads: bool) -> End:
+    """Opens the other side of an `offer`."""
+    with connection:
+        data, fds, flags, _ = socket.recv_fds(connection, _CAPACITY.size, 1)
+        if flags & socket.MSG_CTRUNC:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not fds:
+            raise ConnectionError("the peer hung up before it shared its memory")
+        os.set_inheritable(fds[0], False)
+        return _native.open_ring(fds[0], _CAPACITY.unpack(data)[0], reads)
+
+
+def open_stream(connection: socket.socket) -> End:
+    """Opens a link that runs both ways on the socket itself."""
+    return _native.open_stream(connection.detach(), size_limit(), 0)

@@ -1,0 +1,22 @@
+/* What precedes every message, in a ring and on a socket. */
+#pragma once
+
+#include <stdint.h>
+
+typedef struct {
+    uint64_t number; /* the execution that the message belongs to */
+    uint64_t size;   /* bytes that follow */
+    uint32_t tag;    /* the graph that it belongs to */
+    uint32_t kind;   /* KIND_PLAIN, or the codec's kind and the flags below */
+} header;
+
+enum {
+    KIND_PLAIN = 0,       /* a marshalled value, which the reader decodes at once */
+    KIND_NOTED = 0x80,    /* flag: a collecting reader also lists the message's cell */
+    KIND_LIMIT = 0x100,   /* the codec's kinds lie below this */
+    KIND_BLOCK = 0x100,   /* flag, rings only: the bytes that follow locate a pool block */
+    KIND_HEARTBEAT = 0x200, /* sockets only: shows that the link is alive */
+};
+
+/* The most bytes that a message carries in a ring, or as KIND_PLAIN. */
+#define INLINE_LIMIT (16 * 1024)

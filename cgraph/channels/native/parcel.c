@@ -1,0 +1,68 @@
+#include "objects.h"
+
+#define ALIGNMENT 64 /* what torch gives its own tensors */
+
+static Parcel *parcel_new(char *data, size_t size, unsigned kind) {
+    Parcel *self = PyObject_New(Parcel, &Parcel_Type);
+    if (!self) return NULL;
+    self->data = data;
+    self->size = size;
+    self->kind = kind;
+    self->end = NULL;
+    return self;
+}
+
+Parcel *parcel_new_copy(size_t size, unsigned kind) {
+    void *data;
+    if (posix_memalign(&data, ALIGNMENT, size ? size : 1)) return (Parcel *)PyErr_NoMemory();
+    Parcel *self = parcel_new(data, size, kind);
+    if (!self) free(data);
+    return self;
+}
+
+Parcel *parcel_new_block(End *end, block b, unsigned kind) {
+    char *address = pool_pin(&end->pool, b);
+    if (!address) return (Parcel *)PyErr_SetFromErrno(PyExc_OSError);
+    Parcel *self = parcel_new(address, b.length, kind);
+    if (!self) {
+        pool_unpin(&end->pool, b);
+        return NULL;
+    }
+    self->end = (End *)Py_NewRef(end);
+    self->block = b;
+    self->owned = true;
+    if ((self->next = end->parcels)) self->next->link = &self->next;
+    *(self->link = &end->parcels) = self;
+    return self;
+}
+
+static void parcel_dealloc(Parcel *self) {
+    End *end = self->end;
+    if (end) {
+        if ((*self->link = self->next)) self->next->link = self->link;
+        if (self->owned && !end->inherited) pool_give_back(&end->pool, self->block, self->data);
+        pool_unpin(&end->pool, self->block);
+        Py_DECREF(end);
+    } else {
+        free(self->data);
+    }
+    PyObject_Free(self);
+}
+
+static int parcel_get_buffer(Parcel *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->data, self->size, 0, flags);
+}
+
+PyTypeObject Parcel_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph.channels._native.Parcel",
+    .tp_basicsize = sizeof(Parcel),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)parcel_dealloc,
+    .tp_as_buffer = &(PyBufferProcs){(getbufferproc)parcel_get_buffer, NULL},
+    .tp_members = (PyMemberDef[]){
+        {"kind", T_UINT, offsetof(Parcel, kind), READONLY, NULL},
+        {"size", T_PYSSIZET, offsetof(Parcel, size), READONLY, NULL},
+        {NULL},
+    },
+};

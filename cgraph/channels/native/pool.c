@@ -1,0 +1,176 @@
+#include "pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FIRST_OFFSET (1 << 20)
+#define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, which older headers lack */
+
+struct spare {
+    block block;
+    int64_t since;
+    spare *next;
+};
+
+static int floor_order(uint64_t n) { return 63 - __builtin_clzll(n); }
+
+static int block_order(uint64_t length) {
+    uint64_t page = getpagesize();
+    return floor_order((length < page ? page : length) - 1) + 1;
+}
+
+static uint64_t block_size(uint64_t length) { return 1ULL << block_order(length); }
+
+static void punch(pool *p, uint64_t from, uint64_t to) {
+    /* On failure the pages merely stay until the file goes. */
+    if (to > from) (void)!fallocate(p->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
+}
+
+static char *locate(pool *p, uint64_t offset) {
+    int order = floor_order(offset);
+    uint64_t size = 1ULL << order;
+    if (!p->segments[order]) {
+        char *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, p->fd, size);
+        if (mapped == MAP_FAILED) return NULL;
+        madvise(mapped, size, MADV_DONTDUMP);
+        p->segments[order] = mapped;
+    }
+    return p->segments[order] + (offset - size);
+}
+
+static void unmap_if_unused(pool *p, int order) {
+    if (p->fd >= 0 || p->pins[order] || !p->segments[order]) return;
+    munmap(p->segments[order], 1ULL << order);
+    p->segments[order] = NULL;
+}
+
+/* A returned block's first bytes hold the offset of the next one, and its own length. */
+static void gather_returned(pool *p) {
+    if (!atomic_load_explicit(p->returned, memory_order_relaxed)) return;
+    int64_t now = now_ns();
+    block link;
+    for (uint64_t offset = atomic_exchange(p->returned, 0); offset; offset = link.offset) {
+        char *address = pool_holds(p, (block){offset, sizeof link}) ? locate(p, offset) : NULL;
+        if (!address) return;
+        memcpy(&link, address, sizeof link);
+        block b = {offset, link.length};
+        spare *s = pool_holds(p, b) ? malloc(sizeof *s) : NULL;
+        if (!s) return;
+        spare **list = &p->warm[block_order(b.length)];
+        *s = (spare){b, now, *list};
+        *list = s;
+    }
+}
+
+void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved) {
+    uint64_t first = reserved > FIRST_OFFSET ? reserved : FIRST_OFFSET;
+    *p = (pool){.fd = fd, .returned = returned, .first = first, .top = first};
+}
+
+bool pool_take(pool *p, block *b, uint64_t *committed) {
+    errno = ENOMEM;
+    if (b->length >> (POOL_ORDERS - 2)) return false;
+    gather_returned(p);
+    int order = block_order(b->length);
+    spare **list = p->warm[order] ? &p->warm[order] : &p->cold[order], *s = *list;
+    if (s) {
+        b->offset = s->block.offset;
+        *committed = s->block.length;
+        *list = s->next;
+        free(s);
+        return true;
+    }
+    uint64_t size = 1ULL << order;
+    b->offset = (p->top + size - 1) & ~(size - 1);
+    if (b->offset >> POOL_ORDERS || !locate(p, b->offset)) return false;
+    p->top = b->offset + size;
+    *committed = 0;
+    return true;
+}
+
+bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
+    if (from >= to) return true;
+    from &= ~(uint64_t)(getpagesize() - 1);
+    while (fallocate(p->fd, 0, b.offset + from, to - from))
+        if (errno != EINTR) return false;
+    madvise(address + from, to - from, POPULATE_WRITE); /* only saves faults, so it may fail */
+    return true;
+}
+
+bool pool_holds(pool *p, block b) {
+    if (b.offset < p->first || (b.offset | b.length) >> POOL_ORDERS) return false;
+    if (b.length < sizeof b || b.offset % block_size(b.length)) return false;
+    struct stat status;
+    if (b.offset + b.length > p->file_size && !fstat(p->fd, &status)) p->file_size = status.st_size;
+    return b.offset + b.length <= p->file_size;
+}
+
+char *pool_pin(pool *p, block b) {
+    char *address = locate(p, b.offset);
+    if (address) p->pins[floor_order(b.offset)]++;
+    return address;
+}
+
+void pool_unpin(pool *p, block b) {
+    p->pins[floor_order(b.offset)]--;
+    unmap_if_unused(p, floor_order(b.offset));
+}
+
+void pool_give_back(pool *p, block b, char *address) {
+    if (p->fd < 0) {
+        madvise(address, block_size(b.length), MADV_REMOVE);
+        return;
+    }
+    block link = {atomic_load(p->returned), b.length};
+    do memcpy(address, &link, sizeof link);
+    while (!atomic_compare_exchange_weak(p->returned, &link.offset, b.offset));
+}
+
+void pool_trim(pool *p, int64_t cutoff) {
+    gather_returned(p);
+    for (int order = 0; order < POOL_ORDERS; order++) {
+        spare **list = &p->warm[order], *s;
+        while (*list && (*list)->since > cutoff) list = &(*list)->next;
+        while ((s = *list)) {
+            *list = s->next;
+            punch(p, s->block.offset, s->block.offset + (1ULL << order));
+            s->block.length = 0;
+            s->next = p->cold[order];
+            p->cold[order] = s;
+        }
+    }
+}
+
+static int by_offset(const void *a, const void *b) {
+    uint64_t left = ((const block *)a)->offset, right = ((const block *)b)->offset;
+    return (left > right) - (left < right);
+}
+
+void pool_keep_only(pool *p, block *kept, size_t count) {
+    qsort(kept, count, sizeof *kept, by_offset);
+    uint64_t from = p->first;
+    for (size_t i = 0; i < count; i++) {
+        punch(p, from, kept[i].offset);
+        from = kept[i].offset + block_size(kept[i].length);
+    }
+    punch(p, from, 1ULL << POOL_ORDERS);
+}
+
+static void free_spares(spare **list) {
+    for (spare *s; (s = *list); free(s)) *list = s->next;
+}
+
+void pool_close(pool *p) {
+    if (p->fd >= 0) close(p->fd);
+    p->fd = -1;
+    for (int order = 0; order < POOL_ORDERS; order++) {
+        free_spares(&p->warm[order]);
+        free_spares(&p->cold[order]);
+        unmap_if_unused(p, order);
+    }
+}

@@ -1,0 +1,58 @@
+/* A queue of messages in shared memory, from one writer to one reader. */
+#pragma once
+
+#include <stdalign.h>
+#include <stddef.h>
+#include <sys/uio.h>
+
+#include "header.h"
+#include "wait.h"
+
+/* Records start on a cache line, so a header never wraps around. */
+#define RING_ALIGN 64
+
+/* Zeroed memory is an empty ring. The cursors count bytes and never wrap. */
+typedef struct {
+    alignas(128) _Atomic uint64_t written;
+    alignas(128) _Atomic uint64_t read;
+    alignas(128) bell data_bell;
+    bell room_bell;
+    _Atomic uint32_t closed;
+    alignas(128) _Atomic uint64_t returned; /* the pool's list of returned blocks */
+    alignas(128) char data[];
+} ring_memory;
+
+/* One side's view of a ring. */
+typedef struct {
+    ring_memory *memory;
+    uint64_t capacity;  /* a multiple of RING_ALIGN */
+    uint64_t read_seen; /* the writer's copy of `read`, which spares it the reader's cache line */
+    _Atomic bool poked;
+    waiter waiter;
+} ring;
+
+static inline uint64_t ring_record_size(uint64_t payload) {
+    return (sizeof(header) + payload + RING_ALIGN - 1) & ~(uint64_t)(RING_ALIGN - 1);
+}
+
+bool ring_has_room(ring *r, uint64_t bytes);
+
+/* Needs room for ring_record_size(h->size), and parts that add up to h->size. */
+void ring_write(ring *r, const header *h, const struct iovec *parts, size_t count);
+
+/* Returns 1 with the next header, 0 if there is none, or -1 if the ring is corrupt. */
+int ring_peek(ring *r, header *h);
+
+/* Copies out the payload of the header just peeked, and frees its record. */
+void ring_read(ring *r, const header *h, void *payload);
+
+/* The reader's cursor, for ring_wait_data. */
+uint64_t ring_position(ring *r);
+
+/* Waits for a write beyond `position`, a poke or a close. Any number of threads may wait. */
+bool ring_wait_data(ring *r, uint64_t position, int64_t deadline);
+bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline);
+
+void ring_poke(ring *r);
+void ring_close(ring *r);
+bool ring_is_closed(ring *r);

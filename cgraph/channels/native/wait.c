@@ -1,0 +1,79 @@
+#include "wait.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define POLL_NS 200000          /* beyond this, a sleep and a wake-up cost little in proportion */
+#define LONG_WAITS_TO_SLEEP 3   /* this many long waits in a row end the polling */
+#define LOST_SLICE_NS 700000    /* a yield this long went to a process that keeps the core */
+#define SHORTEST_BAN MILLISECOND
+#define LONGEST_BAN SECOND
+
+/* A yield beside a busy process costs its whole time slice, whereas a sleeper that is woken
+   preempts it. So a lost slice bans yielding in this process, for longer each time it recurs. */
+static _Atomic int64_t ban_ends, ban_length;
+
+int64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * SECOND + t.tv_nsec;
+}
+
+static void ban_yielding(int64_t yielded_at, int64_t now) {
+    bool recurs = yielded_at - ban_ends < now - yielded_at;
+    int64_t length = recurs ? 4 * ban_length : SHORTEST_BAN;
+    ban_length = length < LONGEST_BAN ? length : LONGEST_BAN;
+    ban_ends = now + ban_length;
+}
+
+bool wait_briefly(waiter *w, condition ready, void *context, int64_t start, int64_t deadline) {
+    if (w->long_waits >= LONG_WAITS_TO_SLEEP || start < ban_ends) return false;
+    int64_t end = start + POLL_NS < deadline ? start + POLL_NS : deadline;
+    for (int64_t before = start, now; before < end; before = now) {
+        sched_yield();
+        now = now_ns();
+        if (now - before > LOST_SLICE_NS) {
+            ban_yielding(before, now);
+            return false;
+        }
+        if (ready(context)) {
+            atomic_store_explicit(&w->long_waits, 0, memory_order_relaxed);
+            return true;
+        }
+    }
+    return false;
+}
+
+void wait_learn(waiter *w, int64_t start, bool succeeded) {
+    if (now_ns() - start > POLL_NS) {
+        if (w->long_waits < LONG_WAITS_TO_SLEEP) w->long_waits++;
+    } else if (succeeded) {
+        w->long_waits = 0;
+    }
+}
+
+void bell_ring(bell *b) {
+    uint32_t seen = atomic_load(b);
+    /* Adding one clears bit 0 and changes the word, so no sleeper can miss this ring. */
+    if ((seen & 1) && atomic_compare_exchange_strong(b, &seen, seen + 1))
+        syscall(SYS_futex, b, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+bool wait_for_bell(waiter *w, bell *b, condition ready, void *context, int64_t deadline) {
+    if (ready(context)) return true;
+    int64_t start = now_ns();
+    if (start >= deadline) return false;
+    if (wait_briefly(w, ready, context, start, deadline)) return true;
+    uint32_t armed = atomic_fetch_or(b, 1) | 1;
+    if (!ready(context) && now_ns() < deadline) {
+        struct timespec until = {deadline / SECOND, deadline % SECOND};
+        syscall(SYS_futex, b, FUTEX_WAIT_BITSET, armed, &until, NULL, FUTEX_BITSET_MATCH_ANY);
+    }
+    bool succeeded = ready(context);
+    wait_learn(w, start, succeeded);
+    return succeeded;
+}

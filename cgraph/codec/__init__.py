@@ -1,0 +1,1 @@
+"""Turns values into frames and back."""

@@ -1,0 +1,119 @@
+"""Pickles a value once, for any number of readers.
+
+This is Ray's cloudpickle, so serialisers registered with Ray apply and classes keep their
+identity between graphs and ordinary calls. Nothing is registered globally.
+"""
+
+import os
+import pickle
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray import cloudpickle
+
+from cgraph.channels.frames import Frame, Part
+from cgraph.codec import arrays, layout
+from cgraph.compat.refs import reduce_unpinned
+
+# Pickled in place of a buffer that the reducer has already set aside.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+_RAY_HANDLES = (ray.ObjectRef, ray.actor.ActorHandle)
+
+
+class Handles(NamedTuple):
+    """The ObjectRefs and actor handles in one frame."""
+
+    token: bytes
+    items: list[Any]
+
+
+class _Reduced:
+    def __init__(self, reduction: Any) -> None:
+        self._reduction = reduction
+
+    def __reduce__(self) -> Any:
+        return self._reduction
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def __init__(self) -> None:
+        self._chunks: list[Any] = []
+        self._buffers: list[Part] = []
+        self._handles: list[tuple[Any, _Reduced]] = []
+        # Large bytes objects reach `write` as they are, with no copy.
+        file = SimpleNamespace(write=self._chunks.append)
+        super().__init__(file, protocol=5, buffer_callback=self._take_buffer)
+
+    def _take_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        if buffer is not _PLACEHOLDER:
+            self._buffers.append(buffer.raw())
+
+    def _out_of_band(self, part: Part) -> pickle.PickleBuffer:
+        """The result must be the first buffer that the reduction pickles."""
+        self._buffers.append(part)
+        return _PLACEHOLDER
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return arrays.reduce(value, self._out_of_band)
+        if kind is FunctionType and value.__module__ == arrays.__name__:
+            return NotImplemented  # by name, without cloudpickle's slow search
+        if kind in _RAY_HANDLES and kind in self.dispatch_table:
+            reduction = reduce_unpinned(self.dispatch_table[kind], value)
+            self._handles.append((value, _Reduced(reduction)))
+            return reduction
+        return super().reducer_override(value)
+
+    def encode(self, value: Any) -> Frame:
+        try:
+            self.dump(value)
+            kind, handles = layout.PICKLE, None
+            if self._handles:
+                kind |= layout.HANDLES
+                handles = Handles(os.urandom(12), [handle for handle, _ in self._handles])
+                reduced = [reduction for _, reduction in self._handles]
+                self._buffers.append(pickle.dumps((handles.token, reduced)))
+            return layout.join(kind, self._chunks.copy(), self._buffers, handles)
+        finally:
+            self._forget()
+
+    def _forget(self) -> None:
+        if self._chunks and len(self._chunks[0]) < 4096:
+            self.clear_memo()
+        else:
+            self.memo = {}  # clearing a table that has grown large would slow every later value
+        self.globals_ref.clear()
+        self._chunks.clear()
+        self._buffers.clear()
+        self._handles.clear()
+
+
+# Making a pickler costs more than a small value does. Taking one from a list is safe for threads,
+# and for a __reduce__ that encodes.
+_idle: list[_Pickler] = []
+
+
+def encode(value: Any) -> Frame:
+    try:
+        pickler = _idle.pop()
+    except IndexError:
+        pickler = _Pickler()
+    frame = pickler.encode(value)
+    _idle.append(pickler)
+    return frame
+
+
+def decode(kind: int, data: Any) -> Any:
+    """Arrays in the result are views of `data`, and keep it alive."""
+    if kind == layout.PICKLE:
+        return pickle.loads(data)
+    pickled, buffers = layout.split(kind, memoryview(data))
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def decode_handles(kind: int, data: Any) -> Handles:
+    """Runs no code of the user's."""
+    return Handles(*pickle.loads(layout.split(kind, memoryview(data))[1][-1]))

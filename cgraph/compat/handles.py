@@ -1,0 +1,71 @@
+"""What Ray knows about an actor, from its handle or from inside it."""
+
+import inspect
+import re
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+CALL_OPTIONS = frozenset(
+    {
+        "concurrency_group",
+        "enable_task_events",
+        "max_task_retries",
+        "name",
+        "num_returns",
+        "retry_exceptions",
+        "tensor_transport",
+    }
+)
+_ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
+
+
+@dataclass(frozen=True)
+class MethodFacts:
+    signature: inspect.Signature
+    num_returns: Any
+    is_generator: bool
+
+
+def method_facts(handle: Any, name: str) -> MethodFacts:
+    def look_up(table: str) -> Any:
+        return vars(handle).get(table, {}).get(name)
+
+    signature = _ANY_SIGNATURE
+    if (parameters := look_up("_ray_method_signatures")) is not None:
+        signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
+    return MethodFacts(
+        signature, look_up("_ray_method_num_returns"), bool(look_up("_ray_method_is_generator"))
+    )
+
+
+def _described(handle: Any) -> tuple[str, str]:
+    match = re.fullmatch(r"Actor\((.*), (\w+)\)", repr(handle))
+    return (match[1], match[2]) if match else ("Actor", repr(handle))
+
+
+def class_name(handle: Any) -> str:
+    return _described(handle)[0].rpartition(".")[2]
+
+
+def actor_id(handle: Any) -> str:
+    """The same text as `get_runtime_context().get_actor_id()` inside the actor."""
+    identifier = getattr(handle, "_actor_id", None)
+    return identifier.hex() if isinstance(identifier, ray.ActorID) else _described(handle)[1]
+
+
+def users_class(instance: Any) -> type:
+    """The actor's class beneath the subclass that Ray wraps around it."""
+    cls: type = getattr(type(instance), "__ray_actor_class__", type(instance))
+    return cls
+
+
+def runs_one_call_at_a_time() -> bool:
+    """Asked inside a call to an actor."""
+    try:
+        worker = ray._private.worker.global_worker.core_worker
+        return worker.current_actor_max_concurrency() == 1 and not worker.current_actor_is_asyncio()
+    except AttributeError:
+        return threading.current_thread() is threading.main_thread()

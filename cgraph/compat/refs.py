@@ -1,0 +1,39 @@
+"""Ray's treatment of refs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+
+def _find_graph_ref_base() -> Any:
+    try:
+        from ray.experimental.compiled_dag_ref import CompiledDAGRef
+    except ImportError:
+        return object
+    return CompiledDAGRef
+
+
+# `ray.get` calls `get` on instances of this class, in the releases that have it.
+GraphRefBase = _find_graph_ref_base()
+
+
+def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
+    """Runs Ray's reducer for an ObjectRef or actor handle, leaving its lifetime to the caller.
+
+    Outside Ray's own serialisation, the reducer pins the object until this process ends.
+    """
+    try:
+        context = ray._private.worker.global_worker.get_serialization_context()
+        if context.is_in_band_serialization():
+            return reducer(handle)
+        enter, leave = context.set_in_band_serialization, context.set_out_of_band_serialization
+        forget = context.get_and_clear_contained_object_refs
+    except AttributeError:
+        return reducer(handle)
+    enter()
+    try:
+        return reducer(handle)
+    finally:
+        leave()
+        forget()

@@ -1,0 +1,137 @@
+"""Numbers the actors and values of a sketch, and refuses what cannot be a graph."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import networkx as nx
+
+from cgraph import arguments, nodes, plan
+from cgraph.arguments import Constant, Hole, Template
+from cgraph.nodes import Input, Invocation, Selector, Value
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What `execute` takes."""
+
+    selectors: tuple[int | str, ...]  # the position or keyword of each input value
+    positions: range  # how many positional arguments it may get
+
+
+@dataclass(frozen=True)
+class Operation:
+    actor: int
+    step: plan.Call
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A constant, and the call that it was bound to."""
+
+    value: Any
+    operation: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    actors: tuple[Any, ...]  # Ray handles
+    names: tuple[str, ...]
+    signature: Signature  # its selectors are the values 0, 1 and so on
+    operations: tuple[Operation, ...]  # in bind order, which is a topological order
+    flow: nx.DiGraph  # over the operations' indices: who reads whose results
+    producer: dict[int, int]  # the operation behind each result
+    constants: dict[int, Bound]
+    outputs: tuple[int, ...]
+    returns_list: bool
+
+    def owner(self, value: int) -> int:
+        """The party on which an input or a result first exists."""
+        return self.operations[self.producer[value]].actor if value in self.producer else plan.DRIVER
+
+    def reads(self, operation: Operation) -> list[int]:
+        """The inputs and results that an operation takes, each once."""
+        return [v for v in dict.fromkeys(plan.uses(operation.step)) if v not in self.constants]
+
+    def describe(self, operation: Operation) -> str:
+        return f"{self.names[operation.actor]}.{operation.step.method} (bound at {operation.step.site})"
+
+
+def _signature(inputs: list[Input], used: dict[Selector, str]) -> Signature:
+    """`used` gives a site that uses each selector."""
+    if len(inputs) > 1:
+        sites = " and ".join(record.site for record in inputs)
+        raise ValueError(
+            f"A graph has one InputNode, but this one joins those made at {sites}. For several "
+            "inputs, select from one: inp[0], inp[1], inp.name."
+        )
+    if None in used and len(used) > 1:
+        selector = next(key for key in used if key is not None)
+        raise ValueError(
+            f"The whole input is used at {used[None]}, and inp[{selector!r}] at {used[selector]}. "
+            "Selectors pick arguments of execute(), so write inp[0] for the first one."
+        )
+    if None in used:
+        return Signature((0,), range(1, 2))
+    selectors = tuple(key for key in used if key is not None)
+    least = max((key + 1 for key in selectors if isinstance(key, int)), default=0)
+    most = max(inputs[0].positions, 0 if used else 1) if inputs else 0
+    return Signature(selectors, range(least, most + 1))
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    totals, seen = Counter(names), {name: count() for name in names}
+    return tuple(f"{name}#{next(seen[name])}" if totals[name] > 1 else name for name in names)
+
+
+def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
+    records = root._sketch.current().records
+    invocations = sorted((r for r in records if isinstance(r, Invocation)), key=lambda r: r.order)
+    outputs = root._values if isinstance(root, nodes.MultiOutputNode) else (root._value,)
+
+    used: dict[Selector, str] = {}
+    uses = [(value, call.site) for call in invocations for value in call.reads()]
+    for value, site in (*uses, *((value, value.origin.site) for value in outputs)):
+        if isinstance(value.origin, Input):
+            used.setdefault(value.key, site)
+    inputs = [record for record in records if isinstance(record, Input)]
+    signature = _signature(inputs, used)
+
+    fresh = count()
+    numbers: dict[tuple[Any, Selector], int] = {(inputs[0], key): next(fresh) for key in used}
+    actors: dict[Any, int] = {}
+    constants: dict[int, Bound] = {}
+    producer: dict[int, int] = {}
+    operations: list[Operation] = []
+    flow = nx.DiGraph()
+
+    def number(leaf: Hole[Value] | Constant) -> Template[int]:
+        if isinstance(leaf, Hole):
+            return Hole(numbers[leaf.value.origin, leaf.value.key])
+        constants[constant := next(fresh)] = Bound(leaf.value, len(operations))
+        return Hole(constant)
+
+    for index, call in enumerate(invocations):
+        args = tuple(arguments.substitute(t, number) for t in call.args)
+        kwargs = tuple((name, arguments.substitute(t, number)) for name, t in call.kwargs.items())
+        results = tuple(next(fresh) for _ in range(call.returns))
+        for key, result in enumerate(results):
+            numbers[call, key], producer[result] = result, index
+        step = plan.Call(call.method, args, kwargs, results, call.site)
+        operations.append(Operation(actors.setdefault(call.actor, len(actors)), step))
+        flow.add_node(index)
+        flow.add_edges_from((producer[v], index) for v in plan.uses(step) if v in producer)
+
+    return Graph(
+        tuple(actors),
+        _distinct([name_actor(actor) for actor in actors]),
+        signature,
+        tuple(operations),
+        flow,
+        producer,
+        constants,
+        tuple(numbers[value.origin, value.key] for value in outputs),
+        isinstance(root, nodes.MultiOutputNode),
+    )

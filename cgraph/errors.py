@@ -1,0 +1,68 @@
+"""The exported errors are Ray's own classes where Ray has them, so `except` clauses carry over."""
+
+from typing import Any
+
+from ray import exceptions
+from ray.exceptions import ActorDiedError, GetTimeoutError, RaySystemError, RayTaskError
+
+__all__ = [
+    "ActorDiedError",
+    "GetTimeoutError",
+    "RayCgraphCapacityExceeded",
+    "RayChannelError",
+    "RayChannelTimeoutError",
+    "RayTaskError",
+]
+
+
+def _rays_or_ours(name: str, *bases: type) -> Any:
+    return getattr(exceptions, name, None) or type(name, bases, {"__module__": __name__})
+
+
+RayChannelError = _rays_or_ours("RayChannelError", RaySystemError)
+RayChannelTimeoutError = _rays_or_ours("RayChannelTimeoutError", RayChannelError, TimeoutError)
+RayCgraphCapacityExceeded = _rays_or_ours("RayCgraphCapacityExceeded", RaySystemError)
+
+
+class _PlainMessage(Exception):
+    """Replaces the constructors and prefixes of Ray's classes with one message."""
+
+    def __init__(self, message: str) -> None:
+        self.args = (message,)
+        self.client_exc = self.error_msg = message
+        self.traceback_str = None
+
+    def __str__(self) -> str:
+        return self.error_msg
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.error_msg,), self.__dict__
+
+
+class GraphClosedError(_PlainMessage, RayChannelError):
+    """The graph has been torn down, or cannot be set up."""
+
+
+class GraphTimeoutError(_PlainMessage, GetTimeoutError, RayChannelTimeoutError):
+    """A result did not come in time."""
+
+
+class SubmitTimeoutError(GraphTimeoutError, RayCgraphCapacityExceeded):
+    """The pipeline stayed full for too long."""
+
+
+class TooManyResultsError(_PlainMessage, RayCgraphCapacityExceeded):
+    """More results are unread than the graph was allowed to keep."""
+
+
+class GraphActorDiedError(_PlainMessage, ActorDiedError):
+    """One of the graph's actors died."""
+
+    def __init__(self, message: str, actor_id: str | None = None) -> None:
+        super().__init__(message)
+        self.actor_id = actor_id
+        self._actor_init_failed = self._preempted = False
+
+
+class ClosedByDeathError(GraphActorDiedError, GraphClosedError):
+    """From `execute`, which may race with a death: either `except` clause catches it."""

@@ -1,0 +1,88 @@
+"""Keeps a single-threaded actor's ordinary calls and graph methods from overlapping.
+
+An actor has its process to itself, so the gate is a module. Only the thread on which Ray runs
+calls passes through it. The actor's own threads, and graph methods, call its methods freely.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+_OPERATORS = {"__call__", "__contains__", "__getitem__", "__len__", "__next__", "__setitem__"}
+
+lock = threading.RLock()
+# Python's locks are unfair, so a busy loop would starve ordinary calls. A caller holds the
+# turnstile while it waits for the lock, and the loop passes through it before each method.
+turnstile = threading.Lock()
+_call_thread: int | None = None
+
+
+def arm() -> None:
+    """Starts gating the current thread. Until then, a gated class takes no lock."""
+    global _call_thread
+    _call_thread = threading.get_ident()
+
+
+def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _call_thread != threading.get_ident():
+        return function(*args, **kwargs)
+    with turnstile:
+        lock.acquire()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        lock.release()
+
+
+def ray_call(instance: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For `__ray_call__`, which Ray defines after `gated` has run."""
+    return run(function, instance, *args, **kwargs)
+
+
+class _GatedSteps:
+    """Holds the gate during each step of a generator, and not between them."""
+
+    def __init__(self, generator: Generator[Any, Any, Any]) -> None:
+        self.send = functools.partial(run, generator.send)
+        self.throw = functools.partial(run, generator.throw)
+        self.close = functools.partial(run, generator.close)
+
+    def __iter__(self) -> "_GatedSteps":
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+
+def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return run(function, *args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        return (yield from _GatedSteps(function(*args, **kwargs)))
+
+    return functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else method)
+
+
+def gated(cls: type) -> type:
+    """Returns a subclass of the same name whose methods pass through the gate."""
+    members: dict[str, Any] = {}
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name, None)
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            members.clear()  # an async actor interleaves its calls anyway
+            break
+        if inspect.isfunction(function) and (not name.startswith("__") or name in _OPERATORS):
+            members[name] = _wrap(function) if member is function else type(member)(_wrap(function))
+    members |= {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "__cgraph_class__": cls,
+    }
+    metaclass: Any = type(cls)
+    subclass: type = metaclass(cls.__name__, (cls,), members)
+    return subclass

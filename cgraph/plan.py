@@ -1,0 +1,153 @@
+"""A compiled graph as frozen data: who does what, in which order, over which links.
+
+Parties, links and values are numbered. A party is an actor's index, or DRIVER.
+"""
+
+from dataclasses import dataclass
+
+from cgraph import arguments
+from cgraph.arguments import Hole, Template
+
+DRIVER = -1
+TICKET = -1  # the value that starts an execution on an actor that takes no input
+STATUS = -2  # the value that a Report writes
+
+
+def _name(value: int) -> str:
+    return {TICKET: "ticket", STATUS: "status"}.get(value, f"v{value}")
+
+
+def _names(values: tuple[int, ...]) -> str:
+    return ", ".join(map(_name, values))
+
+
+@dataclass(frozen=True)
+class Link:
+    """A queue from one party to another. All of their values share it, in a fixed order."""
+
+    writer: int
+    reader: int
+    transport: str
+    capacity: int  # in messages
+
+
+@dataclass(frozen=True)
+class Read:
+    link: int
+    value: int
+
+    def __str__(self) -> str:
+        return f"{_name(self.value)} = read link {self.link}"
+
+
+@dataclass(frozen=True)
+class Write:
+    value: int
+    links: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"write {_name(self.value)} to link {', '.join(map(str, self.links))}"
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    args: tuple[Template[int], ...]  # constants are values too, so every leaf is a hole
+    kwargs: tuple[tuple[str, Template[int]], ...]
+    results: tuple[int, ...]
+    site: str
+
+    def __str__(self) -> str:
+        def show(template: Template[int]) -> str:
+            return _name(template.value) if isinstance(template, Hole) else "[...]"
+
+        shown = [*map(show, self.args), *(f"{name}={show(t)}" for name, t in self.kwargs)]
+        return f"{_names(self.results)} = {self.method}({', '.join(shown)})"
+
+
+@dataclass(frozen=True)
+class Report:
+    """Tells the driver that calls which nothing reads have run, and whether they failed."""
+
+    values: tuple[int, ...]
+    link: int
+
+    def __str__(self) -> str:
+        return f"report {_names(self.values)} to link {self.link}"
+
+
+@dataclass(frozen=True)
+class Drop:
+    values: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"drop {_names(self.values)}"
+
+
+Step = Read | Write | Call | Report | Drop
+
+
+def uses(step: Step) -> tuple[int, ...]:
+    match step:
+        case Write():
+            return (step.value,)
+        case Call():
+            templates = (*step.args, *(template for _, template in step.kwargs))
+            return tuple(leaf.value for t in templates for leaf in arguments.leaves(t))
+        case Report():
+            return step.values
+    return ()
+
+
+def defines(step: Step) -> tuple[int, ...]:
+    match step:
+        case Read():
+            return (step.value,)
+        case Call():
+            return step.results
+    return ()
+
+
+def messages_written(step: Step) -> tuple[tuple[int, int], ...]:
+    """The link and the value of each."""
+    match step:
+        case Write():
+            return tuple((link, step.value) for link in step.links)
+        case Report():
+            return ((step.link, STATUS),)
+    return ()
+
+
+@dataclass(frozen=True)
+class Program:
+    """What one party does in each execution. An actor's starts by reading from the driver."""
+
+    name: str
+    steps: tuple[Step, ...]
+    given: tuple[int, ...] = ()  # values that exist from the start: constants, or the inputs
+    unseen: frozenset[int] = frozenset()  # values that lead from here to no output
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.name}:", *(f"  {step}" for step in self.steps)])
+
+
+@dataclass(frozen=True)
+class Plan:
+    driver: Program
+    actors: tuple[Program, ...]
+    links: tuple[Link, ...]
+    outputs: tuple[int, ...]
+    depth: int  # executions in flight
+
+    def program(self, party: int) -> Program:
+        return self.driver if party == DRIVER else self.actors[party]
+
+    def describe(self, link: Link) -> str:
+        return f"{self.program(link.writer).name} -> {self.program(link.reader).name}"
+
+    def __str__(self) -> str:
+        links = [
+            f"link {number}: {self.describe(link)}, {link.transport}, holds {link.capacity}"
+            for number, link in enumerate(self.links)
+        ]
+        return "\n".join([*map(str, (self.driver, *self.actors)), *links])

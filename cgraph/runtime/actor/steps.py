@@ -1,0 +1,230 @@
+"""Turns the steps of a program into closures, once, when the graph loads.
+
+A closure takes the execution's slots, which hold its values, and its number. A failure is a value
+like any other, so every step runs in every execution and the links never fall out of step.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from cgraph import arguments, gate, plan
+from cgraph.arguments import Hole
+from cgraph.channels import frames, links
+from cgraph.channels._native import Closed, End, Parcel, Port
+from cgraph.codec import layout, values
+from cgraph.runtime import handoff
+from cgraph.runtime.actor.methods import Methods
+from cgraph.runtime.failure import Failure
+from cgraph.runtime.protocol import Assignment
+
+Slots = list[Any]
+Action = Callable[[Slots, int], None]
+
+
+class Unloaded(Exception):
+    """The graph was torn down in the middle of this execution."""
+
+
+@dataclass
+class Wiring:
+    """What the closures of one graph share."""
+
+    graph: handoff.Graph
+    assignment: Assignment
+    methods: Methods
+    peers: dict[int, Any]
+    ends: dict[int, End] = field(default_factory=dict)  # by link
+    slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
+    unloaded: bool = False
+
+    def port(self, numbers: tuple[int, ...]) -> Port:
+        limit = min(links.inline_limit(self.assignment.links[n].capacity) for n in numbers)
+        return Port([self.ends[number] for number in numbers], limit)
+
+    def is_unseen(self, *numbers: int) -> bool:
+        return self.assignment.program.unseen.issuperset(numbers)
+
+
+def opener(step: plan.Read, wiring: Wiring) -> Callable[[Parcel], Any]:
+    """Decodes what a read gave, if that was no plain value."""
+    assignment, unseen = wiring.assignment, wiring.is_unseen(step.value)
+    writer = assignment.names[assignment.links[step.link].writer]
+    where = f"{assignment.program.name}, unpickling a value from {writer},"
+
+    def open_parcel(parcel: Parcel) -> Any:
+        kind = parcel.kind
+        if kind & layout.FAILURE:
+            return Failure.received(parcel, unseen)
+        try:
+            return values.decode(kind, parcel)
+        except BaseException as error:
+            return Failure.capture(error, where, unseen)
+        finally:
+            if kind & layout.HANDLES:
+                handoff.hold(None, wiring.graph, values.decode_handles(kind, parcel))
+
+    return open_parcel
+
+
+def _read(step: plan.Read, wiring: Wiring) -> Action:
+    expect, slot = wiring.ends[step.link].expect, wiring.slot[step.value]
+    open_parcel = opener(step, wiring)
+
+    def read(slots: Slots, number: int) -> None:
+        value = expect(number)
+        slots[slot] = open_parcel(value) if type(value) is Parcel else value
+
+    return read
+
+
+def hand_over(handles: values.Handles, numbers: tuple[int, ...], wiring: Wiring) -> None:
+    for reader in (wiring.assignment.links[number].reader for number in numbers):
+        if reader == plan.DRIVER:
+            handoff.keep_for_driver(wiring.graph, handles)
+        else:
+            handoff.send_to_actor(wiring.peers[reader], wiring.graph, handles)
+
+
+def _write(step: plan.Write, wiring: Wiring, producer: plan.Call) -> Action:
+    port, slot = wiring.port(step.links), wiring.slot[step.value]
+    send = port.send
+    where = f"{wiring.assignment.program.name}.{producer.method}, sending its result,"
+
+    def stage(value: Any) -> list[Any]:
+        if type(value) is Failure:
+            return frames.stage_all(value.frame(), port)
+        try:
+            frame = values.encode(value)
+            staged = frames.stage_all(frame, port)
+        except Closed:
+            raise
+        except BaseException as error:
+            return frames.stage_all(Failure.capture(error, where).frame(unsent=True), port)
+        if frame.handles:
+            hand_over(frame.handles, step.links, wiring)
+        return staged
+
+    def write(slots: Slots, number: int) -> None:
+        if send(slots[slot]) is None:
+            frames.write(port, stage(slots[slot]))
+
+    return write
+
+
+def _invoker(step: plan.Call, wiring: Wiring) -> Callable[[Slots], Any]:
+    method = wiring.methods.find(step.method)
+
+    def in_slots(template: Any) -> Any:
+        return arguments.substitute(template, lambda leaf: Hole(wiring.slot[leaf.value]))
+
+    match step.args, step.kwargs:
+        case (Hole(only),), ():
+            first = wiring.slot[only]
+            return lambda slots: method(slots[first])
+        case (Hole(one), Hole(other)), ():
+            first, second = wiring.slot[one], wiring.slot[other]
+            return lambda slots: method(slots[first], slots[second])
+    args = [arguments.builder(in_slots(template)) for template in step.args]
+    kwargs = [(name, arguments.builder(in_slots(template))) for name, template in step.kwargs]
+    return lambda slots: method(*[a(slots) for a in args], **{k: a(slots) for k, a in kwargs})
+
+
+def _split(result: Any, expected: int) -> Any:
+    found = len(result) if hasattr(result, "__len__") else f"one {type(result).__name__}"
+    if found != expected:
+        raise ValueError(f"The method has num_returns={expected}, but returned {found}.")
+    return tuple(item for item, _ in zip(result, range(expected), strict=True))
+
+
+def first_failure(slots: Slots, sources: list[int]) -> Failure:
+    """One that no output would show goes first, as it must reach a report."""
+    failures = (slots[source] for source in sources if type(slots[source]) is Failure)
+    first: Failure = max(failures, key=lambda failure: failure.unseen)
+    return first
+
+
+def _call(step: plan.Call, wiring: Wiring) -> Action:
+    program = wiring.assignment.program
+    invoke, gated = _invoker(step, wiring), wiring.methods.gated
+    sources = [wiring.slot[value] for value in plan.uses(step)]
+    results = [wiring.slot[value] for value in step.results]
+    only = results[0] if len(results) == 1 else None
+    where, unseen = f"{program.name}.{step.method}", wiring.is_unseen(*step.results)
+    acquire, release, turnstile = gate.lock.acquire, gate.lock.release, gate.turnstile
+    somebody_waits = turnstile.locked
+
+    def fail(slots: Slots, failure: Failure) -> None:
+        for result in results:
+            slots[result] = failure
+
+    def call(slots: Slots, number: int) -> None:
+        for source in sources:
+            if type(slots[source]) is Failure:
+                return fail(slots, first_failure(slots, sources))
+        if gated:
+            if somebody_waits():
+                with turnstile:
+                    pass
+            acquire()
+        try:
+            if wiring.unloaded:
+                raise Unloaded
+            if only is not None:
+                slots[only] = invoke(slots)
+            else:
+                for result, item in zip(results, _split(invoke(slots), len(results)), strict=True):
+                    slots[result] = item
+        except Unloaded:
+            raise
+        except BaseException as error:
+            fail(slots, Failure.capture(error, where, unseen))
+        finally:
+            if gated:
+                release()
+
+    return call
+
+
+def _report(step: plan.Report, wiring: Wiring) -> Action:
+    port, sources = wiring.port((step.link,)), [wiring.slot[value] for value in step.values]
+
+    def report(slots: Slots, number: int) -> None:
+        for source in sources:
+            if type(value := slots[source]) is Failure and value.unseen:
+                return frames.write(port, frames.stage_all(value.frame(), port))
+        while port.send(None) is None:
+            port.wait_room(None)
+
+    return report
+
+
+def _drop(step: plan.Drop, wiring: Wiring) -> Action:
+    dropped = [wiring.slot[value] for value in step.values]
+
+    def drop(slots: Slots, number: int) -> None:
+        for slot in dropped:
+            slots[slot] = None
+
+    return drop
+
+
+def build(steps: tuple[plan.Step, ...], wiring: Wiring) -> dict[Action, plan.Step]:
+    producers = {v: step for step in steps if isinstance(step, plan.Call) for v in step.results}
+
+    def action(step: plan.Step) -> Action:
+        match step:
+            case plan.Read():
+                return _read(step, wiring)
+            case plan.Write():
+                return _write(step, wiring, producers[step.value])
+            case plan.Call():
+                return _call(step, wiring)
+            case plan.Report():
+                return _report(step, wiring)
+            case plan.Drop():
+                return _drop(step, wiring)
+
+    return {action(step): step for step in steps}

@@ -1,0 +1,195 @@
+"""`compile`, and the graph that it returns."""
+
+import asyncio
+import threading
+import warnings
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from cgraph import nodes, plan
+from cgraph.channels._native import Cell, Closed
+from cgraph.codec import values
+from cgraph.compat import handles
+from cgraph.compiler import graph as graphs
+from cgraph.compiler.graph import Graph
+from cgraph.errors import TooManyResultsError
+from cgraph.runtime import protocol
+from cgraph.runtime.driver import launch, supervisor
+from cgraph.runtime.driver import options as compile_options
+from cgraph.runtime.driver.options import Options
+from cgraph.runtime.driver.refs import Filled, GraphRef, Output
+from cgraph.runtime.driver.run import Run
+from cgraph.runtime.driver.submit import Intake, Submission
+from cgraph.runtime.driver.watch import Watcher
+
+
+class _Unread:
+    """Held by an execution's refs until they are read or dropped."""
+
+    def __init__(self, graph: "CompiledGraph") -> None:
+        self.graph = graph
+
+
+class CompiledGraph:
+    """A graph that is loaded on its actors. Any thread may use it."""
+
+    def __init__(
+        self, graph: Graph, options: Options, intake: Intake, supervisor_thread: threading.Thread
+    ) -> None:
+        run = self._run = intake.run
+        self._intake = intake
+        self._supervisor_thread = supervisor_thread
+        self._actors = graph.actors
+        self._signature = graph.signature
+        self._returns_list = graph.returns_list
+        self._most_unread = options.buffered_results and options.buffered_results + options.depth
+        self._unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
+        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+
+        # Which of an execution's cells holds each output, and which hold reports.
+        cells: dict[int, deque[int]] = defaultdict(deque)
+        for index, step in enumerate(s for s in run.plan.driver.steps if isinstance(s, plan.Read)):
+            cells[step.value].append(index)
+        self._reports = tuple(cells[plan.STATUS])
+        self._outputs: list[tuple[Output, int]] = []
+        self._echoed: list[int] = []  # inputs that are outputs, whose cells go at the end
+        for value in graph.outputs:
+            if value in graph.producer:
+                name, index = graph.describe(graph.operations[graph.producer[value]]), cells[value].popleft()
+            else:
+                name, index = "the input", len(run.port.replies) + len(self._echoed)
+                self._echoed.append(value)
+            self._outputs.append((Output(run, name, options.get_timeout, bool(self._reports)), index))
+
+        selectors = graph.signature.selectors
+        self._ordinary = not (self._reports or self._echoed or self._most_unread)
+        self._direct = len(selectors) if selectors == tuple(range(len(selectors))) else -1
+        self._only = None if graph.returns_list else self._outputs[0][0]
+        self._send = run.port.send
+        weakref.finalize(self, run.stop).atexit = False
+
+    def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submits one execution, waiting while the pipeline is full.
+
+        Returns a ref, or a list of refs if the graph ends in a MultiOutputNode.
+        """
+        inputs = args if len(args) == self._direct else self._select(args, kwargs)
+        if not self._ordinary:
+            echoes = self._prepare(inputs)
+            return self._refs(Submission(self._intake, inputs).submit(), echoes)
+        try:
+            cells = self._send(*inputs)
+        except Closed:
+            cells = None
+        if cells is None:
+            cells = Submission(self._intake, inputs).submit()
+        if only := self._only:
+            return GraphRef(only, cells[0], self)
+        return [GraphRef(output, cells[index], self) for output, index in self._outputs]
+
+    async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
+        inputs = args if len(args) == self._direct else self._select(args, kwargs)
+        loop, turn = asyncio.get_running_loop(), self._turn
+        if not turn or turn[0] is not loop:
+            turn = self._turn = loop, asyncio.Lock()
+        echoes = self._prepare(inputs)
+        return self._refs(await Submission(self._intake, inputs).submit_async(turn[1]), echoes)
+
+    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        positions = self._signature.positions
+        if len(args) not in positions:
+            wanted = " to ".join(map(str, sorted({positions[0], positions[-1]})))
+            raise ValueError(
+                f"execute() takes {wanted} positional arguments for this graph, but got {len(args)}."
+            )
+        try:
+            return [args[k] if isinstance(k, int) else kwargs[k] for k in self._signature.selectors]
+        except KeyError as missing:
+            raise ValueError(f"execute() needs the keyword argument {missing}.") from None
+
+    def _prepare(self, inputs: Sequence[Any]) -> list[Any]:
+        """Checks the limit on unread results, and copies the inputs that are outputs."""
+        if self._most_unread and len(self._unread) >= self._most_unread:
+            raise TooManyResultsError(
+                f"{len(self._unread)} executions are unread, which is all that "
+                "_max_buffered_results and _max_inflight_executions allow. Get or drop some refs."
+            )
+        encoded = (values.encode(inputs[value]) for value in self._echoed)
+        return [values.decode(frame.kind, frame.joined()) for frame in encoded]
+
+    def _refs(self, replies: tuple[Cell, ...], echoes: list[Any]) -> Any:
+        number = replies[0].number if replies else self._run.port.count - 1
+        cells = [*replies, *(Filled(value, number) for value in echoes)]
+        keeps: Any = self
+        if self._most_unread:
+            self._unread.add(keeps := _Unread(self))
+        refs = [GraphRef(output, cells[index], keeps) for output, index in self._outputs]
+        reports = tuple(cells[index] for index in self._reports)
+        for ref in refs:
+            ref.reports = reports
+        return refs if self._returns_list else refs[0]
+
+    @property
+    def is_teardown(self) -> bool:
+        """Whether the graph has stopped taking executions, on request or after a failure."""
+        return self._run.stopping
+
+    def teardown(self, kill_actors: bool = False) -> None:
+        """Gives submitted executions up to 5 s to finish, then frees the graph on every actor."""
+        run, was_running = self._run, not self._run.stopping
+        run.stop()
+        supervisor.await_teardown(run, self._supervisor_thread)
+        if kill_actors and ray.is_initialized():
+            for actor in self._actors:
+                ray.kill(actor)
+        if was_running and run.abandoned:
+            warnings.warn(
+                f"{run.abandoned} executions did not finish within {protocol.GRACE_SECONDS:g} s of "
+                "teardown(). Their refs raise RayChannelError.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def __enter__(self) -> "CompiledGraph":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.teardown()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A compiled graph stays in the process that compiled it. Compile it there.")
+
+
+def compile(node: Any, /, **options: Any) -> CompiledGraph:
+    """Compiles the graph whose output is `node`, and loads it on its actors."""
+    if not isinstance(node, nodes.Node):
+        raise TypeError(
+            f"compile() takes what bind() returned, or a MultiOutputNode, not {node!r}. For "
+            "several outputs, pass MultiOutputNode([...])."
+        )
+    parsed = compile_options.parse(**options)
+    graph = graphs.build(node, handles.class_name)
+    constants = launch.encode_constants(graph)
+    launch.check_actors(graph)
+    run = Run(graph.names)
+    thread = supervisor.enlist(run, graph.actors)
+    try:
+        feeds = launch.launch(run, graph, constants, parsed)
+        run.watchers = {end: Watcher(end, run.settled) for end in run.results.values()}
+        replies = [(end, run.messages_each(link)) for link, end in run.results.items()]
+        intake = Intake(run, feeds, graph.signature.selectors, replies, parsed.submit_timeout)
+        compiled = CompiledGraph(graph, parsed, intake, thread)
+    except BaseException as error:
+        run.launching = False
+        run.stop()
+        supervisor.await_teardown(run, thread)
+        if isinstance(error, OSError) and run.died():
+            raise run.error() from error
+        raise
+    run.launching = False
+    return compiled

@@ -1,0 +1,132 @@
+"""The future that `execute` returns."""
+
+from collections.abc import Generator
+from typing import Any, NoReturn
+
+from cgraph.channels._native import Parcel
+from cgraph.codec import layout, values
+from cgraph.compat.refs import GraphRefBase
+from cgraph.errors import GraphTimeoutError
+from cgraph.runtime.driver import options
+from cgraph.runtime.driver.deadline import Deadline
+from cgraph.runtime.driver.run import Run
+from cgraph.runtime.failure import Failure
+
+_UNREAD: Any = object()
+
+
+class Output:
+    """What the refs of one of a graph's outputs share."""
+
+    def __init__(self, run: Run, name: str, timeout: float | None, has_reports: bool) -> None:
+        self.run = run
+        self.name = name
+        self.timeout = timeout
+        self.simple = timeout is None and not has_reports
+
+
+class Filled:
+    """Stands in for the cell of an output that is one of the inputs."""
+
+    end = None
+
+    def __init__(self, value: Any, number: int) -> None:
+        self.value = value
+        self.number = number
+
+    def wait(self, timeout: float | None) -> bool:
+        return True
+
+
+class GraphRef(GraphRefBase):  # type: ignore[misc]
+    """One result of one execution. Get it, or await it, as often as you like."""
+
+    # Ray's class has a finaliser, and ours needs none. `int()` is the cheapest no-op.
+    __del__ = int
+
+    reports: tuple[Any, ...] = ()  # cells from calls that lead to no output
+    _value: Any = _UNREAD
+
+    def __init__(self, output: Output, cell: Any, keeps: Any) -> None:
+        self._output = output
+        self._cell = cell
+        self._keeps = keeps  # the graph, which must not be collected before the result is read
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Waits for the result. A timeout of 0 polls, and -1 waits whatever the default is."""
+        cell = self._cell
+        if timeout is None and self._output.simple and cell.wait(None):
+            value = cell.value
+            if type(value) is not Parcel:
+                self._keeps = None
+                return value
+        elif timeout is None:
+            self.settle(Deadline(self._output.timeout))
+        else:
+            self.settle(Deadline(options.seconds("timeout", timeout)))
+        return self.result()
+
+    def pending(self) -> list[Any]:
+        """The cells that are still to be filled, after a look at their links."""
+        cells = [cell for cell in (self._cell, *self.reports) if not cell.wait(0)]
+        return [] if self._output.run.settled.is_set() else cells
+
+    @property
+    def run(self) -> Run:
+        return self._output.run
+
+    @property
+    def default_timeout(self) -> float | None:
+        return self._output.timeout
+
+    def settle(self, deadline: Deadline) -> None:
+        """Waits until `result` can answer."""
+        run = self._output.run
+        for cell in (self._cell, *self.reports):
+            if end := cell.end:
+                run.await_count(end, cell.index, deadline.remaining())
+            if not cell.wait(0) and not (cell.end is None or run.settled.is_set()):
+                raise GraphTimeoutError(
+                    f"{self._output.name} gave no result for execution {cell.number} within "
+                    f"{deadline.timeout:g} s. The graph is still running: get the ref again, "
+                    "or use a longer timeout."
+                )
+
+    def result(self) -> Any:
+        self._keeps = None
+        if not self._cell.wait(0):
+            raise self._output.run.error()
+        if self._value is _UNREAD:
+            self._value = self._open(self._cell.value)
+        if type(self._value) is Failure:
+            raise self._value.exception()
+        for report in self.reports:
+            if not report.wait(0):
+                raise self._output.run.error()
+            if report.value is not None:
+                raise Failure.received(report.value).exception()
+        return self._value
+
+    def _open(self, value: Any) -> Any:
+        if type(value) is not Parcel:
+            return value
+        if value.kind & layout.FAILURE:
+            return Failure.received(value)
+        try:
+            return values.decode(value.kind, value)
+        except Exception as error:
+            return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        for cell in (self._cell, *self.reports):
+            if end := cell.end:
+                yield from self._output.run.watchers[end].arrival(cell.index).__await__()
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"GraphRef({self._output.name}, execution {self._cell.number})"
+
+    __str__ = __repr__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A graph's ref cannot be pickled or passed on. Pass ref.get() instead.")

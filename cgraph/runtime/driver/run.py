@@ -1,0 +1,194 @@
+"""The life of one compiled graph, from its first Ray call to the end of its teardown."""
+
+import copy
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from cgraph.channels._native import End, Port
+from cgraph.codec import values
+from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
+from cgraph.plan import DRIVER, Plan
+from cgraph.runtime import handoff, protocol
+from cgraph.runtime.driver.deadline import Deadline
+from cgraph.runtime.driver.session import DRIVER_ID, Session
+from cgraph.runtime.driver.watch import Watcher
+
+logger = logging.getLogger("cgraph")
+
+_REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
+_VERDICT_SECONDS = 1.0  # how long a lost link waits to be explained by a death
+TEARDOWN_SECONDS = protocol.GRACE_SECONDS + 2 * _REPLY_SECONDS + 1
+
+_tags = count()
+
+
+class Run:
+    """Any thread may stop a run. Only the supervisor's winds it down."""
+
+    plan: Plan
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.tag = next(_tags) % (2**32 - 1) + 1
+        self.key = (DRIVER_ID, self.tag)
+        self.names = names
+        self.sessions: list[Session] = []  # by party
+        self.results: dict[int, End] = {}  # by link
+        self.watchers: dict[End, Watcher] = {}
+        self.port = Port((), 0)
+        self.launching = True
+        self.stopping = False
+        self.cause: Exception | None = None  # the first, which every unfinished ref raises
+        self.abandoned = 0  # executions that teardown cut short
+        self.settled = threading.Event()  # no more results will come
+        self.done = threading.Event()
+        self.wake_supervisor: Callable[[], None] = lambda: None
+        self._suspicion: tuple[str, Deadline] | None = None
+
+    def stop(self, cause: Exception | None = None) -> None:
+        """Safe in a finaliser: it takes no lock and never waits."""
+        self.cause = self.cause or cause
+        self.stopping = self.port.stopped = True
+        self.wake_supervisor()
+
+    def fail(self, reason: str) -> None:
+        self.stop(GraphClosedError(f"{reason} The graph was torn down; compile it again."))
+
+    def suspect(self, link: int, reason: str) -> None:
+        """A lost link usually means that an actor died, which is the better thing to report."""
+        name = self.plan.describe(self.plan.links[link])
+        text = f"The link {name} failed: {reason}."
+        self._suspicion = self._suspicion or (text, Deadline(_VERDICT_SECONDS))
+
+    def lose(self, reason: str, end: End) -> None:
+        """An inbox failed under `execute`. Waits for the supervisor to say why."""
+        party = next((p for p, s in enumerate(self.sessions) if s.inbox is end), None)
+        for number, link in enumerate(self.plan.links):
+            if (link.writer, link.reader) == (DRIVER, party):
+                self.suspect(number, reason)
+        self.port.stopped = True
+        self.settled.wait(TEARDOWN_SECONDS)
+
+    def died(self) -> bool:
+        return isinstance(self.cause, GraphActorDiedError)
+
+    def messages_each(self, link: int) -> int:
+        return self.plan.links[link].capacity // self.plan.depth
+
+    def error(self) -> Exception:
+        """For a ref whose result will never come."""
+        assert self.cause
+        return copy.copy(self.cause)
+
+    def refusal(self) -> Exception:
+        """For `execute`, once the run has stopped."""
+        if isinstance(self.cause, GraphActorDiedError):
+            return ClosedByDeathError(str(self.cause), self.cause.actor_id)
+        reason = f" {self.cause}" if self.cause and not isinstance(self.cause, _TornDown) else ""
+        return GraphClosedError(
+            f"This graph has been torn down, so compile it again to execute it.{reason}"
+        )
+
+    def await_count(self, end: End, messages: int, timeout: float | None) -> bool:
+        """Waits for messages, or, if their link is dead, for the supervisor to say why."""
+        deadline = Deadline(timeout)
+        if end.collect(messages, timeout):
+            return True
+        if end.closed or end.error:
+            self.wake_supervisor()
+            self.settled.wait(deadline.remaining())
+        return False
+
+    def _collect(self) -> int:
+        """Takes in what has arrived. Returns the number of unfinished executions."""
+        unfinished = 0
+        for link, end in self.results.items():
+            if not end.collect(end.expected, 0):
+                finished = end.count // self.messages_each(link)
+                unfinished = max(unfinished, self.port.count - finished)
+            if end.error:
+                self.suspect(link, end.error)
+            tokens = []
+            while end.noted:
+                cell = end.noted.pop()
+                cell.kept = values.decode_handles(cell.value.kind, cell.value)
+                tokens.append(cell.kept.token)
+            if tokens:
+                handoff.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
+        return unfinished
+
+    def tend(self) -> int:
+        """The supervisor's housekeeping. Returns the number of unfinished executions."""
+        if self.launching or self.settled.is_set():
+            return 0
+        unfinished = self._collect()
+        for end in self.results.values():
+            end.trim(protocol.SPARE_SECONDS)
+        if self._suspicion and self._suspicion[1].passed():
+            self.fail(self._suspicion[0])
+        for session in self.sessions:
+            if session.stuck and unfinished:
+                self.stop(stuck_error(session.stuck))
+        return unfinished
+
+    def wind_down(self, release: Callable[[Session], bool]) -> Iterator[None]:
+        """Yields whenever it has to wait, so that one thread can wind down many runs."""
+        yield from _until(lambda: not self.launching, None)
+        self.port.stopped = True
+        yield from _until(lambda: bool(self.cause) or not self.tend(), protocol.GRACE_SECONDS)
+        had_grace = not self.cause
+        self._settle()
+
+        patience = 0 if had_grace else protocol.GRACE_SECONDS
+        replies = {s: s.request("unload", self.tag, patience) for s in self.sessions if s.control}
+        yield from _until(lambda: all(s.closed or r.done() for s, r in replies.items()))
+        for session, reply in replies.items():
+            if not session.closed and (not reply.done() or reply.result()):
+                handoff.claim(session.actor, self.key, None)
+
+        leaving = [session for session in self.sessions if release(session)]
+        threads = [watcher.thread for watcher in self.watchers.values() if watcher.thread]
+        yield from _until(
+            lambda: all(s.closed for s in leaving) and not any(t.is_alive() for t in threads)
+        )
+        for session in leaving:
+            session.close()
+        self.sessions = []
+
+    def _settle(self) -> None:
+        unfinished = self._collect()
+        if self.cause:
+            logger.warning("A graph was torn down. %s", self.cause)
+        else:
+            self.abandoned = unfinished
+            self.cause = _TornDown(
+                "The graph was torn down before this execution finished, and it did not finish "
+                f"within {protocol.GRACE_SECONDS:g} s. Get results before calling teardown()."
+            )
+            level = logging.WARNING if unfinished else logging.DEBUG
+            logger.log(level, "A graph was torn down with %d executions unfinished.", unfinished)
+        for end in self.results.values():
+            end.close()
+        self._collect()  # other threads may have collected cells with handles since
+        self.settled.set()
+        for watcher in self.watchers.values():
+            watcher.wake()
+
+
+class _TornDown(GraphClosedError):
+    pass
+
+
+def stuck_error(call: str) -> Exception:
+    return GraphClosedError(
+        f"An actor is still in {call}, from a graph that was torn down. No graph can use it "
+        "until that call returns. Wait for it, or kill the actor."
+    )
+
+
+def _until(condition: Callable[[], Any], timeout: float | None = _REPLY_SECONDS) -> Iterator[None]:
+    deadline = Deadline(timeout)
+    while not condition() and not deadline.passed():
+        yield

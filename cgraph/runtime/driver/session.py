@@ -1,0 +1,71 @@
+"""The driver's connection to one actor, shared by all of its graphs there."""
+
+import os
+import threading
+import uuid
+from concurrent.futures import Future
+from itertools import count
+from typing import Any
+
+from cgraph.channels import links, listener
+from cgraph.channels._native import End
+from cgraph.compat import handles
+from cgraph.runtime import protocol
+from cgraph.runtime.protocol import Control, Welcome
+
+DRIVER_ID = uuid.uuid4().hex
+SECRET = os.urandom(32)  # reaches actors only as an argument of a Ray call
+
+_INBOX_MESSAGES = 4096  # the least that an actor can have queued, over all of its graphs
+
+
+class Session:
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self.actor_id = handles.actor_id(actor)
+        self.id = uuid.uuid4().hex
+        self.users = 0
+        self.welcome: Welcome | None = None
+        self.control: Control | None = None
+        self.inbox: End | None = None
+        self.inbox_messages = 0
+        self.stuck: str | None = None  # a call that outlived its graph's teardown
+        self.closed = False
+        self._connecting = threading.Lock()
+        self._numbers = count()
+        self._requests: dict[int, Future[Any]] = {}
+
+    def connect(self, welcome: Welcome, messages: int) -> None:
+        with self._connecting:
+            if self.control:
+                return
+            control = Control(listener.dial(welcome.address, SECRET, protocol.CONTROL_KEY))
+            connection = listener.dial(welcome.address, SECRET, protocol.INBOX_KEY)
+            self.inbox_messages = max(messages, _INBOX_MESSAGES)
+            self.inbox = links.offer(connection, reads=False, messages=self.inbox_messages)
+            self.welcome, self.control = welcome, control
+
+    def request(self, name: str, *args: Any) -> "Future[Any]":
+        """The supervisor completes the future, unless the actor dies first."""
+        assert self.control
+        number = next(self._numbers)
+        future = self._requests[number] = Future()
+        self.control.send(name, number, *args)
+        return future
+
+    def reply(self, number: int, result: Any) -> None:
+        self._requests.pop(number).set_result(result)
+
+    def leave(self) -> None:
+        """The actor answers by hanging up, once it has freed everything."""
+        if self.control:
+            self.control.send("leave")
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.actor = None
+        for end in (self.inbox, self.control.end if self.control else None):
+            if end:
+                end.close()

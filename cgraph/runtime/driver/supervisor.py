@@ -1,0 +1,195 @@
+"""One thread that hears from every actor, records each graph's first failure, and tears down.
+
+It lives only while there are graphs.
+"""
+
+import atexit
+import contextlib
+import os
+import select
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from cgraph.channels._native import Closed
+from cgraph.compat import handles
+from cgraph.errors import GraphActorDiedError
+from cgraph.runtime import protocol
+from cgraph.runtime.driver.deadline import Deadline
+from cgraph.runtime.driver.run import TEARDOWN_SECONDS, Run, logger
+from cgraph.runtime.driver.session import Session
+
+_lock = threading.RLock()
+_current: "Supervisor | None" = None
+
+# Calls that were still running when their actor's last graph left, by actor id.
+abandoned_calls: dict[str, str] = {}
+
+
+class _Bell:
+    """Closes when the last reference goes, so that a late ring can't hit a reused descriptor."""
+
+    def __init__(self) -> None:
+        self.fd = -1
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self.fd)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.runs: dict[int, Run] = {}  # by tag
+        self._by_actor: dict[str, Session] = {}  # those that new graphs may join
+        self._sessions: set[Session] = set()  # those not yet closed
+        self._winding: dict[Run, Iterator[None]] = {}
+        self._bell = _Bell()
+        self.thread = threading.Thread(target=self._serve, name="cgraph-supervisor", daemon=True)
+        self.thread.start()
+
+    def add(self, run: Run, actors: tuple[Any, ...]) -> None:
+        self.runs[run.tag] = run
+        run.wake_supervisor = self._bell.ring
+        for actor in actors:
+            if not (session := self._by_actor.get(handles.actor_id(actor))):
+                session = Session(actor)
+                self._by_actor[session.actor_id] = session
+                self._sessions.add(session)
+            session.users += 1
+            run.sessions.append(session)
+
+    def _release(self, session: Session) -> bool:
+        with _lock:
+            session.users -= 1
+            if session.users:
+                return False
+            self._retire(session)
+        session.leave()
+        return True
+
+    def _retire(self, session: Session) -> None:
+        if self._by_actor.get(session.actor_id) is session:
+            del self._by_actor[session.actor_id]
+
+    def _serve(self) -> None:
+        tick = Deadline(protocol.TICK_SECONDS)
+        while True:
+            with _lock:
+                self._sessions = {session for session in self._sessions if not session.closed}
+                sessions, runs = list(self._sessions), list(self.runs.values())
+            self._listen(sessions, 0.001 if self._winding else protocol.TICK_SECONDS)
+            if due := tick.passed():
+                tick = Deadline(protocol.TICK_SECONDS)
+                for inbox in filter(None, (session.inbox for session in sessions)):
+                    inbox.trim(protocol.SPARE_SECONDS)
+            if self._end([run for run in runs if self._advance(run, due)]):
+                return
+
+    def _end(self, finished: list[Run]) -> bool:
+        """Returns whether the supervisor ends with them."""
+        global _current
+        with _lock:
+            for run in finished:
+                del self.runs[run.tag], self._winding[run]
+                run.wake_supervisor = lambda: None
+            if over := bool(finished) and not self.runs:
+                _current = None
+                del self._bell
+        for run in finished:
+            run.done.set()
+        return over
+
+    def _advance(self, run: Run, due: bool) -> bool:
+        """Returns whether the run is over."""
+        try:
+            if due and not ray.is_initialized():
+                run.stop()
+            if run.stopping and run not in self._winding:
+                self._winding[run] = run.wind_down(self._release)
+            if run in self._winding:
+                return next(self._winding[run], True) is True
+            if due:
+                run.tend()
+        except Exception:
+            logger.exception("The supervisor failed to look after a graph.")
+            run.fail("Its supervisor failed.")
+        return False
+
+    def _listen(self, sessions: list[Session], timeout: float) -> None:
+        by_fd = {s.control.end.fileno(): s for s in sessions if s.control}
+        poller = select.poll()
+        for fd in (self._bell.fd, *by_fd):
+            poller.register(fd, select.POLLIN)
+        for fd, _ in poller.poll(timeout * 1000):
+            if session := by_fd.get(fd):
+                self._hear(session)
+            else:
+                self._bell.clear()
+
+    def _hear(self, session: Session) -> None:
+        assert session.control
+        try:
+            while message := session.control.receive(0):
+                match message:
+                    case "reply", args:
+                        session.reply(*args)
+                    case "stuck", (call,):
+                        session.stuck = call
+                    case "lost", (tag, link, reason) if run := self.runs.get(tag):
+                        run.suspect(link, reason)
+                    case "fault", (tag, reason) if run := self.runs.get(tag):
+                        run.fail(reason)
+        except Closed:
+            self._bury(session)
+
+    def _bury(self, session: Session) -> None:
+        with _lock:
+            self._retire(session)
+            runs = [run for run in self.runs.values() if session in run.sessions]
+        if session.stuck and not session.users:
+            abandoned_calls[session.actor_id] = session.stuck
+        for run in runs:
+            name = run.names[run.sessions.index(session)]
+            message = (
+                f"The actor {name} (id {session.actor_id}) died, so the graph was torn down. "
+                "Its other actors are alive. Compile it again once this one is restarted or replaced."
+            )
+            run.stop(GraphActorDiedError(message, session.actor_id))
+        session.close()
+
+
+def enlist(run: Run, actors: tuple[Any, ...]) -> threading.Thread:
+    """Gives the run its sessions, and returns the thread that will wind it down."""
+    global _current
+    with _lock:
+        _current = _current or Supervisor()
+        _current.add(run, actors)
+        return _current.thread
+
+
+def await_teardown(run: Run, thread: threading.Thread) -> None:
+    # A finaliser may call this on the supervisor's own thread, or in the child of a fork.
+    if thread is threading.current_thread() or not thread.is_alive():
+        return
+    if run.done.wait(TEARDOWN_SECONDS) and not (_current and _current.thread is thread):
+        thread.join()
+
+
+@atexit.register
+def _tear_down_all() -> None:
+    if supervisor := _current:
+        runs = list(supervisor.runs.values())
+        for run in runs:
+            run.stop()
+        for run in runs:
+            await_teardown(run, supervisor.thread)

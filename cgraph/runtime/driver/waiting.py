@@ -1,0 +1,93 @@
+"""`get` and `wait`, for graph refs and ObjectRefs alike."""
+
+import contextlib
+import threading
+from typing import Any
+
+import ray
+
+from cgraph.runtime.driver import options
+from cgraph.runtime.driver.deadline import Deadline
+from cgraph.runtime.driver.refs import GraphRef
+
+_MIXED_POLL_SECONDS = 0.002  # no one call waits for both kinds of ref
+
+
+def get(refs: Any, /, *, timeout: float | None = None, **ray_options: Any) -> Any:
+    """Like `ray.get`. The timeout covers the whole list."""
+    if type(refs) is GraphRef:
+        return refs.get(timeout)
+    if not isinstance(refs, list) or not any(type(ref) is GraphRef for ref in refs):
+        return ray.get(refs, timeout=options.seconds("timeout", timeout), **ray_options)
+    deadline = Deadline(options.seconds("timeout", timeout))
+
+    def one(ref: Any) -> Any:
+        if type(ref) is not GraphRef:
+            return ray.get(ref, timeout=deadline.remaining(), **ray_options)
+        if timeout is None:
+            return ref.get()
+        ref.settle(deadline)
+        return ref.result()
+
+    return [one(ref) for ref in refs]
+
+
+def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
+    if len(set(refs)) != len(refs):
+        raise ValueError("wait() needs a list of distinct refs.")
+    if not 0 < num_returns <= len(refs):
+        raise ValueError(f"num_returns must be from 1 to {len(refs)}, not {num_returns}.")
+    if timeout is not None and timeout < 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout}.")
+
+
+def _await_progress(waiting: dict[GraphRef, list[Any]], timeout: float | None) -> None:
+    """Returns when the next awaited message has come on any link."""
+    earliest: dict[Any, tuple[int, GraphRef]] = {}
+    for ref, cells in waiting.items():
+        for cell in cells:
+            if not (end := cell.end):
+                return
+            if end not in earliest or cell.index < earliest[end][0]:
+                earliest[end] = cell.index, ref
+    if len(earliest) == 1:
+        [(end, (count, ref))] = earliest.items()
+        ref.run.await_count(end, count, timeout)
+        return
+    progress = threading.Event()
+    with contextlib.ExitStack() as stack:
+        for end, (count, ref) in earliest.items():
+            stack.enter_context(ref.run.watchers[end].watching(count, lambda: progress.set()))
+        progress.wait(timeout)
+
+
+def wait(
+    refs: list[Any],
+    /,
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[Any], list[Any]]:
+    """Like `ray.wait`. A ref that will raise counts as ready."""
+    if not isinstance(refs, list) or not any(type(ref) is GraphRef for ref in refs):
+        return ray.wait(refs, num_returns=num_returns, timeout=timeout, fetch_local=fetch_local)  # type: ignore[no-any-return]
+    _check(refs, num_returns, timeout)
+    deadline = Deadline(timeout)
+    ours: dict[GraphRef, list[Any]] = {ref: [] for ref in refs if type(ref) is GraphRef}
+    rays = [ref for ref in refs if type(ref) is not GraphRef]
+    while True:
+        ours = {ref: cells for ref in ours if (cells := ref.pending())}
+        if rays:
+            rays = ray.wait(rays, num_returns=len(rays), timeout=0, fetch_local=fetch_local)[1]
+        missing = num_returns - (len(refs) - len(ours) - len(rays))
+        if missing <= 0 or deadline.passed():
+            break
+        if ours:
+            _await_progress(ours, deadline.remaining(_MIXED_POLL_SECONDS if rays else None))
+        else:
+            ray.wait(rays, num_returns=missing, timeout=deadline.remaining(), fetch_local=fetch_local)
+    unready = {*ours, *rays}
+    ready = [ref for ref in refs if ref not in unready][:num_returns]
+    chosen = set(ready)
+    return ready, [ref for ref in refs if ref not in chosen]

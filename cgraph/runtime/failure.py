@@ -1,0 +1,101 @@
+"""An exception that travels down a graph in place of a value."""
+
+import contextlib
+import os
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from cgraph.channels._native import Parcel
+from cgraph.channels.frames import Frame
+from cgraph.codec.layout import FAILURE
+from cgraph.errors import RayTaskError
+
+_UNSEEN = 0x08
+_UNSENT = 0x10
+_RUNTIME = os.path.dirname(__file__)
+
+
+def _survives(value: Any) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+@dataclass
+class _Salvaged:
+    """Keeps the class of an exception with its own __init__, or with parts that won't pickle."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        args = tuple(arg if _survives(arg) else repr(arg) for arg in self.error.args)
+        state = {name: item for name, item in vars(self.error).items() if _survives(item)}
+        return _assemble, (type(self.error), args, state)
+
+
+def _pickle_cause(error: BaseException) -> bytes:
+    while isinstance(error, RayTaskError):  # from a ray.get inside the method
+        error = error.cause
+    with contextlib.suppress(Exception):
+        pickled: bytes = cloudpickle.dumps(error)
+        if pickle.loads(pickled).args == error.args:
+            return pickled
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(_Salvaged(error)))
+    return b""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    payload: bytes  # left pickled until the driver raises it
+    unseen: bool = False  # it arose where no output would show it
+
+    @staticmethod
+    def capture(error: BaseException, where: str, unseen: bool = False) -> "Failure":
+        frame = error.__traceback__
+        while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_RUNTIME):
+            frame = frame.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frame))
+        address = ray.util.get_node_ip_address() if ray.is_initialized() else "unknown"
+        fields = (where, text, os.getpid(), address, _pickle_cause(error))
+        return Failure(pickle.dumps(fields), unseen)
+
+    @staticmethod
+    def received(parcel: Parcel, unseen: bool = False) -> "Failure":
+        """`unseen` says that the missing value leads from this reader to no output."""
+        kind = parcel.kind
+        return Failure(bytes(parcel), bool(kind & _UNSEEN or (unseen and kind & _UNSENT)))
+
+    def frame(self, unsent: bool = False) -> Frame:
+        """`unsent` says that the value exists, and only its readers go without."""
+        kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent
+        return Frame(kind, [self.payload], len(self.payload))
+
+    def exception(self) -> BaseException:
+        """A new RayTaskError, which is also an instance of the original exception's class."""
+        where, text, pid, address, pickled = pickle.loads(self.payload)
+        try:
+            cause = pickle.loads(pickled)
+        except Exception:
+            cause = RuntimeError(text.strip().rpartition("\n")[2])
+        title = f"ray::{where}"
+        error = RayTaskError(where, f"{where} failed.\n{text}", Exception(), title, pid, address)
+        error.cause = cause  # set afterwards: the constructor would insist on pickling it
+        error.args = (*error.args[:2], cause, *error.args[3:])
+        # As a SystemExit or KeyboardInterrupt, it would end the driver too.
+        raised: BaseException = error.as_instanceof_cause() if isinstance(cause, Exception) else error
+        return raised

@@ -1,0 +1,1 @@
+"""Helpers for working on cgraph. They are not installed with it."""
