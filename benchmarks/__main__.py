@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import latency, memory
-from benchmarks.harness import Quantity, Timing
+from benchmarks.harness import CGRAPH, Quantity, Timing
 
 CASES: list[Timing | Quantity] = [*latency.CASES, *memory.CASES]
 
@@ -23,13 +23,16 @@ def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:
     return {"median": statistics.median(samples), "samples": len(samples), **tail}
 
 
-def measure_apart(case: Timing | Quantity, system: str = "") -> dict[str, float]:
-    with tempfile.NamedTemporaryFile("r") as result:
-        command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
-        finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
-        if not (text := result.read()):
-            sys.exit(f"{case.name} failed on {system}:\n{finished.stdout}{finished.stderr}")
-        return json.loads(text)
+def measure_apart(case: Timing | Quantity, system: str = CGRAPH) -> dict[str, float]:
+    """A failure of cgraph ends the run. A peer, which may hang now and then, gets three tries."""
+    for _ in range(1 if system.startswith(CGRAPH) else 3):
+        with tempfile.NamedTemporaryFile("r") as result:
+            command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
+            finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            if text := result.read():
+                return json.loads(text)
+        print(f"  ({system} failed: {finished.stderr.strip().splitlines()[-1][:60]})", flush=True)
+    sys.exit(finished.stdout + finished.stderr)
 
 
 def verdict(met: bool) -> str:

@@ -80,27 +80,29 @@ def _recipe(value: Any, contents: Any) -> tuple[Any, ...]:
     return (_fill_list, empty) if isinstance(empty, list) else (_fill_dict, empty, tuple(value))
 
 
+def _search(
+    value: Any, as_hole: Callable[[Any], Hole[T] | None], skipped: set[int]
+) -> Template[T] | None:
+    """`skipped` has the containers without holes, and those being searched, which ends cycles."""
+    if type(value) in _ATOMS or id(value) in skipped:
+        return None
+    if hole := as_hole(value):
+        return hole
+    if not (contents := _contents(value)):
+        return None
+    skipped.add(id(value))
+    items = list(contents.values() if isinstance(contents, dict) else contents)
+    found = [_search(item, as_hole, skipped) for item in items]
+    if not any(found):
+        return None
+    skipped.remove(id(value))
+    filled = [template or Constant(item) for template, item in zip(found, items, strict=True)]
+    return Container((*map(Constant, _recipe(value, contents)), *filled))
+
+
 def parse(argument: Any, as_hole: Callable[[Any], Hole[T] | None]) -> Template[T]:
     """Looks for holes inside lists, tuples, dicts and dataclasses."""
-    without_holes: set[int] = set()  # and those being searched, which ends cycles
-
-    def search(value: Any) -> Template[T] | None:
-        if type(value) in _ATOMS or id(value) in without_holes:
-            return None
-        if hole := as_hole(value):
-            return hole
-        if not (contents := _contents(value)):
-            return None
-        without_holes.add(id(value))
-        items = list(contents.values() if isinstance(contents, dict) else contents)
-        found = [search(item) for item in items]
-        if not any(found):
-            return None
-        without_holes.remove(id(value))
-        filled = [template or Constant(item) for template, item in zip(found, items, strict=True)]
-        return Container((*map(Constant, _recipe(value, contents)), *filled))
-
-    return search(argument) or Constant(argument)
+    return _search(argument, as_hole, set()) or Constant(argument)
 
 
 def leaves(template: Template[T]) -> Iterator[Hole[T] | Constant]:

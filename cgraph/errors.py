@@ -19,9 +19,9 @@ def _rays_or_ours(name: str, *bases: type) -> Any:
     return getattr(exceptions, name, None) or type(name, bases, {"__module__": __name__})
 
 
-RayChannelError = _rays_or_ours("RayChannelError", RaySystemError)
-RayChannelTimeoutError = _rays_or_ours("RayChannelTimeoutError", RayChannelError, TimeoutError)
-RayCgraphCapacityExceeded = _rays_or_ours("RayCgraphCapacityExceeded", RaySystemError)
+RayChannelError: Any = _rays_or_ours("RayChannelError", RaySystemError)
+RayChannelTimeoutError: Any = _rays_or_ours("RayChannelTimeoutError", RayChannelError, TimeoutError)
+RayCgraphCapacityExceeded: Any = _rays_or_ours("RayCgraphCapacityExceeded", RaySystemError)
 
 
 class _PlainMessage(Exception):

@@ -88,6 +88,7 @@ class Node:
     """Attributes start with an underscore, as every other name selects from an InputNode."""
 
     _sketch: Sketch
+    _values: tuple[Value, ...]
     _compile: ClassVar[Callable[..., Any]]  # set by the package, which is above the runtime
 
     def experimental_compile(self, **options: Any) -> Any:
@@ -108,6 +109,7 @@ class ValueNode(Node):
     def __init__(self, sketch: Sketch, value: Value) -> None:
         self._sketch = sketch
         self._value = value
+        self._values = (value,)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

@@ -57,6 +57,9 @@ class Call:
     results: tuple[int, ...]
     site: str
 
+    def describe(self, actor: str) -> str:
+        return f"{actor}.{self.method} (bound at {self.site})"
+
     def __str__(self) -> str:
         def show(template: Template[int]) -> str:
             return _name(template.value) if isinstance(template, Hole) else "[...]"

@@ -33,6 +33,7 @@ def apply() -> None:
             _APPLIED: "1",
             "HOME": home,
             "RAY_ADDRESS": "local",
+            "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(256 << 20),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any OS: the node's address is 127.0.0.1
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "off:",

@@ -35,8 +35,10 @@ def rebuild(buffer: memoryview, dtype: Any, shape: tuple[int, ...], order: Any) 
 
 def reduce(array: Array, out_of_band: Callable[[Part], Any]) -> Any:
     dtype, flags = array.dtype, array.flags
-    if dtype.hasobject or not array.nbytes:
+    if dtype.hasobject:
         return array.__reduce_ex__(4)
+    if not array.nbytes:
+        return np.empty, (array.shape, dtype)
     part: Part
     if flags.c_contiguous:
         part, order = _bytes_of(array), "C"

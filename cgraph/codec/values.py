@@ -38,6 +38,8 @@ class _Reduced:
 
 
 class _Pickler(cloudpickle.CloudPickler):
+    memo: Any
+
     def __init__(self) -> None:
         self._chunks: list[Any] = []
         self._buffers: list[Part] = []

@@ -1,5 +1,7 @@
 """What Ray knows about an actor, from its handle or from inside it."""
 
+import asyncio
+import contextlib
 import inspect
 import re
 import threading
@@ -69,3 +71,17 @@ def runs_one_call_at_a_time() -> bool:
         return worker.current_actor_max_concurrency() == 1 and not worker.current_actor_is_asyncio()
     except AttributeError:
         return threading.current_thread() is threading.main_thread()
+
+
+def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop | None:
+    """An async actor's event loop. Ray runs `__ray_call__` off it, in some releases."""
+    with contextlib.suppress(AttributeError, TypeError):
+        worker = ray._private.worker.global_worker.core_worker
+        if not worker.current_actor_is_asyncio():
+            return None
+        anything = ray._raylet.PythonFunctionDescriptor("", "", "")
+        loop: asyncio.AbstractEventLoop = worker.get_event_loop(anything, concurrency_group)[0]
+        return loop
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None

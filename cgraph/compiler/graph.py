@@ -49,14 +49,16 @@ class Graph:
 
     def owner(self, value: int) -> int:
         """The party on which an input or a result first exists."""
-        return self.operations[self.producer[value]].actor if value in self.producer else plan.DRIVER
+        return (
+            self.operations[self.producer[value]].actor if value in self.producer else plan.DRIVER
+        )
 
     def reads(self, operation: Operation) -> list[int]:
         """The inputs and results that an operation takes, each once."""
         return [v for v in dict.fromkeys(plan.uses(operation.step)) if v not in self.constants]
 
     def describe(self, operation: Operation) -> str:
-        return f"{self.names[operation.actor]}.{operation.step.method} (bound at {operation.step.site})"
+        return operation.step.describe(self.names[operation.actor])
 
 
 def _signature(inputs: list[Input], used: dict[Selector, str]) -> Signature:
@@ -89,7 +91,7 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
 def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
     records = root._sketch.current().records
     invocations = sorted((r for r in records if isinstance(r, Invocation)), key=lambda r: r.order)
-    outputs = root._values if isinstance(root, nodes.MultiOutputNode) else (root._value,)
+    outputs = root._values
 
     used: dict[Selector, str] = {}
     uses = [(value, call.site) for call in invocations for value in call.reads()]

@@ -47,11 +47,14 @@ def _messages(plan: Plan, parties: range) -> tuple[Messages, Messages]:
     return written, read
 
 
-def _add_link(order: nx.DiGraph, plan: Plan, number: int, written: Messages, read: Messages) -> None:
+def _add_link(
+    order: nx.DiGraph, plan: Plan, number: int, written: Messages, read: Messages
+) -> None:
     link, writes, reads = plan.links[number], written[number], read[number]
     name = f"Link {number} ({plan.describe(link)})"
     if [(link.writer, link.reader, value) for _, value in writes] != [
-        (write[0], event[0], value) for (write, _), (event, value) in zip(writes, reads, strict=False)
+        (write[0], event[0], value)
+        for (write, _), (event, value) in zip(writes, reads, strict=False)
     ] or len(writes) != len(reads):
         raise PlanError(f"{name} is not read as it is written.")
     # The driver writes an execution's inputs at once, and may read its results much later.
@@ -83,4 +86,6 @@ def verify(plan: Plan) -> None:
         _add_link(order, plan, number, written, read)
     if not nx.is_directed_acyclic_graph(order):
         cycle = [_describe(plan, event) for event, _ in nx.find_cycle(order)]
-        raise PlanError("\n".join(["Deadlock: each of these steps waits for the one before.", *cycle]))
+        raise PlanError(
+            "\n".join(["Deadlock: each of these steps waits for the one before.", *cycle])
+        )

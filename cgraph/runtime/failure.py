@@ -97,5 +97,7 @@ class Failure:
         error.cause = cause  # set afterwards: the constructor would insist on pickling it
         error.args = (*error.args[:2], cause, *error.args[3:])
         # As a SystemExit or KeyboardInterrupt, it would end the driver too.
-        raised: BaseException = error.as_instanceof_cause() if isinstance(cause, Exception) else error
+        raised: BaseException = (
+            error.as_instanceof_cause() if isinstance(cause, Exception) else error
+        )
         return raised

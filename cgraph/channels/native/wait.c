@@ -10,12 +10,15 @@
 #define POLL_NS 200000          /* beyond this, a sleep and a wake-up cost little in proportion */
 #define LONG_WAITS_TO_SLEEP 3   /* this many long waits in a row end the polling */
 #define LOST_SLICE_NS 700000    /* a yield this long went to a process that keeps the core */
-#define SHORTEST_BAN MILLISECOND
+#define TOLERATED_DEBT (12 * MILLISECOND)
+#define TOLERATED_SHARE 5       /* a fifth of the time may go to lost slices */
+#define SHORTEST_BAN (8 * MILLISECOND)
 #define LONGEST_BAN SECOND
 
 /* A yield beside a busy process costs its whole time slice, whereas a sleeper that is woken
-   preempts it. So a lost slice bans yielding in this process, for longer each time it recurs. */
-static _Atomic int64_t ban_ends, ban_length;
+   preempts it. Lost slices add to a debt that good yields pay off, so stray ones do no harm.
+   Too much debt bans yielding in this process, for longer each time until it is paid. */
+static _Atomic int64_t debt, debt_updated, ban_ends, ban_length;
 
 int64_t now_ns(void) {
     struct timespec t;
@@ -23,11 +26,16 @@ int64_t now_ns(void) {
     return t.tv_sec * SECOND + t.tv_nsec;
 }
 
-static void ban_yielding(int64_t yielded_at, int64_t now) {
-    bool recurs = yielded_at - ban_ends < now - yielded_at;
-    int64_t length = recurs ? 4 * ban_length : SHORTEST_BAN;
+static void note_lost_slice(int64_t yielded_at, int64_t now) {
+    int64_t owed = debt - (yielded_at - debt_updated) / TOLERATED_SHARE;
+    if (owed <= 0) ban_length = owed = 0;
+    owed += now - yielded_at < TOLERATED_DEBT / 3 ? now - yielded_at : TOLERATED_DEBT / 3;
+    debt_updated = now;
+    debt = owed < TOLERATED_DEBT ? owed : TOLERATED_DEBT;
+    if (owed < TOLERATED_DEBT) return;
+    int64_t length = ban_length ? 4 * ban_length : SHORTEST_BAN;
     ban_length = length < LONGEST_BAN ? length : LONGEST_BAN;
-    ban_ends = now + ban_length;
+    debt_updated = ban_ends = now + ban_length;
 }
 
 bool wait_briefly(waiter *w, condition ready, void *context, int64_t start, int64_t deadline) {
@@ -37,7 +45,7 @@ bool wait_briefly(waiter *w, condition ready, void *context, int64_t start, int6
         sched_yield();
         now = now_ns();
         if (now - before > LOST_SLICE_NS) {
-            ban_yielding(before, now);
+            note_lost_slice(before, now);
             return false;
         }
         if (ready(context)) {

@@ -107,7 +107,10 @@ class Host:
                 case "leave", _:
                     return
             self._watch_for_stuck_call()
-            for end in (loop.inbox, *(e for w in self._graphs.copy().values() for e in _own_ends(w))):
+            for end in (
+                loop.inbox,
+                *(e for w in self._graphs.copy().values() for e in _own_ends(w)),
+            ):
                 end.trim(protocol.SPARE_SECONDS)
 
     def _load(self, loop: Loop, request: int, tag: int, assignment: Assignment) -> None:

@@ -4,11 +4,34 @@ import asyncio
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from cgraph import gate
 from cgraph.compat import handles
+
+
+@dataclass(frozen=True)
+class _TorchState:
+    grad: bool
+    inference: bool
+    device: int | None
+
+    @staticmethod
+    def of_this_thread() -> "_TorchState | None":
+        if not (torch := sys.modules.get("torch")):
+            return None
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        return _TorchState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        torch = sys.modules["torch"]
+        if self.device is not None:
+            torch.cuda.set_device(self.device)
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad):
+            yield
 
 
 class Methods:
@@ -21,33 +44,30 @@ class Methods:
         self.gated = self._class is not cls and handles.runs_one_call_at_a_time()
         if self.gated:
             gate.arm()
-        self._event_loop = None
-        with contextlib.suppress(RuntimeError):
-            self._event_loop = asyncio.get_running_loop()
-        self._torch = torch = sys.modules.get("torch")
-        if torch:
-            self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-            self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._event_loop = handles.event_loop()
+        self._torch_state = _TorchState.of_this_thread()
 
-    def thread_state(self) -> contextlib.ExitStack:
+    def thread_state(self) -> contextlib.AbstractContextManager[Any]:
         """Gives the current thread the actor's grad mode and CUDA device."""
-        stack = contextlib.ExitStack()
-        if torch := self._torch:
-            if self._inference:
-                stack.enter_context(torch.inference_mode())
-            torch.set_grad_enabled(self._grad)
-            if self._device is not None:
-                torch.cuda.set_device(self._device)
-        return stack
+        state = self._torch_state
+        if state and self._event_loop:  # where an async actor's __init__ ran
+
+            async def look() -> _TorchState | None:
+                return _TorchState.of_this_thread()
+
+            state = asyncio.run_coroutine_threadsafe(look(), self._event_loop).result()
+        return state.applied() if state else contextlib.nullcontext()
 
     def find(self, name: str) -> Callable[..., Any]:
         """Looks on the class, as Ray does, and beneath Ray's wrappers and the gate's."""
-        instance, event_loop = self._instance, self._event_loop
+        instance = self._instance
         owner = self._class if hasattr(self._class, name) else type(instance)
         member = inspect.getattr_static(owner, name)
         method: Callable[..., Any] = member.__get__(instance, type(instance))
         if not inspect.iscoroutinefunction(method):
             return method
+        group = getattr(method, "__ray_concurrency_group__", None)
+        event_loop = (group and handles.event_loop(group)) or self._event_loop
         assert event_loop, "Ray gives every actor with an async method an event loop"
 
         async def outcome(args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:

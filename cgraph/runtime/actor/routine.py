@@ -61,4 +61,4 @@ class Routine:
     def current_call(self) -> str | None:
         if not isinstance(step := self.current_step(), plan.Call):
             return None
-        return f"{self.wiring.assignment.program.name}.{step.method} (bound at {step.site})"
+        return step.describe(self.wiring.assignment.program.name)

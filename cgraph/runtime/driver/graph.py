@@ -59,11 +59,16 @@ class CompiledGraph:
         self._echoed: list[int] = []  # inputs that are outputs, whose cells go at the end
         for value in graph.outputs:
             if value in graph.producer:
-                name, index = graph.describe(graph.operations[graph.producer[value]]), cells[value].popleft()
+                name, index = (
+                    graph.describe(graph.operations[graph.producer[value]]),
+                    cells[value].popleft(),
+                )
             else:
                 name, index = "the input", len(run.port.replies) + len(self._echoed)
                 self._echoed.append(value)
-            self._outputs.append((Output(run, name, options.get_timeout, bool(self._reports)), index))
+            self._outputs.append(
+                (Output(run, name, options.get_timeout, bool(self._reports)), index)
+            )
 
         selectors = graph.signature.selectors
         self._ordinary = not (self._reports or self._echoed or self._most_unread)
@@ -105,7 +110,7 @@ class CompiledGraph:
         if len(args) not in positions:
             wanted = " to ".join(map(str, sorted({positions[0], positions[-1]})))
             raise ValueError(
-                f"execute() takes {wanted} positional arguments for this graph, but got {len(args)}."
+                f"execute() takes {wanted} positional arguments here, but got {len(args)}."
             )
         try:
             return [args[k] if isinstance(k, int) else kwargs[k] for k in self._signature.selectors]

@@ -106,7 +106,8 @@ def _meet(run: Run, graph: Graph, constants: list[Frame], depth: int) -> list[We
             for ref in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
                 party = pending.pop(ref)
                 if isinstance(answer := ray.get(ref), Occupied):
-                    waited = time.monotonic() - occupied_since.setdefault(party, time.monotonic())
+                    now = time.monotonic()
+                    waited = now - occupied_since.setdefault(party, now)
                     _check_occupied(graph.names[party], answer, waited)
                     time.sleep(min(waited, _POLL_SECONDS))
                     pending[invite(party)] = party
@@ -147,7 +148,9 @@ def _open_port(run: Run) -> tuple[Port, list[tuple[int, int]]]:
     """Returns the port of `execute`, and the party and value of each message that it writes."""
     made = run.plan
     written = (message for step in made.driver.steps for message in plan.messages_written(step))
-    feeds = sorted(((made.links[link].reader, value) for link, value in written), key=lambda f: f[0])
+    feeds = sorted(
+        ((made.links[link].reader, value) for link, value in written), key=lambda f: f[0]
+    )
     inboxes = [link for link in made.links if link.writer == DRIVER]
     for link in inboxes:
         if link.capacity // made.depth > run.sessions[link.reader].inbox_messages:
@@ -174,14 +177,18 @@ def _inbox(session: Session) -> Any:
     return session.inbox
 
 
-def launch(run: Run, graph: Graph, constants: list[Frame], options: Options) -> list[tuple[int, int]]:
+def launch(
+    run: Run, graph: Graph, constants: list[Frame], options: Options
+) -> list[tuple[int, int]]:
     """Returns the party and value of each message that `run.port` writes."""
     welcomes = _meet(run, graph, constants, options.depth)
     here = Place(ray.get_runtime_context().get_node_id())
     run.plan = made = compiler.make_plan(graph, here, [w.place for w in welcomes], options.depth)
     loading = {
         session.request("load", run.tag, assignment)
-        for session, assignment in zip(run.sessions, _assignments(made, welcomes, constants), strict=True)
+        for session, assignment in zip(
+            run.sessions, _assignments(made, welcomes, constants), strict=True
+        )
     }
     for number, link in enumerate(made.links):
         if link.reader == DRIVER:

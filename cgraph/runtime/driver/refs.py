@@ -38,7 +38,7 @@ class Filled:
         return True
 
 
-class GraphRef(GraphRefBase):  # type: ignore[misc]
+class GraphRef(GraphRefBase):
     """One result of one execution. Get it, or await it, as often as you like."""
 
     # Ray's class has a finaliser, and ours needs none. `int()` is the cheapest no-op.

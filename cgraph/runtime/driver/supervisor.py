@@ -162,7 +162,7 @@ class Supervisor:
             name = run.names[run.sessions.index(session)]
             message = (
                 f"The actor {name} (id {session.actor_id}) died, so the graph was torn down. "
-                "Its other actors are alive. Compile it again once this one is restarted or replaced."
+                "Its other actors are alive. Restart or replace this one, and compile again."
             )
             run.stop(GraphActorDiedError(message, session.actor_id))
         session.close()

@@ -86,7 +86,9 @@ def wait(
         if ours:
             _await_progress(ours, deadline.remaining(_MIXED_POLL_SECONDS if rays else None))
         else:
-            ray.wait(rays, num_returns=missing, timeout=deadline.remaining(), fetch_local=fetch_local)
+            ray.wait(
+                rays, num_returns=missing, timeout=deadline.remaining(), fetch_local=fetch_local
+            )
     unready = {*ours, *rays}
     ready = [ref for ref in refs if ref not in unready][:num_returns]
     chosen = set(ready)

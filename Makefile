@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard cgraph/channels/native/*)
+LOCAL := $(BIN)/python -m tools.local_only
+
+.PHONY: install demo test lint bench
+
+install: .venv/built
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/built: .venv/installed setup.py $(NATIVE)
+	$(BIN)/python setup.py --quiet build_ext --inplace --force
+	touch $@
+
+# make demo PROMPT="Once upon a time"
+demo: install
+	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench ARGS="echo chain"
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,3 @@
+from tools import local_only
+
+local_only.apply()

@@ -1,0 +1,24 @@
+import os
+import stat
+
+from cgraph.channels._native import Port
+from tests.channels.conftest import open_ring
+
+
+def test_a_port_writes_to_every_ring_or_to_none():
+    roomy, full = open_ring(), open_ring()
+    while full.port.send(1) is not None:
+        pass
+    both = Port([roomy.writer, full.writer], 100)
+    assert both.send("x") is None
+    assert roomy.reader.traffic() == (0, 0)
+    full.reader.read(0)
+    assert both.send("x") == ()
+    assert roomy.reader.read(0) == "x"
+
+
+def test_shared_memory_is_private_to_the_user_and_has_no_name():
+    channel = open_ring()
+    status = os.fstat(channel.reader.fileno())
+    assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
+    assert not os.get_inheritable(channel.reader.fileno())

@@ -1,0 +1,62 @@
+import pickle
+import textwrap
+
+from cgraph import InputNode
+from cgraph.plan import Call
+from tests.compiler.sketching import call, plan_of
+
+
+def test_a_plan_prints_as_each_partys_steps():
+    with InputNode() as inp:
+        first, second = call("a", "split", inp, returns=2)
+        call("a", "log", second)
+        output = call("b", "join", first, [first, second], scale=2)
+    assert str(plan_of(output)) == textwrap.dedent("""\
+        driver:
+          write v0 to link 0
+          write ticket to link 1
+          status = read link 4
+          v7 = read link 3
+        a:
+          v0 = read link 0
+          v1, v2 = split(v0)
+          drop v0
+          write v1 to link 2
+          drop v1
+          write v2 to link 2
+          v3 = log(v2)
+          report v3 to link 4
+        b:
+          ticket = read link 1
+          v1 = read link 2
+          v2 = read link 2
+          v7 = join(v1, [...], scale=v6)
+          write v7 to link 3
+        link 0: driver -> a, shm, holds 2
+        link 1: driver -> b, shm, holds 2
+        link 2: a -> b, shm, holds 4
+        link 3: b -> driver, shm, holds 2
+        link 4: a -> driver, shm, holds 2""")
+
+
+def test_a_value_crosses_once_for_each_actor_and_is_written_once_for_all():
+    with InputNode() as inp:
+        x = call("a", "f", inp)
+        plan = plan_of([call("b", "g", x, x), call("b", "h", x), call("c", "i", x)])
+    assert [str(step) for step in plan.actors[0].steps[2:]] == ["write v1 to link 3, 4"]
+
+
+def test_an_actor_keeps_bind_order_when_a_later_call_is_ready_first():
+    with InputNode() as inp:
+        late = call("a", "first", call("b", "slow", call("b", "slower", inp)))
+        plan = plan_of([call("a", "second", inp), late])
+    assert [s.method for s in plan.actors[1].steps if isinstance(s, Call)] == ["first", "second"]
+
+
+def test_a_long_chain_needs_no_recursion():
+    with InputNode() as node:
+        for index in range(5000):
+            node = call("ab"[index % 2], "f", node)
+    plan = plan_of(node)
+    assert len(plan.links) == 5
+    assert pickle.loads(pickle.dumps(plan)) == plan

@@ -1,0 +1,76 @@
+"""One cluster serves the whole run, and actors are reused, as starting either is slow."""
+
+import gc
+
+import pytest
+import ray
+from hypothesis import HealthCheck, settings
+from ray.cluster_utils import Cluster
+
+from tests.support import Worker, at
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+NODE = {"num_cpus": 2, "num_gpus": 8, "object_store_memory": 256 << 20}
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two nodes. The driver is on `near`. The GPUs are only numbers."""
+    nodes = Cluster()
+    nodes.add_node(**NODE, resources={"near": 100}, include_dashboard=False)
+    nodes.add_node(**NODE | {"num_cpus": 0}, resources={"far": 100})
+    ray.init(address=nodes.address, namespace="tests", logging_level="error")
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+@pytest.fixture(params=["one_node"])
+def layout(request, cluster):
+    """Gives the options that put a test's nth actor on its node."""
+    nodes = {"one_node": ["near"] * 4, "two_nodes": ["far", "near", "far", "near"]}[request.param]
+    return lambda index=0: at(nodes[index % 4])
+
+
+@pytest.fixture(scope="session")
+def _spare_workers(cluster):
+    return {}
+
+
+@pytest.fixture
+def workers(layout, _spare_workers):
+    """Four actors in their first state, which the test must leave alive."""
+    keys = [(index, str(layout(index))) for index in range(4)]
+    for key in keys:
+        if key not in _spare_workers:
+            _spare_workers[key] = Worker.options(**layout(key[0])).remote()
+    actors = [_spare_workers[key] for key in keys]
+    ray.get([actor.reset.remote() for actor in actors], timeout=60)
+    yield actors
+    gc.collect(1)  # graphs that a caught exception still refers to
+
+
+@pytest.fixture
+def a(workers):
+    return workers[0]
+
+
+@pytest.fixture
+def b(workers):
+    return workers[1]
+
+
+@pytest.fixture
+def latch(tmp_path):
+    """A file that `Worker.wait_for` waits for. Opened at the end, so nobody stays stuck."""
+    path = tmp_path / "latch"
+    yield path
+    path.touch()

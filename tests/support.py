@@ -1,0 +1,178 @@
+"""The actor that most tests use, and ways to look at processes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import ray
+
+import cgraph
+
+ROOT = Path(__file__).parent.parent
+
+
+def at(node):
+    return {"num_cpus": 0, "resources": {node: 0.01}}
+
+
+def wait_until(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+class Unpicklable:
+    def __reduce__(self):
+        raise OverflowError("will not pickle")
+
+
+def _explode():
+    raise LookupError("will not unpickle")
+
+
+class UnpicklesBadly:
+    def __reduce__(self):
+        return _explode, ()
+
+
+class PlainWorker:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.log = []
+        self.total = 0
+
+    def echo(self, value):
+        return value
+
+    def collect(self, *args, **kwargs):
+        return args, kwargs
+
+    def apply(self, function, *args):
+        return function(*args)
+
+    def add(self, left, right):
+        return left + right
+
+    def record(self, *values):
+        self.log.extend(values)
+        return len(self.log)
+
+    def get_log(self):
+        return self.log
+
+    def increment(self, _=None):
+        seen = self.total
+        time.sleep(0.0001)
+        self.total = seen + 1
+        return self.total
+
+    def check(self, value):
+        if isinstance(value, BaseException):
+            raise value
+        return value
+
+    def wait_for(self, path, value=None):
+        """Returns `value` once `path` exists, and marks the start of the wait beside it."""
+        if path:
+            Path(f"{path}.entered").touch()
+            while not os.path.exists(path):
+                time.sleep(0.005)
+        return value
+
+    def pid(self):
+        return os.getpid()
+
+    def stream(self, value):
+        yield value
+
+    @cgraph.method(num_returns=2)
+    def pair(self, value):
+        return value
+
+
+Worker = cgraph.remote(PlainWorker)
+
+
+def await_entry(latch):
+    wait_until(Path(f"{latch}.entered").exists)
+
+
+def compiled(build, **options):
+    """Compiles `build(inp)`, which returns a node or a list of them."""
+    with cgraph.InputNode() as inp:
+        output = build(inp)
+    return cgraph.compile(
+        cgraph.MultiOutputNode(output) if isinstance(output, list) else output, **options
+    )
+
+
+def inside(actor, function, *args):
+    return ray.get(actor.__ray_call__.remote(lambda _, *rest: function(*rest), *args), timeout=60)
+
+
+def descriptors():
+    found = {}
+    for entry in os.scandir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(entry.name)] = os.readlink(entry)
+    return found
+
+
+def footprint():
+    """The threads, descriptors and mappings in this process that bear cgraph's name."""
+    unix = Path("/proc/self/net/unix").read_text().splitlines()
+    ours = {f"socket:[{line.split()[6]}]" for line in unix if "@cgraph" in line}
+    found = [t.name for t in threading.enumerate() if t.name.startswith("cgraph")]
+    found += [name for name in descriptors().values() if "memfd:cgraph" in name or name in ours]
+    found += [m for m in Path("/proc/self/maps").read_text().splitlines() if "memfd:cgraph" in m]
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (name := (task / "comm").read_text()).startswith("cgraph"):
+                found.append(name)
+    return found
+
+
+def is_clean(*actors):
+    return not footprint() and not any(inside(actor, footprint) for actor in actors)
+
+
+def shared_bytes():
+    """The pages behind the memory files that this process has open."""
+    files = [os.fstat(fd) for fd, name in descriptors().items() if "memfd:cgraph" in name]
+    return sum({status.st_ino: status.st_blocks * 512 for status in files}.values())
+
+
+def start_python(cluster, arguments, cwd=ROOT, **environment):
+    """Starts another driver on the tests' cluster."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"RAY_ADDRESS": cluster.address, "PYTHONPATH": str(ROOT)} | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    """Returns the output of a process that must succeed."""
+    try:
+        output = process.communicate(timeout=280)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def start_driver(cluster, code, before="", **environment):
+    start = "import ray, cgraph\nfrom tests.support import *\nray.init(namespace='tests')\n"
+    script = textwrap.dedent(before) + start + textwrap.dedent(code)
+    return start_python(cluster, ["-u", "-c", script], **environment)

@@ -1,0 +1,28 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, finish, start_python
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def run(cluster, name, *arguments, **environment):
+    return finish(start_python(cluster, [f"examples/{name}.py", *arguments], **environment))
+
+
+def test_hello_is_the_readmes_first_snippet_and_runs(cluster):
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert snippet == (ROOT / "examples/hello.py").read_text()
+    assert "Hello, world!" in run(cluster, "hello")
+
+
+def test_pipeline_decode_matches_transformers(cluster):
+    output = run(cluster, "pipeline_decode", "Once upon a time", "--tokens=8")
+    assert re.search(r"(?s)Once upon a time.+tokens match.*cgraph: [\d.]+ ms.*Ray calls", output)
+
+
+def test_pipeline_decode_falls_back_to_a_random_model(cluster):
+    arguments = "one", "and two", "--stages=3", "--model=no/such-model"
+    output = run(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
+    assert re.search(r"(?s)small random model.*\none.*\nand two.*tokens match", output)
