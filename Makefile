@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard cgraph/channels/native/*)
 LOCAL := $(BIN)/python -m tools.local_only
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-gpu lint bench
 
 install: .venv/built
 
@@ -22,6 +22,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu -rs $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import latency, memory
+from benchmarks import latency, memory, tensors
 from benchmarks.harness import CGRAPH, Quantity, Timing
 
-CASES: list[Timing | Quantity] = [*latency.CASES, *memory.CASES]
+CASES: list[Timing | Quantity] = [*latency.CASES, *tensors.CASES, *memory.CASES]
 
 
 def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:

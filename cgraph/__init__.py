@@ -1,7 +1,9 @@
 """Compiled graphs of Ray actor calls."""
 
+from cgraph import collective, mock_nccl
 from cgraph import nodes as _nodes
 from cgraph.actors import adopt, kill, method, remote
+from cgraph.communicator import Communicator, register_communicator
 from cgraph.errors import (
     ActorDiedError,
     GetTimeoutError,
@@ -16,6 +18,7 @@ from cgraph.runtime.driver.waiting import get, wait
 
 __all__ = [
     "ActorDiedError",
+    "Communicator",
     "CompiledGraph",
     "GetTimeoutError",
     "InputNode",
@@ -25,12 +28,16 @@ __all__ = [
     "RayChannelTimeoutError",
     "RayTaskError",
     "adopt",
+    "collective",
     "compile",
     "get",
     "kill",
     "method",
+    "mock_nccl",
+    "register_communicator",
     "remote",
     "wait",
 ]
 
 _nodes.Node._compile = compile
+mock_nccl._install_if_asked()

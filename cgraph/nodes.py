@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, ClassVar, NoReturn
 
-from cgraph import arguments
+from cgraph import arguments, communicator
 from cgraph.arguments import Hole, Template
+from cgraph.reduce_op import ReduceOp
 
 Selector = int | str | None  # a position, a keyword, or the whole input
 
@@ -37,10 +38,44 @@ class Input:
     positions: int = 0  # one more than the highest position ever selected
 
 
+@dataclass(frozen=True)
+class Hint:
+    """How a value's tensors should cross."""
+
+    transport: Any  # "auto", "shm", "nccl" or a communicator
+    device: str | None  # "cpu", "cuda", or None to keep the sender's kind
+    static_shape: bool
+    direct_return: bool
+    site: str
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """What the ranks of one collective share."""
+
+    op: ReduceOp
+    root: int
+    transport: Any
+    size: int
+
+
+def parse_transport(transport: Any) -> Any:
+    names = {"auto": "auto", "shm": "shm", "nccl": "nccl", "accelerator": "nccl"}
+    if isinstance(transport, str) and transport.lower() in names:
+        return names[transport.lower()]
+    if communicator.looks_like_one(transport) and not isinstance(transport, type):
+        return transport
+    raise ValueError(
+        f"Invalid transport {transport!r} at {caller_site()}. Choose from "
+        f"{', '.join(map(repr, names))} or a Communicator instance."
+    )
+
+
 @dataclass(eq=False, repr=False)
 class Value:
     origin: "Input | Invocation"
     key: Selector  # for an invocation, which of its results
+    hint: Hint | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +86,7 @@ class Invocation:
     kwargs: dict[str, Template[Value]]
     returns: int
     site: str
+    joint: Joint | None = None  # set for one rank of a collective, which `method` then names
     order: int = field(default_factory=lambda: next(_bind_order))
 
     def reads(self) -> Iterator[Value]:
@@ -110,6 +146,29 @@ class ValueNode(Node):
         self._sketch = sketch
         self._value = value
         self._values = (value,)
+
+    def with_tensor_transport(
+        self,
+        transport: Any = "auto",
+        device: str = "default",
+        _static_shape: bool = False,
+        _direct_return: bool = False,
+    ) -> "ValueNode":
+        """Says how this value's tensors cross, and where they arrive. Changes this node."""
+        devices = {"default": None, "cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}
+        if not isinstance(device, str) or device not in devices:
+            raise ValueError(
+                f"Invalid device {device!r} at {caller_site()}. Choose from "
+                f"{', '.join(map(repr, devices))}."
+            )
+        self._value.hint = Hint(
+            parse_transport(transport),
+            devices[device],
+            _static_shape,
+            _direct_return,
+            caller_site(),
+        )
+        return self
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
@@ -206,3 +265,34 @@ def bind(
     sketch = Sketch.merge(sources or _open_inputs.get()[-1:])
     sketch.records.append(invocation)
     return tuple(ValueNode(sketch, Value(invocation, index)) for index in range(returns))
+
+
+def bind_collective(
+    kind: str, by_rank: list[Sequence[Any]], op: ReduceOp, root: int, transport: Any
+) -> list[list[ValueNode]]:
+    """Records one collective, and returns a result for each input, on the same actor."""
+    site = caller_site()
+    call = f"{kind}.bind() at {site}"
+    actors: list[Any] = []
+    for inputs in by_rank:
+        origins = [node._value.origin if isinstance(node, ValueNode) else None for node in inputs]
+        found = {origin.actor if isinstance(origin, Invocation) else None for origin in origins}
+        if None in found:
+            raise ValueError(f"{call}: every input must be what an actor method's bind() returned.")
+        if len(found) != 1:
+            raise ValueError(f"{call}: every list must have the same actors in the same order.")
+        actors += found
+    if len(set(actors)) < len(actors):
+        raise ValueError(f"{call}: expected unique actors, but one of them has several ranks.")
+    if root not in range(len(actors)):
+        raise ValueError(f"{call}: there is no rank {root!r} among {len(actors)}.")
+    joint = Joint(op, root, parse_transport(transport or "auto"), len(actors))
+    sketch = Sketch.merge([node for inputs in by_rank for node in inputs])
+    results, order = [], next(_bind_order)
+    for actor, inputs in zip(actors, by_rank, strict=True):
+        holes = tuple(Hole(node._value) for node in inputs)
+        sketch.records.append(
+            rank := Invocation(actor, kind, holes, {}, len(holes), site, joint, order)
+        )
+        results.append([ValueNode(sketch, Value(rank, index)) for index in range(len(holes))])
+    return results

@@ -3,14 +3,17 @@
 Parties, links and values are numbered. A party is an actor's index, or DRIVER.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from cgraph import arguments
 from cgraph.arguments import Hole, Template
+from cgraph.reduce_op import ReduceOp
 
 DRIVER = -1
 TICKET = -1  # the value that starts an execution on an actor that takes no input
 STATUS = -2  # the value that a Report writes
+TEAM_MESSAGES = 4  # a rank is never more than two exchanges ahead of another
 
 
 def _name(value: int) -> str:
@@ -32,6 +35,26 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Actors that share a device transport. A rank is a position among the members."""
+
+    kind: str  # "nccl", or a communicator's "instance" or "class"
+    communicator: int | None  # an index into the plan's
+    members: tuple[int, ...]
+    pairs: tuple[tuple[int, int], ...]  # the ranks of each sender and receiver
+    collectives: bool
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks of some collectives, each with a link of its own to every other."""
+
+    members: tuple[int, ...]
+    links: tuple[tuple[int | None, ...], ...]  # by the writer's rank, then the reader's
+    group: int | None  # for tensors that are on a device
+
+
+@dataclass(frozen=True)
 class Read:
     link: int
     value: int
@@ -44,6 +67,7 @@ class Read:
 class Write:
     value: int
     links: tuple[int, ...]
+    device: str | None = None  # where its tensors arrive
 
     def __str__(self) -> str:
         return f"write {_name(self.value)} to link {', '.join(map(str, self.links))}"
@@ -69,6 +93,73 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """A value whose tensors go through a group, after a header that goes over a link."""
+
+    value: int
+    link: int
+    group: int
+    device: str | None = None
+    static_shape: bool = False
+    direct_return: bool = False
+    waits: bool = True  # else it runs on while the actor computes
+
+    def _show(self, verb: str) -> str:
+        flags = "static " * self.static_shape + "direct " * self.direct_return
+        start = "" if self.waits else "start to "
+        return (
+            f"{start}{verb} {flags}{_name(self.value)} by group {self.group} and link {self.link}"
+        )
+
+
+class Send(Transfer):
+    def __str__(self) -> str:
+        return self._show("send")
+
+
+class Receive(Transfer):
+    def __str__(self) -> str:
+        return self._show("receive")
+
+
+@dataclass(frozen=True)
+class Await:
+    """Finishes a receive that was only started."""
+
+    value: int
+
+    def __str__(self) -> str:
+        return f"await {_name(self.value)}"
+
+
+@dataclass(frozen=True)
+class Flush:
+    """Waits for every transfer that was only started."""
+
+    def __str__(self) -> str:
+        return "flush"
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One rank's part."""
+
+    method: str
+    inputs: tuple[int, ...]
+    results: tuple[int, ...]
+    op: ReduceOp
+    root: int
+    site: str
+    team: int = -1  # known once the graph is placed
+
+    def describe(self, actor: str) -> str:
+        return f"{self.method} on {actor} (bound at {self.site})"
+
+    def __str__(self) -> str:
+        return f"{_names(self.results)} = {self.method}({_names(self.inputs)}) in team {self.team}"
+
+
+@dataclass(frozen=True)
 class Report:
     """Tells the driver that calls which nothing reads have run, and whether they failed."""
 
@@ -87,13 +178,15 @@ class Drop:
         return f"drop {_names(self.values)}"
 
 
-Step = Read | Write | Call | Report | Drop
+Step = Read | Write | Call | Send | Receive | Await | Flush | Collective | Report | Drop
 
 
 def uses(step: Step) -> tuple[int, ...]:
     match step:
-        case Write():
+        case Write() | Send() | Await():
             return (step.value,)
+        case Collective():
+            return step.inputs
         case Call():
             templates = (*step.args, *(template for _, template in step.kwargs))
             return tuple(leaf.value for t in templates for leaf in arguments.leaves(t))
@@ -104,9 +197,9 @@ def uses(step: Step) -> tuple[int, ...]:
 
 def defines(step: Step) -> tuple[int, ...]:
     match step:
-        case Read():
+        case Read() | Receive():
             return (step.value,)
-        case Call():
+        case Call() | Collective():
             return step.results
     return ()
 
@@ -116,6 +209,8 @@ def messages_written(step: Step) -> tuple[tuple[int, int], ...]:
     match step:
         case Write():
             return tuple((link, step.value) for link in step.links)
+        case Send():
+            return ((step.link, step.value),)
         case Report():
             return ((step.link, STATUS),)
     return ()
@@ -141,9 +236,15 @@ class Plan:
     links: tuple[Link, ...]
     outputs: tuple[int, ...]
     depth: int  # executions in flight
+    groups: tuple[Group, ...] = ()
+    teams: tuple[Team, ...] = ()
+    communicators: tuple[Any, ...] = field(default=(), compare=False)
 
     def program(self, party: int) -> Program:
         return self.driver if party == DRIVER else self.actors[party]
+
+    def names(self, parties: tuple[int, ...]) -> str:
+        return ", ".join(self.program(party).name for party in parties)
 
     def describe(self, link: Link) -> str:
         return f"{self.program(link.writer).name} -> {self.program(link.reader).name}"
@@ -153,4 +254,9 @@ class Plan:
             f"link {number}: {self.describe(link)}, {link.transport}, holds {link.capacity}"
             for number, link in enumerate(self.links)
         ]
-        return "\n".join([*map(str, (self.driver, *self.actors)), *links])
+        groups = [
+            f"group {number}: {self.names(group.members)}, {group.kind}"
+            for number, group in enumerate(self.groups)
+        ]
+        teams = [f"team {n}: {self.names(team.members)}" for n, team in enumerate(self.teams)]
+        return "\n".join([*map(str, (self.driver, *self.actors)), *links, *groups, *teams])

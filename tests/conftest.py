@@ -9,6 +9,8 @@ from ray.cluster_utils import Cluster
 
 from tests.support import Worker, at
 
+pytest_plugins = ["cgraph.mock_nccl.fixtures"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -18,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-NODE = {"num_cpus": 2, "num_gpus": 8, "object_store_memory": 256 << 20}
+NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
 
 
 @pytest.fixture(scope="session")

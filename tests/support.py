@@ -20,7 +20,7 @@ def at(node):
     return {"num_cpus": 0, "resources": {node: 0.01}}
 
 
-def wait_until(condition, timeout=30):
+def wait_until(condition, timeout=15):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -127,13 +127,17 @@ def descriptors():
     return found
 
 
-def footprint():
-    """The threads, descriptors and mappings in this process that bear cgraph's name."""
+def footprint(with_values=False):
+    """The threads, descriptors and mappings in this process that bear cgraph's name.
+
+    Mappings of pools may outlive their graph, behind values that somebody still holds.
+    """
     unix = Path("/proc/self/net/unix").read_text().splitlines()
     ours = {f"socket:[{line.split()[6]}]" for line in unix if "@cgraph" in line}
     found = [t.name for t in threading.enumerate() if t.name.startswith("cgraph")]
     found += [name for name in descriptors().values() if "memfd:cgraph" in name or name in ours]
-    found += [m for m in Path("/proc/self/maps").read_text().splitlines() if "memfd:cgraph" in m]
+    maps = [m for m in Path("/proc/self/maps").read_text().splitlines() if "memfd:cgraph" in m]
+    found += [m for m in maps if with_values or not int(m.split()[2], 16)]
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             if (name := (task / "comm").read_text()).startswith("cgraph"):

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.support import ROOT, finish, start_python
+from tests.tensors.conftest import needs_gpu
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -26,3 +27,8 @@ def test_pipeline_decode_falls_back_to_a_random_model(cluster):
     arguments = "one", "and two", "--stages=3", "--model=no/such-model"
     output = run(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
     assert re.search(r"(?s)small random model.*\none.*\nand two.*tokens match", output)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mock", pytest.param("cuda", marks=needs_gpu)])
+def test_tensor_parallel_matches_the_whole_model(cluster, device):
+    assert "matches the unsharded model" in run(cluster, "tensor_parallel", f"--device={device}")

@@ -59,6 +59,8 @@ class End:
         """Frees the pool's blocks that have been spare for this many seconds."""
     def traffic(self) -> tuple[int, int]:
         """Returns the bytes taken from the link so far, and the bytes waiting in it."""
+    def has_backlog(self) -> bool:
+        """Whether closing now would drop messages that a slow socket has yet to take."""
     def fileno(self) -> int: ...
     def close(self) -> None:
         """Wakes all who wait, on both sides. Parcels stay valid."""
@@ -107,3 +109,6 @@ def open_stream(fd: int, size_limit: int, heartbeat: float, /) -> End:
 
 def pack(value: object, limit: int, /) -> bytes | None:
     """Marshals a small value of built-in types."""
+
+def borrow(owner: object, address: int, size: int, /) -> Parcel:
+    """Exposes memory that stays valid while its owner lives."""

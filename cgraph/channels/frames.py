@@ -1,12 +1,12 @@
 """A serialised value, and how it gets onto a link."""
 
 import os
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from cgraph.channels._native import End, Port
 
 SIZE_LIMIT_VARIABLE = "CGRAPH_MAX_MESSAGE_BYTES"
+SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
 
 
 def size_limit() -> int:
@@ -69,8 +69,7 @@ def stage_all(frame: Frame, port: Port) -> list[Any]:
     return [stage(frame, end, port.limit) for end in port.ends]
 
 
-def write(port: Port, staged: Sequence[Any]) -> None:
+def write(port: Port, staged: list[Any]) -> None:
     """Writes staged messages, waiting for room in a full ring."""
-    messages = list(staged)
-    while port.write(messages) is None:
+    while port.write(staged) is None:
         port.wait_room(None)

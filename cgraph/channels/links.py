@@ -62,3 +62,8 @@ def accept(connection: socket.socket, *, reads: bool) -> End:
 def open_stream(connection: socket.socket) -> End:
     """Opens a link that runs both ways on the socket itself."""
     return _native.open_stream(connection.detach(), size_limit(), 0)
+
+
+def open_pool() -> End:
+    """An end whose only use is `loan`: memory that is reused, as fresh pages are slow."""
+    return _native.open_ring(create_ring_file(RING_ALIGN), RING_ALIGN, False)

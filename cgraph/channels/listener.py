@@ -1,11 +1,11 @@
 """Accepts connections, and keeps those that prove the secret until somebody takes them."""
 
 import contextlib
+import os
 import select
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Listener:
         self._unproven: dict[socket.socket, threading.Thread] = {}  # oldest first
         self._proven: dict[Key, socket.socket] = {}
         self._closed = False
-        self.address = Address(f"cgraph-{uuid.uuid4().hex}")
+        self.address = Address(f"cgraph-{os.urandom(12).hex()}")
         self._sockets = [socket.socket(socket.AF_UNIX)]
         self._sockets[0].bind("\0" + self.address.local)
         for server in self._sockets:

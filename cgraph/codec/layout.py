@@ -1,7 +1,8 @@
 """Where things lie in a frame.
 
 Without buffers, a frame is just a pickle. With them it is the buffers, each padded to 64 bytes,
-then the pickle, then each buffer's size and their count as 64-bit numbers.
+then the pickle, then each buffer's size and their count as 64-bit numbers. A tensor that
+travels by a device transport keeps its place in that table, with a size that says so.
 """
 
 import struct
@@ -12,11 +13,13 @@ from cgraph.channels.frames import Frame, Part
 
 PICKLE = 0x01
 BUFFERS = 0x02
-FAILURE = 0x04  # not a value, and the flags 0x08 and 0x10 are the failure's own
+FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
+TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_NOTED  # the last buffer is a pickle of the Ray refs and handles in the value
 
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
+_DIVERTED = 2**64 - 1
 _COUNT = struct.Struct("<Q")
 
 
@@ -24,16 +27,16 @@ class MalformedFrameError(ValueError):
     pass
 
 
-def join(kind: int, pickled: list[Part], buffers: list[Part], handles: Any = None) -> Frame:
+def join(kind: int, pickled: list[Part], buffers: list[Part | None], handles: Any = None) -> Frame:
+    """None stands for a diverted tensor."""
     parts = pickled
     if buffers:
         kind |= BUFFERS
-        sizes = list(map(len, buffers))
-        parts = []
-        for buffer, size in zip(buffers, sizes, strict=True):
-            parts.append(buffer)
-            if padding := -size % _ALIGNMENT:
-                parts.append(_PADDING[:padding])
+        parts, sizes = [], []
+        for buffer in buffers:
+            sizes.append(size := _DIVERTED if buffer is None else len(buffer))
+            if buffer is not None:
+                parts += (buffer, _PADDING[: -size % _ALIGNMENT])
         parts += pickled
         parts.append(struct.pack(f"<{len(sizes) + 1}Q", *sizes, len(sizes)))
     return Frame(kind, parts, sum(map(len, parts)), handles)
@@ -48,8 +51,12 @@ def split(kind: int, data: memoryview) -> tuple[memoryview, list[Any]]:
     table_start = table_end - count * _COUNT.size
     if table_start < 0:
         raise MalformedFrameError("A frame's table of buffers is longer than the frame.")
-    buffers, start = [], 0
+    buffers: list[memoryview | None] = []
+    start = 0
     for size in struct.unpack_from(f"<{count}Q", data, table_start):
+        if size == _DIVERTED:
+            buffers.append(None)
+            continue
         buffers.append(data[start : start + size])
         start += size + -size % _ALIGNMENT
     if start > table_start:

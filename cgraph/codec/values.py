@@ -6,6 +6,9 @@ identity between graphs and ordinary calls. Nothing is registered globally.
 
 import os
 import pickle
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,6 +23,22 @@ from cgraph.compat.refs import reduce_unpinned
 # Pickled in place of a buffer that the reducer has already set aside.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 _RAY_HANDLES = (ray.ObjectRef, ray.actor.ActorHandle)
+_REBUILDERS = (arrays.__name__, f"{__package__}.tensors")
+
+# Says whether it takes a tensor, which then travels apart from the frame.
+Divert = Callable[[Any], bool]
+
+
+@cache
+def _tensors() -> Any:
+    from cgraph.codec import tensors
+
+    return tensors
+
+
+def _tensor_class() -> Any:
+    """Another thread may still be importing torch, and then there are no tensors yet."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
 class Handles(NamedTuple):
@@ -42,7 +61,9 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def __init__(self) -> None:
         self._chunks: list[Any] = []
-        self._buffers: list[Part] = []
+        self._buffers: list[Part | None] = []
+        self._device: str | None = None
+        self._divert: Divert | None = None
         self._handles: list[tuple[Any, _Reduced]] = []
         # Large bytes objects reach `write` as they are, with no copy.
         file = SimpleNamespace(write=self._chunks.append)
@@ -52,24 +73,30 @@ class _Pickler(cloudpickle.CloudPickler):
         if buffer is not _PLACEHOLDER:
             self._buffers.append(buffer.raw())
 
-    def _out_of_band(self, part: Part) -> pickle.PickleBuffer:
+    def _out_of_band(self, part: Part | None) -> pickle.PickleBuffer:
         """The result must be the first buffer that the reduction pickles."""
         self._buffers.append(part)
         return _PLACEHOLDER
+
+    def _try_to_divert(self, tensor: Any) -> pickle.PickleBuffer | None:
+        return self._out_of_band(None) if self._divert and self._divert(tensor) else None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray:
             return arrays.reduce(value, self._out_of_band)
-        if kind is FunctionType and value.__module__ == arrays.__name__:
+        if kind is FunctionType and value.__module__ in _REBUILDERS:
             return NotImplemented  # by name, without cloudpickle's slow search
         if kind in _RAY_HANDLES and kind in self.dispatch_table:
             reduction = reduce_unpinned(self.dispatch_table[kind], value)
             self._handles.append((value, _Reduced(reduction)))
             return reduction
+        if isinstance(value, _tensor_class()):
+            return _tensors().reduce(value, self._device, self._out_of_band, self._try_to_divert)
         return super().reducer_override(value)
 
-    def encode(self, value: Any) -> Frame:
+    def encode(self, value: Any, device: str | None, divert: Divert | None) -> Frame:
+        self._device, self._divert = device, divert
         try:
             self.dump(value)
             kind, handles = layout.PICKLE, None
@@ -87,6 +114,7 @@ class _Pickler(cloudpickle.CloudPickler):
             self.clear_memo()
         else:
             self.memo = {}  # clearing a table that has grown large would slow every later value
+        self._divert = None
         self.globals_ref.clear()
         self._chunks.clear()
         self._buffers.clear()
@@ -98,21 +126,29 @@ class _Pickler(cloudpickle.CloudPickler):
 _idle: list[_Pickler] = []
 
 
-def encode(value: Any) -> Frame:
+def encode(value: Any, device: str | None = None, divert: Divert | None = None) -> Frame:
+    """`device` is where tensors arrive: "cpu", "cuda", or None for the kind they are on."""
+    if type(value) is _tensor_class() and not divert and _tensors().is_simple(value):
+        return _tensors().encode_simple(value, device)  # type: ignore[no-any-return]
     try:
         pickler = _idle.pop()
     except IndexError:
         pickler = _Pickler()
-    frame = pickler.encode(value)
+    frame = pickler.encode(value, device, divert)
     _idle.append(pickler)
     return frame
 
 
-def decode(kind: int, data: Any) -> Any:
-    """Arrays in the result are views of `data`, and keep it alive."""
+def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
+    """Arrays and tensors in the result are views of `data`, and keep it alive."""
+    if kind == layout.TENSOR:
+        return _tensors().decode_simple(data)
     if kind == layout.PICKLE:
         return pickle.loads(data)
     pickled, buffers = layout.split(kind, memoryview(data))
+    if diverted is not None:
+        tensors = iter(diverted)
+        buffers = [next(tensors) if buffer is None else buffer for buffer in buffers]
     return pickle.loads(pickled, buffers=buffers)
 
 

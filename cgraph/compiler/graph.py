@@ -1,16 +1,16 @@
 """Numbers the actors and values of a sketch, and refuses what cannot be a graph."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 import networkx as nx
 
 from cgraph import arguments, nodes, plan
 from cgraph.arguments import Constant, Hole, Template
-from cgraph.nodes import Input, Invocation, Selector, Value
+from cgraph.nodes import Hint, Input, Invocation, Joint, Selector, Value
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class Signature:
 @dataclass(frozen=True)
 class Operation:
     actor: int
-    step: plan.Call
+    step: plan.Call | plan.Collective
+    joint: Joint | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Graph:
     flow: nx.DiGraph  # over the operations' indices: who reads whose results
     producer: dict[int, int]  # the operation behind each result
     constants: dict[int, Bound]
+    hints: dict[int, Hint]
     outputs: tuple[int, ...]
     returns_list: bool
 
@@ -56,6 +58,24 @@ class Graph:
     def reads(self, operation: Operation) -> list[int]:
         """The inputs and results that an operation takes, each once."""
         return [v for v in dict.fromkeys(plan.uses(operation.step)) if v not in self.constants]
+
+    def events(self) -> list[list[int]]:
+        """Operations, by index, in bind order. The ranks of a collective come together."""
+        joints = groupby(range(len(self.operations)), lambda i: self.operations[i].joint or i)
+        return [list(indices) for _, indices in joints]
+
+    def readers(self) -> dict[int, list[int]]:
+        """The other parties that need each value. The driver gets a copy for each output."""
+        actors: dict[int, dict[int, None]] = defaultdict(dict)
+        for operation in self.operations:
+            for value in self.reads(operation):
+                if self.owner(value) != operation.actor:
+                    actors[value][operation.actor] = None
+        readers = defaultdict(list, {value: list(found) for value, found in actors.items()})
+        for value in self.outputs:
+            if value in self.producer:
+                readers[value].append(plan.DRIVER)
+        return readers
 
     def describe(self, operation: Operation) -> str:
         return operation.step.describe(self.names[operation.actor])
@@ -95,7 +115,8 @@ def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
 
     used: dict[Selector, str] = {}
     uses = [(value, call.site) for call in invocations for value in call.reads()]
-    for value, site in (*uses, *((value, value.origin.site) for value in outputs)):
+    uses += [(value, value.origin.site) for value in outputs]
+    for value, site in uses:
         if isinstance(value.origin, Input):
             used.setdefault(value.key, site)
     inputs = [record for record in records if isinstance(record, Input)]
@@ -121,8 +142,12 @@ def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
         results = tuple(next(fresh) for _ in range(call.returns))
         for key, result in enumerate(results):
             numbers[call, key], producer[result] = result, index
-        step = plan.Call(call.method, args, kwargs, results, call.site)
-        operations.append(Operation(actors.setdefault(call.actor, len(actors)), step))
+        step: plan.Call | plan.Collective = plan.Call(call.method, args, kwargs, results, call.site)
+        if joint := call.joint:
+            step = plan.Collective(
+                call.method, plan.uses(step), results, joint.op, joint.root, call.site
+            )
+        operations.append(Operation(actors.setdefault(call.actor, len(actors)), step, joint))
         flow.add_node(index)
         flow.add_edges_from((producer[v], index) for v in plan.uses(step) if v in producer)
 
@@ -134,6 +159,7 @@ def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
         flow,
         producer,
         constants,
+        {numbers[value.origin, value.key]: value.hint for value, _ in uses if value.hint},
         tuple(numbers[value.origin, value.key] for value in outputs),
         isinstance(root, nodes.MultiOutputNode),
     )

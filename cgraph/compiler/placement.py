@@ -1,29 +1,178 @@
-"""Picks a transport for each edge, from where its parties run."""
+"""Picks a transport for each edge and collective, from its hint and from where its parties run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cgraph.compiler.graph import Graph
+from cgraph.nodes import Joint
+from cgraph.plan import DRIVER, Group
 
 
 @dataclass(frozen=True)
 class Place:
     node: str  # Ray's node id
+    gpus: tuple[str, ...] = ()  # as Ray assigned them
+    nccl_problem: str | None = None  # why NCCL won't work there
+
+
+@dataclass(frozen=True)
+class Preferences:
+    default_communicator: Any = "create"  # or an instance, or None
+    communicator_class: type | None = None  # what "create" creates, in place of NCCL
+    overlap: bool = False
 
 
 @dataclass(frozen=True)
 class Placement:
     places: tuple[Place, ...]  # by party: the driver's comes last, where DRIVER indexes
+    groups: tuple[Group, ...]
+    group_of: dict[tuple[int, int], int]  # by value and reader, for edges that use a group
+    teams: tuple[tuple[tuple[int, ...], int | None], ...]  # the members and group of each
+    team_of: dict[Joint, int]
+    communicators: tuple[Any, ...]
 
     def transport(self, writer: int, reader: int) -> str:
         return "shm"
 
 
-def place(graph: Graph, driver: Place, actors: Sequence[Place]) -> Placement:
+class _Groups:
+    """All edges of one communicator share a group, so that they share its one queue."""
+
+    def __init__(self, graph: Graph, places: tuple[Place, ...], preferences: Preferences) -> None:
+        self._graph, self._places, self._preferences = graph, places, preferences
+        self._party = {actor: party for party, actor in enumerate(graph.actors)}
+        self.communicators: list[Any] = []
+        self._numbers: dict[tuple[str, int | None, tuple[int, ...]], int] = {}
+        self._members: list[dict[int, None]] = []
+        self._pairs: list[dict[tuple[int, int], None]] = []
+        self._collectives: set[int] = set()
+
+    def on_different_gpus(self, parties: Sequence[int]) -> bool:
+        places = [self._places[party] for party in parties]
+        gpus = [(place.node, gpu) for place in places for gpu in place.gpus]
+        return all(place.gpus for place in places) and len(set(gpus)) == len(gpus)
+
+    def could_serve(self, parties: Sequence[int]) -> bool:
+        """Whether a collective that names no transport gets a group."""
+        default = self._preferences.default_communicator
+        if default is not None and not isinstance(default, str):
+            return {self._party.get(actor) for actor in default.get_actor_handles()} == {*parties}
+        problems = any(self._places[party].nccl_problem for party in parties)
+        usable = bool(self._preferences.communicator_class) or not problems
+        return (
+            default is not None and len(parties) > 1 and usable and self.on_different_gpus(parties)
+        )
+
+    def _index(self, communicator: Any) -> int:
+        if not any(known is communicator for known in self.communicators):
+            self.communicators.append(communicator)
+        return next(i for i, known in enumerate(self.communicators) if known is communicator)
+
+    def _created(self, parties: tuple[int, ...], what: str) -> tuple[str, int | None]:
+        cls = self._preferences.communicator_class
+        for party in parties:
+            name, where = self._graph.names[party], self._places[party]
+            if not where.gpus:
+                raise ValueError(
+                    f"{what} asks for NCCL, but {name} has no GPU. Give it one with num_gpus, or "
+                    'use transport="auto".'
+                )
+            if where.nccl_problem and not cls:
+                raise RuntimeError(f"{what} needs NCCL on {name}. {where.nccl_problem}")
+        return ("class", self._index(cls)) if cls else ("nccl", None)
+
+    def _members_of(self, instance: Any, what: str) -> tuple[int, ...]:
+        handles = instance.get_actor_handles()
+        if strangers := [actor for actor in handles if actor not in self._party]:
+            raise ValueError(
+                f"The communicator of {what} includes {strangers[0]}, which is not in the graph "
+                "and so could not join it. Make a communicator of the graph's actors alone."
+            )
+        return tuple(self._party[actor] for actor in handles)
+
+    def join(self, transport: Any, parties: tuple[int, ...], collective: bool, what: str) -> int:
+        if isinstance(transport, str):
+            transport = self._preferences.default_communicator
+        if transport is None:
+            raise ValueError(
+                f"{what} names no communicator, and _default_communicator is None. Pass one as "
+                'its transport, or compile with _default_communicator="create".'
+            )
+        if isinstance(transport, str):
+            key = (*self._created(parties, what), parties if collective else ())
+            members = parties
+        else:
+            key, members = (
+                ("instance", self._index(transport), ()),
+                self._members_of(transport, what),
+            )
+            if not {*parties} <= {*members} or (collective and len(parties) < len(members)):
+                raise ValueError(f"The actors of {what} do not match those of its communicator.")
+        number = self._numbers.setdefault(key, len(self._numbers))
+        if number == len(self._members):
+            self._members.append({})
+            self._pairs.append({})
+        self._members[number] |= dict.fromkeys(members)
+        if collective:
+            self._collectives.add(number)
+        else:
+            self._pairs[number][parties[0], parties[1]] = None
+        return number
+
+    def finish(self) -> tuple[Group, ...]:
+        groups = []
+        for (kind, communicator, _), number in self._numbers.items():
+            rank = {party: index for index, party in enumerate(self._members[number])}
+            pairs = tuple((rank[writer], rank[reader]) for writer, reader in self._pairs[number])
+            groups.append(Group(kind, communicator, (*rank,), pairs, number in self._collectives))
+        return tuple(groups)
+
+
+def _place_edges(graph: Graph, groups: _Groups) -> dict[tuple[int, int], int]:
+    group_of, readers = {}, graph.readers()
+    for value, hint in graph.hints.items():
+        writer, what = graph.owner(value), f"the edge marked at {hint.site}"
+        insists = hint.transport not in ("auto", "shm")
+        if insists and (writer == DRIVER or DRIVER in readers[value]):
+            raise ValueError(
+                f"The driver cannot take part in a device transport, but {what} is "
+                f'{"an input" if writer == DRIVER else "an output"}. Use transport="auto" there.'
+            )
+        for reader in readers[value]:
+            pair = writer, reader
+            suits = hint.transport == "auto" and DRIVER not in pair and hint.device != "cpu"
+            if insists or (suits and groups.on_different_gpus(pair)):
+                group_of[value, reader] = groups.join(hint.transport, pair, False, what)
+    return group_of
+
+
+def place(
+    graph: Graph, driver: Place, actors: Sequence[Place], preferences: Preferences
+) -> Placement:
     for name, where in zip(graph.names, actors, strict=True):
         if where.node != driver.node:
             raise ValueError(
                 f"{name} runs on node {where.node}, and the driver on {driver.node}. A graph "
                 "cannot span nodes yet: schedule its actors on the driver's node."
             )
-    return Placement((*actors, driver))
+    places = (*actors, driver)
+    groups = _Groups(graph, places, preferences)
+    group_of = _place_edges(graph, groups)
+    teams: dict[tuple[tuple[int, ...], int | None], int] = {}
+    team_of = {}
+    for event in graph.events():
+        first = graph.operations[event[0]]
+        if joint := first.joint:
+            members, group = tuple(graph.operations[index].actor for index in event), None
+            if (
+                groups.could_serve(members)
+                if joint.transport == "auto"
+                else joint.transport != "shm"
+            ):
+                what = f"the {first.step.method} bound at {first.step.site}"
+                group = groups.join(joint.transport, members, True, what)
+            team_of[joint] = teams.setdefault((members, group), len(teams))
+    return Placement(
+        places, groups.finish(), group_of, (*teams,), team_of, (*groups.communicators,)
+    )

@@ -4,33 +4,39 @@ The earliest unfinished event then always has its partners ready, so the plan ca
 """
 
 from collections import Counter, defaultdict, deque
+from dataclasses import replace
 
 import networkx as nx
 
 from cgraph import plan
-from cgraph.compiler.graph import Graph, Operation
+from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Placement
 from cgraph.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Read, Report, Step, Write
 
 
-def _in_rounds(graph: Graph) -> list[Operation]:
-    """Orders operations by when each could start if all took equally long.
+def _rounds(graph: Graph) -> list[list[int]]:
+    """Groups operations by when each could start if all took equally long.
 
     That keeps bind order on each actor, and puts side by side what can run at once.
     """
-    rounds: list[int] = []
-    latest: dict[int, int] = defaultdict(int)
-    for index, operation in enumerate(graph.operations):
-        after = [rounds[source] for source in graph.flow.predecessors(index)]
-        latest[operation.actor] = 1 + max([latest[operation.actor], *after])
-        rounds.append(latest[operation.actor])
-    return [graph.operations[i] for i in sorted(range(len(rounds)), key=rounds.__getitem__)]
+    start: dict[int, int] = {}
+    free: dict[int, int] = defaultdict(int)
+    rounds: dict[int, list[int]] = defaultdict(list)
+    for event in graph.events():
+        actors = [graph.operations[index].actor for index in event]
+        ready = [start[source] + 1 for index in event for source in graph.flow.predecessors(index)]
+        when = max([*ready, *(free[actor] for actor in actors)])
+        start |= dict.fromkeys(event, when)
+        free |= dict.fromkeys(actors, when + 1)
+        rounds[when] += event
+    return [rounds[when] for when in sorted(rounds)]
 
 
 class _Dealer:
     """Grows the parties' programs. A reader takes a link's values in the order written."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._hints = graph.hints
         self.steps: dict[int, list[Step]] = defaultdict(list)
         self.links: dict[tuple[int, int], int] = {}
         self.messages: Counter[int] = Counter()
@@ -46,7 +52,16 @@ class _Dealer:
     def write(self, writer: int, readers: list[int], value: int) -> None:
         if readers:
             links = tuple(self.post(writer, reader, value) for reader in readers)
-            self.steps[writer].append(Write(value, links))
+            hint = self._hints.get(value)
+            self.steps[writer].append(Write(value, links, hint.device if hint else None))
+
+    def transfer(self, writer: int, reader: int, value: int, group: int) -> None:
+        self.fetch_all(writer, reader)
+        link, hint = self.post(writer, reader, value), self._hints[value]
+        fields = value, link, group, hint.device, hint.static_shape, hint.direct_return
+        self.steps[writer].append(plan.Send(*fields))
+        self.steps[reader].append(plan.Receive(*fields))
+        self._present.add((reader, self._unread[link].popleft()))
 
     def fetch(self, writer: int, reader: int, value: int) -> None:
         while (reader, value) not in self._present:
@@ -63,28 +78,19 @@ class _Dealer:
         self._present.add((reader, value))
 
 
-def _readers(graph: Graph) -> dict[int, list[int]]:
-    """The other parties that need each value. The driver gets a copy for each output."""
-    actors: dict[int, dict[int, None]] = defaultdict(dict)
-    for operation in graph.operations:
-        for value in graph.reads(operation):
-            if graph.owner(value) != operation.actor:
-                actors[value][operation.actor] = None
-    readers = defaultdict(list, {value: list(found) for value, found in actors.items()})
-    for value in graph.outputs:
-        if value in graph.producer:
-            readers[value].append(DRIVER)
-    return readers
-
-
 def _seen(graph: Graph) -> set[tuple[int, int]]:
-    """Each (party, value) from which an output can be reached."""
+    """Each (party, value) whose failure would show in an output."""
+    upstream = graph.flow.reverse()
+    for event in graph.events():
+        nx.add_cycle(upstream, event)  # a failure on one rank shows on all
     ends = {graph.producer[value] for value in graph.outputs if value in graph.producer}
     seen = {(graph.owner(value), value) for value in graph.outputs}
-    for layer in nx.bfs_layers(graph.flow.reverse(copy=False), list(ends)):
+    for layer in nx.bfs_layers(upstream, list(ends)):
         for operation in (graph.operations[index] for index in layer):
             for value in graph.reads(operation):
                 seen |= {(operation.actor, value), (graph.owner(value), value)}
+            if operation.joint:
+                seen |= {(operation.actor, value) for value in operation.step.results}
     return seen
 
 
@@ -98,14 +104,31 @@ def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
             backwards.append(Drop(last))
         backwards.append(step)
         needed.update(touched)
-        more_work = more_work or isinstance(step, Call)
+        more_work = more_work or isinstance(step, Call | plan.Collective)
     return tuple(reversed(backwards))
+
+
+def _form_teams(placement: Placement, links: list[plan.Link]) -> tuple[plan.Team, ...]:
+    """Adds each team's links to `links`."""
+
+    def link(writer: int, reader: int) -> int | None:
+        if writer == reader:
+            return None
+        links.append(
+            plan.Link(writer, reader, placement.transport(writer, reader), plan.TEAM_MESSAGES)
+        )
+        return len(links) - 1
+
+    return tuple(
+        plan.Team(members, tuple(tuple(link(w, r) for r in members) for w in members), group)
+        for members, group in placement.teams
+    )
 
 
 def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     actors = range(len(graph.actors))
     inputs = range(len(graph.signature.selectors))
-    readers, dealer = _readers(graph), _Dealer()
+    readers, dealer = graph.readers(), _Dealer(graph)
 
     for value in inputs:
         dealer.write(DRIVER, readers[value], value)
@@ -113,13 +136,24 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     for actor in actors:
         dealer.fetch_all(DRIVER, actor)
 
-    for operation in _in_rounds(graph):
-        for value in graph.reads(operation):
-            if graph.owner(value) != operation.actor:
-                dealer.fetch(graph.owner(value), operation.actor, value)
-        dealer.steps[operation.actor].append(operation.step)
-        for value in operation.step.results:
-            dealer.write(operation.actor, readers[value], value)
+    for indices in _rounds(graph):
+        transfers = []  # these block both sides, so they wait until the round has computed
+        for operation in (graph.operations[index] for index in indices):
+            actor, step = operation.actor, operation.step
+            for value in graph.reads(operation):
+                if graph.owner(value) != actor:
+                    dealer.fetch(graph.owner(value), actor, value)
+            if operation.joint and isinstance(step, plan.Collective):
+                step = replace(step, team=placement.team_of[operation.joint])
+            dealer.steps[actor].append(step)
+            for value in step.results:
+                groups = {
+                    reader: placement.group_of.get((value, reader)) for reader in readers[value]
+                }
+                dealer.write(actor, [r for r in readers[value] if groups[r] is None], value)
+                transfers += [(actor, r, value, g) for r, g in groups.items() if g is not None]
+        for transfer in transfers:
+            dealer.transfer(*transfer)
 
     # Every operation leads to an output or a report, so the driver knows when all have run.
     outputs, unread = set(graph.outputs), defaultdict(list)
@@ -142,13 +176,18 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
         given = tuple(constants[actor])
         return Program(graph.names[actor], _with_drops(steps, set(given)), given, frozenset(unseen))
 
+    links = [
+        plan.Link(*pair, placement.transport(*pair), dealer.messages[link] * depth)
+        for pair, link in dealer.links.items()
+    ]
+    teams = _form_teams(placement, links)
     return Plan(
         Program("driver", tuple(dealer.steps[DRIVER]), (*inputs, TICKET)),
         tuple(map(program, actors)),
-        tuple(
-            plan.Link(*pair, placement.transport(*pair), dealer.messages[link] * depth)
-            for pair, link in dealer.links.items()
-        ),
+        tuple(links),
         graph.outputs,
         depth,
+        placement.groups,
+        teams,
+        placement.communicators,
     )

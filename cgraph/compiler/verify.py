@@ -1,91 +1,53 @@
 """Proves that a plan cannot deadlock or mix up values, trusting nothing about how it was made.
 
 A party finishes one execution before it starts the next, so every wait that spans executions
-points at an earlier one. A cycle can therefore only lie within one execution.
+points at an earlier one. A cycle can therefore only lie within one execution. A transfer counts
+as blocking even if it is only started, since it holds up its communicator's one queue.
 """
-
-from collections import defaultdict
-from itertools import pairwise
 
 import networkx as nx
 
 from cgraph import plan as steps
-from cgraph.plan import DRIVER, Call, Drop, Plan, Read
-
-Event = tuple[int, int]  # a party, and an index into its steps
-Messages = dict[int, list[tuple[Event, int]]]  # by link: each message's event and value
+from cgraph.compiler.events import PlanError, Position, events_of, step_at
+from cgraph.plan import DRIVER, Await, Call, Collective, Drop, Flush, Plan, Read, Transfer
 
 
-class PlanError(ValueError):
-    """The plan is unsafe to run."""
-
-
-def _check_values(plan: Plan, party: int) -> None:
+def _check_program(plan: Plan, party: int) -> None:
     program = plan.program(party)
-    present = set(program.given)
+    present, unflushed = set(program.given), False
+    arriving: set[int] = set()
     for step in program.steps:
-        if missing := set(steps.uses(step)) - present:
+        if missing := set(steps.uses(step)) - (arriving if isinstance(step, Await) else present):
             raise PlanError(f"{program.name} runs `{step}` without v{min(missing)}.")
-        present.update(steps.defines(step))
+        if unflushed and isinstance(step, Collective):
+            raise PlanError(f"{program.name} runs `{step}` while transfers are under way.")
+        started = isinstance(step, Transfer) and not step.waits
+        unflushed = started or (unflushed and not isinstance(step, Flush))
+        (arriving if started else present).update(steps.defines(step))
+        if isinstance(step, Await):
+            present.add(step.value)
         if isinstance(step, Drop):
             present.difference_update(step.values)
+    if unflushed:
+        raise PlanError(f"{program.name} ends while transfers are under way.")
     first = program.steps[0] if program.steps else None
     starts = isinstance(first, Read) and plan.links[first.link].writer == DRIVER
     if party != DRIVER and not starts:
         raise PlanError(f"{program.name} does not start by reading from the driver.")
 
 
-def _messages(plan: Plan, parties: range) -> tuple[Messages, Messages]:
-    written: Messages = defaultdict(list)
-    read: Messages = defaultdict(list)
-    for party in parties:
-        for index, step in enumerate(plan.program(party).steps):
-            for link, value in steps.messages_written(step):
-                written[link].append(((party, index), value))
-            if isinstance(step, Read):
-                read[step.link].append(((party, index), step.value))
-    return written, read
-
-
-def _add_link(
-    order: nx.DiGraph, plan: Plan, number: int, written: Messages, read: Messages
-) -> None:
-    link, writes, reads = plan.links[number], written[number], read[number]
-    name = f"Link {number} ({plan.describe(link)})"
-    if [(link.writer, link.reader, value) for _, value in writes] != [
-        (write[0], event[0], value)
-        for (write, _), (event, value) in zip(writes, reads, strict=False)
-    ] or len(writes) != len(reads):
-        raise PlanError(f"{name} is not read as it is written.")
-    # The driver writes an execution's inputs at once, and may read its results much later.
-    least = {link.writer: len(writes), link.reader: len(writes) * plan.depth}.get(DRIVER, 1)
-    if link.capacity < least:
-        raise PlanError(f"{name} holds {link.capacity} messages, but must hold {least}.")
-    order.add_edges_from((w, r) for (w, _), (r, _) in zip(writes, reads, strict=True))
-    waiting_for_room = zip(reads, writes[link.capacity :], strict=False)
-    order.add_edges_from((r, w) for (r, _), (w, _) in waiting_for_room)
-
-
-def _describe(plan: Plan, event: Event) -> str:
-    program = plan.program(event[0])
-    step = program.steps[event[1]]
+def _describe(plan: Plan, position: Position) -> str:
+    program, step = plan.program(position[0]), step_at(plan, position)
     involved = {*steps.uses(step), *steps.defines(step)}
-    calls = (s for s in (step, *program.steps) if isinstance(s, Call))
+    calls = (s for s in (step, *program.steps) if isinstance(s, Call | Collective))
     site = next((c.site for c in calls if c is step or involved & {*steps.uses(c), *c.results}), "")
     return f"  {program.name}: {step}" + (f"  (bound at {site})" if site else "")
 
 
 def verify(plan: Plan) -> None:
-    parties = range(DRIVER, len(plan.actors))
-    order = nx.DiGraph()
-    for party in parties:
-        _check_values(plan, party)
-        order.add_edges_from(pairwise((party, i) for i in range(len(plan.program(party).steps))))
-    written, read = _messages(plan, parties)
-    for number in range(len(plan.links)):
-        _add_link(order, plan, number, written, read)
+    for party in range(DRIVER, len(plan.actors)):
+        _check_program(plan, party)
+    order = events_of(plan).order
     if not nx.is_directed_acyclic_graph(order):
-        cycle = [_describe(plan, event) for event, _ in nx.find_cycle(order)]
-        raise PlanError(
-            "\n".join(["Deadlock: each of these steps waits for the one before.", *cycle])
-        )
+        cycle = [_describe(plan, event) for event, *_ in nx.find_cycle(order)]
+        raise PlanError("\n".join(["Deadlock: each step here waits for the one before.", *cycle]))

@@ -17,6 +17,7 @@ from cgraph.errors import RayTaskError
 
 _UNSEEN = 0x08
 _UNSENT = 0x10
+_FATAL = 0x20
 _RUNTIME = os.path.dirname(__file__)
 
 
@@ -63,27 +64,35 @@ def _pickle_cause(error: BaseException) -> bytes:
 class Failure:
     payload: bytes  # left pickled until the driver raises it
     unseen: bool = False  # it arose where no output would show it
+    fatal: bool = False  # it breaks a promise about an edge, which ends the graph
 
     @staticmethod
-    def capture(error: BaseException, where: str, unseen: bool = False) -> "Failure":
+    def capture(
+        error: BaseException, where: str, unseen: bool = False, fatal: bool = False
+    ) -> "Failure":
         frame = error.__traceback__
         while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_RUNTIME):
             frame = frame.tb_next
         text = "".join(traceback.format_exception(type(error), error, frame))
         address = ray.util.get_node_ip_address() if ray.is_initialized() else "unknown"
         fields = (where, text, os.getpid(), address, _pickle_cause(error))
-        return Failure(pickle.dumps(fields), unseen)
+        return Failure(pickle.dumps(fields), unseen, fatal)
 
     @staticmethod
     def received(parcel: Parcel, unseen: bool = False) -> "Failure":
         """`unseen` says that the missing value leads from this reader to no output."""
         kind = parcel.kind
-        return Failure(bytes(parcel), bool(kind & _UNSEEN or (unseen and kind & _UNSENT)))
+        unseen = bool(kind & _UNSEEN or (unseen and kind & _UNSENT))
+        return Failure(bytes(parcel), unseen, bool(kind & _FATAL))
 
     def frame(self, unsent: bool = False) -> Frame:
         """`unsent` says that the value exists, and only its readers go without."""
-        kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent
+        kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent | _FATAL * self.fatal
         return Frame(kind, [self.payload], len(self.payload))
+
+    def summary(self) -> str:
+        where, text, *_ = pickle.loads(self.payload)
+        return f"{where} failed. {text.strip()}"
 
     def exception(self) -> BaseException:
         """A new RayTaskError, which is also an instance of the original exception's class."""
@@ -101,3 +110,9 @@ class Failure:
             error.as_instanceof_cause() if isinstance(cause, Exception) else error
         )
         return raised
+
+
+def first_failure(values: list[Any]) -> Failure | None:
+    """One that no output would show goes first, as it must reach a report."""
+    failures = [value for value in values if type(value) is Failure]
+    return max(failures, key=lambda failure: failure.unseen) if failures else None

@@ -4,18 +4,12 @@ Only the first contact is a Ray call. The rest uses a socket, which works while 
 and whose end tells either side that the other has died.
 """
 
-import contextlib
-import pickle
-import socket
 from dataclasses import dataclass, field
 from typing import Any
 
-from cgraph.channels import links
-from cgraph.channels._native import Closed, Port
 from cgraph.channels.listener import Address
-from cgraph.codec.layout import PICKLE
 from cgraph.compiler.placement import Place
-from cgraph.plan import Link, Program
+from cgraph.plan import Group, Link, Program, Team
 
 # A link's key is its graph's tag and its number. Tags start at 1.
 CONTROL_KEY = (0, 0)
@@ -23,7 +17,6 @@ INBOX_KEY = (0, 1)
 
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 TICK_SECONDS = 0.25  # how often both sides do their housekeeping
-SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
 
 
 @dataclass(frozen=True)
@@ -34,6 +27,8 @@ class Invitation:
     tag: int
     peers: dict[int, Any]  # by party: the Ray handles of the actors that this one writes to
     kept: Any  # the refs and handles among the constants, which Ray must see us pass
+    uses_devices: bool
+    mocks_nccl: bool
 
 
 @dataclass(frozen=True)
@@ -61,22 +56,7 @@ class Assignment:
     names: dict[int, str]  # by party
     addresses: dict[int, Address]  # by party
     constants: tuple[int, bytearray]  # a frame's kind and bytes
-
-
-class Control:
-    """Carries messages of a name and its arguments, in both directions. Sending never waits."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.end = links.open_stream(connection)
-        self._port = Port([self.end], 0)
-
-    def send(self, name: str, *args: Any) -> None:
-        with contextlib.suppress(Closed):  # the reading side finds out too, and acts on it
-            self._port.write([(PICKLE, [pickle.dumps((name, args))])])
-
-    def receive(self, timeout: float) -> tuple[str, tuple[Any, ...]] | None:
-        try:
-            name, args = pickle.loads(self.end.read(timeout))
-        except TimeoutError:
-            return None
-        return name, args
+    groups: dict[int, Group]
+    teams: dict[int, Team]
+    communicators: dict[int, tuple[int, bytearray]]  # by group: the user's, and the members
+    overlap: bool

@@ -148,7 +148,7 @@ def test_the_pool_reuses_blocks_and_gives_spare_ones_back(channel):
 
 
 def test_closing_frees_all_but_the_messages_still_held(open_channel):
-    before = footprint()
+    before = footprint(with_values=True)
     channel = open_channel()
     for _ in range(4):
         channel.send(bytes(4 * MIB))
@@ -158,7 +158,7 @@ def test_closing_frees_all_but_the_messages_still_held(open_channel):
         channel.close()
         assert 4 * MIB <= os.fstat(file.fileno()).st_blocks * 512 < 5 * MIB
     del held
-    assert footprint() == before
+    assert footprint(with_values=True) == before
 
 
 def pool_descriptor():

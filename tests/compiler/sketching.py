@@ -2,7 +2,7 @@
 
 from cgraph import MultiOutputNode, compiler, nodes
 from cgraph.compiler import graph
-from cgraph.compiler.placement import Place
+from cgraph.compiler.placement import Place, Preferences
 
 
 def call(actor, method, *args, returns=1, **kwargs):
@@ -13,4 +13,4 @@ def call(actor, method, *args, returns=1, **kwargs):
 def plan_of(output, depth=2, places=None, **options):
     built = graph.build(MultiOutputNode(output) if isinstance(output, list) else output, str)
     where = [(places or {}).get(actor, Place("here")) for actor in built.actors]
-    return compiler.make_plan(built, Place("here"), where, depth, **options)
+    return compiler.make_plan(built, Place("here"), where, depth, Preferences(**options))

@@ -5,7 +5,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from cgraph import InputNode
-from cgraph.compiler.verify import PlanError, verify
+from cgraph.compiler.events import PlanError
+from cgraph.compiler.verify import verify
 from cgraph.plan import DRIVER, Drop, Read, Write
 from tests.compiler.sketching import call, plan_of
 

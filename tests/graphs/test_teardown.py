@@ -115,8 +115,11 @@ def test_nothing_is_left_after_many_compiles(a, b):
             assert graph.execute(bytes(100_000)).get() == bytes(100_000)
         return graph
 
+    def count():
+        return len(descriptors()) + len(footprint(with_values=True))
+
     def open_files():
-        return len(descriptors()) + sum(len(inside(actor, descriptors)) for actor in (a, b))
+        return count() + sum(inside(actor, count) for actor in (a, b))
 
     cycle()
     wait_until(lambda: is_clean(a, b))

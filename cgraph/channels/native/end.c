@@ -244,6 +244,10 @@ static PyObject *end_traffic(End *self, PyObject *Py_UNUSED(ignored)) {
     return Py_BuildValue("Ki", (unsigned long long)self->stream.received, unread);
 }
 
+static PyObject *end_has_backlog(End *self, PyObject *Py_UNUSED(ignored)) {
+    return PyBool_FromLong(!self->shared && !self->closed && stream_has_backlog(&self->stream));
+}
+
 static PyObject *end_fileno(End *self, PyObject *Py_UNUSED(ignored)) {
     return PyLong_FromLong(self->shared ? self->pool.fd : self->stream.fd);
 }
@@ -263,6 +267,7 @@ PyTypeObject End_Type = {
         {"loan", (PyCFunction)end_loan, METH_O, NULL},
         {"trim", (PyCFunction)end_trim, METH_O, NULL},
         {"traffic", (PyCFunction)end_traffic, METH_NOARGS, NULL},
+        {"has_backlog", (PyCFunction)end_has_backlog, METH_NOARGS, NULL},
         {"fileno", (PyCFunction)end_fileno, METH_NOARGS, NULL},
         {"close", (PyCFunction)end_close, METH_NOARGS, NULL},
         {NULL},

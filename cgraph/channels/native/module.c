@@ -15,6 +15,7 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"open_ring", open_ring, METH_VARARGS, NULL},
         {"open_stream", open_stream, METH_VARARGS, NULL},
+        {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},
     },

@@ -16,13 +16,14 @@
 
 typedef struct End End;
 
-/* A message's bytes: a copy on the heap, or a block of its end's pool. */
+/* A message's bytes: a copy on the heap, a block of its end's pool, or another object's memory. */
 typedef struct Parcel {
     PyObject_HEAD
     char *data;
     Py_ssize_t size;
     unsigned kind;
-    End *end;   /* NULL for a copy */
+    PyObject *owner; /* of borrowed bytes */
+    End *end;        /* of a block */
     block block;
     bool owned; /* the block goes back to the pool with this object */
     struct Parcel *next, **link; /* in end->parcels */
@@ -95,6 +96,7 @@ int end_collect(End *end, long long count, int64_t deadline);
 /* parcel.c */
 Parcel *parcel_new_copy(size_t size, unsigned kind);
 Parcel *parcel_new_block(End *end, block b, unsigned kind);
+PyObject *borrow(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* cell.c */
 Cell *cell_new(void);

@@ -8,6 +8,7 @@ static Parcel *parcel_new(char *data, size_t size, unsigned kind) {
     self->data = data;
     self->size = size;
     self->kind = kind;
+    self->owner = NULL;
     self->end = NULL;
     return self;
 }
@@ -36,6 +37,15 @@ Parcel *parcel_new_block(End *end, block b, unsigned kind) {
     return self;
 }
 
+PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected an owner, an address and a size");
+    char *address = PyLong_AsVoidPtr(args[1]);
+    size_t size = PyLong_AsSize_t(args[2]);
+    Parcel *self = PyErr_Occurred() ? NULL : parcel_new(size ? address : "", size, KIND_PLAIN);
+    if (self) self->owner = Py_NewRef(args[0]);
+    return (PyObject *)self;
+}
+
 static void parcel_dealloc(Parcel *self) {
     End *end = self->end;
     if (end) {
@@ -43,6 +53,8 @@ static void parcel_dealloc(Parcel *self) {
         if (self->owned && !end->inherited) pool_give_back(&end->pool, self->block, self->data);
         pool_unpin(&end->pool, self->block);
         Py_DECREF(end);
+    } else if (self->owner) {
+        Py_DECREF(self->owner);
     } else {
         free(self->data);
     }

@@ -156,6 +156,13 @@ ssize_t stream_fill(stream *s, int64_t deadline) {
     return got;
 }
 
+bool stream_has_backlog(stream *s) {
+    pthread_mutex_lock(&s->lock);
+    bool has = s->first && !s->send_error;
+    pthread_mutex_unlock(&s->lock);
+    return has;
+}
+
 void stream_shut(stream *s) {
     shutdown(s->fd, SHUT_RDWR);
     pthread_mutex_lock(&s->lock);

@@ -1,24 +1,25 @@
 """Serves one driver: loads and unloads its graphs, and cleans up when it leaves or dies."""
 
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
 
 import ray
 
-from cgraph import plan
-from cgraph.channels import links
-from cgraph.channels._native import Closed, End
+from cgraph import accelerator, mock_nccl
+from cgraph.channels import frames, links
+from cgraph.channels._native import Closed
+from cgraph.channels.control import Control
 from cgraph.channels.listener import Listener
 from cgraph.compiler.placement import Place
 from cgraph.runtime import handoff, protocol
-from cgraph.runtime.actor import routine
+from cgraph.runtime.actor.loader import Loader
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.methods import Methods
-from cgraph.runtime.actor.steps import Wiring
-from cgraph.runtime.failure import Failure
-from cgraph.runtime.protocol import Assignment, Control, Invitation, Occupied, Welcome
+from cgraph.runtime.actor.wiring import Wiring
+from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
 
 _CONNECT_SECONDS = 30.0  # for a driver that died between its Ray call and its connection
 
@@ -36,7 +37,7 @@ def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
         else:
             _host = Host(instance, invitation)
         _host.invitations[invitation.tag] = invitation
-        return Welcome(_host.listener.address, Place(ray.get_runtime_context().get_node_id()))
+        return Welcome(_host.listener.address, _place(invitation))
 
 
 def withdraw(instance: Any, session: str, tag: int) -> None:
@@ -46,10 +47,17 @@ def withdraw(instance: Any, session: str, tag: int) -> None:
             _host.invitations.pop(tag, None)
 
 
-def _own_ends(wiring: Wiring) -> list[End]:
-    """All but the inbox, which the actor's graphs share."""
-    ends = wiring.ends.copy().items()
-    return [end for n, end in ends if wiring.assignment.links[n].writer != plan.DRIVER]
+def _place(invitation: Invitation) -> Place:
+    context, problem = ray.get_runtime_context(), None
+    if invitation.mocks_nccl:
+        mock_nccl.install()
+    gpus = tuple(context.get_accelerator_ids().get("GPU", ())) if invitation.uses_devices else ()
+    if gpus:
+        try:
+            accelerator.current.nccl()
+        except RuntimeError as error:
+            problem = str(error)
+    return Place(context.get_node_id(), gpus, problem)
 
 
 class Host:
@@ -87,7 +95,7 @@ class Host:
             stack.callback(self._control.end.close)  # which tells the driver that all is freed
             stack.callback(self.listener.close)
             inbox = links.accept(self.listener.take(protocol.INBOX_KEY, give_up), reads=True)
-            self._loop = loop = Loop(inbox, self._methods, self._control.send)
+            self._loop = loop = Loop(inbox, self._methods)
             stack.callback(self._clear_out, loop)
             self._serve(loop)
         self.ending = True
@@ -97,9 +105,7 @@ class Host:
         while True:
             match self._control.receive(protocol.TICK_SECONDS):
                 case "load", args:
-                    threading.Thread(
-                        target=self._load, args=(loop, *args), name="cgraph-load", daemon=True
-                    ).start()
+                    self._begin_loading(loop, *args)
                 case "unload", (request, tag, patience):
                     unclaimed = self._unload(loop, tag, patience, driver_lives=True)
                     self._watch_for_stuck_call()
@@ -107,43 +113,32 @@ class Host:
                 case "leave", _:
                     return
             self._watch_for_stuck_call()
-            for end in (
-                loop.inbox,
-                *(e for w in self._graphs.copy().values() for e in _own_ends(w)),
-            ):
-                end.trim(protocol.SPARE_SECONDS)
+            loop.inbox.trim(frames.SPARE_SECONDS)
+            for wiring in self._graphs.copy().values():
+                wiring.tend()
 
-    def _load(self, loop: Loop, request: int, tag: int, assignment: Assignment) -> None:
-        with _lock:
-            if not (invitation := self.invitations.get(tag)):
-                return
-            wiring = Wiring((self.driver, tag), assignment, self._methods, invitation.peers)
+    def _begin_loading(self, loop: Loop, request: int, tag: int, assignment: Assignment) -> None:
+        def tell_driver(name: str, *args: Any) -> None:
+            self._control.send(name, tag, *args)
+
+        if invitation := self.invitations.get(tag):
+            wiring = Wiring(
+                (self.driver, tag), assignment, self._methods, invitation.peers, tell_driver
+            )
             self._graphs[tag] = wiring
             handoff.begin(wiring.graph)
-        failure = None
-        try:
-            routine.connect(wiring, tag, invitation.secret, self.listener)
-            loaded = routine.Routine(wiring, loop.inbox)
-            with _lock:
-                if not wiring.unloaded:
-                    loop.add(tag, loaded)
-        except BaseException as error:
-            failure = Failure.capture(error, f"{assignment.program.name}, loading the graph,")
-        if wiring.unloaded:
-            for end in _own_ends(wiring):
-                end.close()
-        self._control.send("reply", request, failure)
+            reply = functools.partial(self._control.send, "reply")
+            loader = Loader(wiring, loop, self.listener, invitation.secret, reply)
+            threading.Thread(
+                target=loader.load, args=(request,), name="cgraph-load", daemon=True
+            ).start()
 
     def _unload(self, loop: Loop, tag: int, patience: float, driver_lives: bool) -> bool:
-        with _lock:
-            self.invitations.pop(tag, None)
-            if wiring := self._graphs.pop(tag, None):
-                wiring.unloaded = True
-            loop.remove(tag)
+        self.invitations.pop(tag, None)
         self.listener.discard(lambda key: key[0] == tag)
-        if wiring:
-            for end in _own_ends(wiring):
-                end.close()
+        if wiring := self._graphs.pop(tag, None):
+            wiring.close()
+            loop.remove(tag)
             if (current := loop.current) and current.wiring is wiring:
                 self._overdue = wiring, time.monotonic() + patience
         return handoff.end((self.driver, tag), driver_lives)

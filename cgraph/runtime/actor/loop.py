@@ -2,27 +2,25 @@
 
 import threading
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 from cgraph.channels._native import Closed, End
 from cgraph.runtime.actor.methods import Methods
-from cgraph.runtime.actor.routine import Routine
-from cgraph.runtime.actor.steps import Unloaded
+from cgraph.runtime.actor.routine import Joining, Routine
 
 
 class Loop:
-    def __init__(self, inbox: End, methods: Methods, tell_driver: Callable[..., None]) -> None:
+    def __init__(self, inbox: End, methods: Methods) -> None:
         self.inbox = inbox
-        self.current: Routine | None = None
+        self.current: Routine | Joining | None = None
         self._methods = methods
-        self._tell_driver = tell_driver
-        self._routines: dict[int, Routine] = {}
+        self._routines: dict[int, Routine | Joining] = {}
         self._lead: End | None = None
+        self._choosing = threading.Lock()
         self.thread = threading.Thread(target=self._serve, name="cgraph-loop", daemon=True)
         self.thread.start()
 
-    def add(self, tag: int, routine: Routine) -> None:
+    def add(self, tag: int, routine: Routine | Joining) -> None:
         self._routines[tag] = routine
         self._choose_lead()
 
@@ -32,8 +30,9 @@ class Loop:
 
     def _choose_lead(self) -> None:
         """With one graph, the loop sleeps on the link that matters, and tickets don't wake it."""
-        routines, former = list(self._routines.values()), self._lead
-        self._lead = routines[0].lead if len(routines) == 1 else None
+        with self._choosing:
+            routines, former = list(self._routines.values()), self._lead
+            self._lead = routines[0].lead if len(routines) == 1 else None
         if former:
             former.poke()
 
@@ -57,15 +56,15 @@ class Loop:
                 first.clear()
 
     def _abandon(self, tag: int, error: BaseException) -> None:
-        routine = self._routines.pop(tag, None)
-        if not routine or isinstance(error, Unloaded):
+        routine = self._routines.get(tag)
+        self.remove(tag)
+        if not routine or routine.wiring.unloaded:
             return
-        self._lead = None
         wiring = routine.wiring
         if isinstance(error, Closed):
             reason, end = error.args
             number = next(n for n, candidate in wiring.ends.items() if candidate is end)
-            self._tell_driver("lost", tag, number, reason)
+            wiring.tell_driver("lost", number, reason)
         else:
             text = "".join(traceback.format_exception(error))
-            self._tell_driver("fault", tag, f"{wiring.assignment.program.name} failed:\n{text}")
+            wiring.tell_driver("fault", f"{wiring.name} failed:\n{text}")

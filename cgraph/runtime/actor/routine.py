@@ -1,27 +1,13 @@
-"""One graph on one actor, from its links being opened to its executions being run."""
+"""What the loop runs when a message of a graph comes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cgraph import plan
-from cgraph.channels import links, listener
 from cgraph.channels._native import End, Parcel
 from cgraph.codec import values
 from cgraph.runtime.actor import steps
-from cgraph.runtime.actor.steps import Action, Wiring
-
-
-def connect(wiring: Wiring, tag: int, secret: bytes, door: listener.Listener) -> None:
-    """Opens the links. All dial before any waits, and dialling needs only a peer's listener."""
-    me, addresses = wiring.assignment.party, wiring.assignment.addresses
-    mine = {n: link for n, link in wiring.assignment.links.items() if link.writer != plan.DRIVER}
-    for number, link in mine.items():
-        if link.writer == me and link.reader != plan.DRIVER:
-            connection = listener.dial(addresses[link.reader], secret, (tag, number))
-            wiring.ends[number] = links.offer(connection, reads=False, messages=link.capacity)
-    for number, link in mine.items():
-        if number not in wiring.ends:
-            connection = door.take((tag, number), lambda: wiring.unloaded)
-            wiring.ends[number] = links.accept(connection, reads=link.reader == me)
+from cgraph.runtime.actor.wiring import Action, Wiring
 
 
 class Routine:
@@ -40,8 +26,9 @@ class Routine:
         self._action: Action | None = None
 
         # An actor that takes no input has nothing to do until its first real message comes.
-        waits = first.value == plan.TICKET and isinstance(rest[0], plan.Read)
-        self.lead = wiring.ends[rest[0].link] if waits and isinstance(rest[0], plan.Read) else None
+        self.lead = None
+        if first.value == plan.TICKET and rest and isinstance(rest[0], plan.Read | plan.Receive):
+            self.lead = wiring.ends[rest[0].link]
 
     def run(self, number: int, first: Any) -> None:
         slots = self._blank.copy()
@@ -59,6 +46,31 @@ class Routine:
         return self._steps[action] if action else None
 
     def current_call(self) -> str | None:
-        if not isinstance(step := self.current_step(), plan.Call):
-            return None
-        return step.describe(self.wiring.assignment.program.name)
+        """What the loop is in, if that is something that a teardown may be unable to end."""
+        step, name = self.current_step(), self.wiring.name
+        if isinstance(step, plan.Call | plan.Collective):
+            return step.describe(name)
+        on_device = isinstance(step, plan.Transfer | plan.Await | plan.Flush)
+        return f"`{step}` on {name}" if on_device else None
+
+
+class Joining:
+    """Stands in for a routine until its groups are joined.
+
+    Joining waits for other actors, so it takes its turn in the loop, as an execution does.
+    """
+
+    lead = None
+
+    def __init__(self, wiring: Wiring, join: Callable[[Any], None]) -> None:
+        self.wiring = wiring
+        self._join = join
+
+    def run(self, number: int, first: Any) -> None:
+        self._join(values.decode(first.kind, first))
+
+    def current_step(self) -> None:
+        return None
+
+    def current_call(self) -> str:
+        return f"the set-up of a communicator on {self.wiring.name}"

@@ -4,48 +4,17 @@ A closure takes the execution's slots, which hold its values, and its number. A 
 like any other, so every step runs in every execution and the links never fall out of step.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from cgraph import arguments, gate, plan
 from cgraph.arguments import Hole
-from cgraph.channels import frames, links
-from cgraph.channels._native import Closed, End, Parcel, Port
+from cgraph.channels import frames
+from cgraph.channels._native import Closed, Parcel
 from cgraph.codec import layout, values
 from cgraph.runtime import handoff
-from cgraph.runtime.actor.methods import Methods
-from cgraph.runtime.failure import Failure
-from cgraph.runtime.protocol import Assignment
-
-Slots = list[Any]
-Action = Callable[[Slots, int], None]
-
-
-class Unloaded(Exception):
-    """The graph was torn down in the middle of this execution."""
-
-
-@dataclass
-class Wiring:
-    """What the closures of one graph share."""
-
-    graph: handoff.Graph
-    assignment: Assignment
-    methods: Methods
-    peers: dict[int, Any]
-    ends: dict[int, End] = field(default_factory=dict)  # by link
-    slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
-    unloaded: bool = False
-
-    def port(self, numbers: tuple[int, ...]) -> Port:
-        limit = min(links.inline_limit(self.assignment.links[n].capacity) for n in numbers)
-        return Port([self.ends[number] for number in numbers], limit)
-
-    def is_unseen(self, *numbers: int) -> bool:
-        return self.assignment.program.unseen.issuperset(numbers)
+from cgraph.runtime.actor.wiring import Action, Slots, Unloaded, Wiring
+from cgraph.runtime.failure import Failure, first_failure
 
 
 def opener(step: plan.Read, wiring: Wiring) -> Callable[[Parcel], Any]:
@@ -80,31 +49,23 @@ def _read(step: plan.Read, wiring: Wiring) -> Action:
     return read
 
 
-def hand_over(handles: values.Handles, numbers: tuple[int, ...], wiring: Wiring) -> None:
-    for reader in (wiring.assignment.links[number].reader for number in numbers):
-        if reader == plan.DRIVER:
-            handoff.keep_for_driver(wiring.graph, handles)
-        else:
-            handoff.send_to_actor(wiring.peers[reader], wiring.graph, handles)
-
-
-def _write(step: plan.Write, wiring: Wiring, producer: plan.Call) -> Action:
+def _write(step: plan.Write, wiring: Wiring, producer: str) -> Action:
     port, slot = wiring.port(step.links), wiring.slot[step.value]
     send = port.send
-    where = f"{wiring.assignment.program.name}.{producer.method}, sending its result,"
+    where = f"{wiring.name}.{producer}, sending its result,"
 
     def stage(value: Any) -> list[Any]:
         if type(value) is Failure:
             return frames.stage_all(value.frame(), port)
         try:
-            frame = values.encode(value)
+            frame = values.encode(value, step.device)
             staged = frames.stage_all(frame, port)
         except Closed:
             raise
         except BaseException as error:
             return frames.stage_all(Failure.capture(error, where).frame(unsent=True), port)
         if frame.handles:
-            hand_over(frame.handles, step.links, wiring)
+            wiring.hand_over(frame.handles, step.links)
         return staged
 
     def write(slots: Slots, number: int) -> None:
@@ -139,13 +100,6 @@ def _split(result: Any, expected: int) -> Any:
     return tuple(item for item, _ in zip(result, range(expected), strict=True))
 
 
-def first_failure(slots: Slots, sources: list[int]) -> Failure:
-    """One that no output would show goes first, as it must reach a report."""
-    failures = (slots[source] for source in sources if type(slots[source]) is Failure)
-    first: Failure = max(failures, key=lambda failure: failure.unseen)
-    return first
-
-
 def _call(step: plan.Call, wiring: Wiring) -> Action:
     program = wiring.assignment.program
     invoke, gated = _invoker(step, wiring), wiring.methods.gated
@@ -156,14 +110,14 @@ def _call(step: plan.Call, wiring: Wiring) -> Action:
     acquire, release, turnstile = gate.lock.acquire, gate.lock.release, gate.turnstile
     somebody_waits = turnstile.locked
 
-    def fail(slots: Slots, failure: Failure) -> None:
+    def fail(slots: Slots, failure: Failure | None) -> None:
         for result in results:
             slots[result] = failure
 
     def call(slots: Slots, number: int) -> None:
         for source in sources:
             if type(slots[source]) is Failure:
-                return fail(slots, first_failure(slots, sources))
+                return fail(slots, first_failure([slots[source] for source in sources]))
         if gated:
             if somebody_waits():
                 with turnstile:
@@ -212,7 +166,12 @@ def _drop(step: plan.Drop, wiring: Wiring) -> Action:
 
 
 def build(steps: tuple[plan.Step, ...], wiring: Wiring) -> dict[Action, plan.Step]:
-    producers = {v: step for step in steps if isinstance(step, plan.Call) for v in step.results}
+    calls = (step for step in steps if isinstance(step, plan.Call | plan.Collective))
+    producers = {value: call.method for call in calls for value in call.results}
+    if wiring.assignment.groups or wiring.assignment.teams:
+        from cgraph.runtime.actor.device_steps import DeviceSteps
+
+        on_devices = DeviceSteps(steps, wiring, producers)
 
     def action(step: plan.Step) -> Action:
         match step:
@@ -226,5 +185,6 @@ def build(steps: tuple[plan.Step, ...], wiring: Wiring) -> dict[Action, plan.Ste
                 return _report(step, wiring)
             case plan.Drop():
                 return _drop(step, wiring)
+        return on_devices.action(step)
 
     return {action(step): step for step in steps}

@@ -124,7 +124,9 @@ class CompiledGraph:
                 f"{len(self._unread)} executions are unread, which is all that "
                 "_max_buffered_results and _max_inflight_executions allow. Get or drop some refs."
             )
-        encoded = (values.encode(inputs[value]) for value in self._echoed)
+        encoded = (
+            values.encode(inputs[value], self._intake.devices[value]) for value in self._echoed
+        )
         return [values.decode(frame.kind, frame.joined()) for frame in encoded]
 
     def _refs(self, replies: tuple[Cell, ...], echoes: list[Any]) -> Any:
@@ -187,7 +189,11 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
         feeds = launch.launch(run, graph, constants, parsed)
         run.watchers = {end: Watcher(end, run.settled) for end in run.results.values()}
         replies = [(end, run.messages_each(link)) for link, end in run.results.items()]
-        intake = Intake(run, feeds, graph.signature.selectors, replies, parsed.submit_timeout)
+        selectors = graph.signature.selectors
+        devices = [
+            hint.device if (hint := graph.hints.get(i)) else None for i in range(len(selectors))
+        ]
+        intake = Intake(run, feeds, selectors, devices, replies, parsed.submit_timeout)
         compiled = CompiledGraph(graph, parsed, intake, thread)
     except BaseException as error:
         run.launching = False

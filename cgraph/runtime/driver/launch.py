@@ -1,15 +1,17 @@
 """Takes a graph to its actors: meet them, make the plan, load it, and open the driver's links."""
 
-import concurrent.futures
+import contextlib
 import time
-from collections import defaultdict
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
 
-from cgraph import compiler, plan
-from cgraph.channels import links, listener
-from cgraph.channels._native import Port
+from cgraph import compiler, mock_nccl, plan
+from cgraph.channels import frames, links, listener
+from cgraph.channels._native import Closed, Port
 from cgraph.channels.frames import Frame
 from cgraph.codec import values
 from cgraph.compat import handles
@@ -17,7 +19,7 @@ from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Place
 from cgraph.errors import GraphClosedError
 from cgraph.nodes import HiddenNodeError
-from cgraph.plan import DRIVER, Plan
+from cgraph.plan import DRIVER
 from cgraph.runtime import protocol
 from cgraph.runtime.actor import host
 from cgraph.runtime.driver import supervisor
@@ -25,6 +27,7 @@ from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.run import Run, stuck_error
 from cgraph.runtime.driver.session import DRIVER_ID, SECRET, Session
+from cgraph.runtime.failure import Failure
 from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
 
 _POLL_SECONDS = 0.05
@@ -66,8 +69,10 @@ def _invitations(run: Run, graph: Graph, constants: list[Frame]) -> list[Invitat
         writer, reader = graph.operations[source].actor, graph.operations[target].actor
         if writer != reader:
             peers[writer][reader] = graph.actors[reader]
+    uses_devices = bool(graph.hints) or any(operation.joint for operation in graph.operations)
+    flags = uses_devices, mock_nccl._install_if_asked()
     return [
-        Invitation(DRIVER_ID, session.id, SECRET, run.tag, peers[party], frame.handles)
+        Invitation(DRIVER_ID, session.id, SECRET, run.tag, peers[party], frame.handles, *flags)
         for party, (session, frame) in enumerate(zip(run.sessions, constants, strict=True))
     ]
 
@@ -130,18 +135,70 @@ def _check_health(run: Run) -> None:
             raise stuck_error(session.stuck)
 
 
-def _assignments(made: Plan, welcomes: list[Welcome], constants: list[Frame]) -> list[Assignment]:
-    touching: dict[int, dict[int, plan.Link]] = defaultdict(dict)
-    for number, link in enumerate(made.links):
-        touching[link.writer][number] = touching[link.reader][number] = link
-    assignments = []
+def _encode_communicators(run: Run) -> dict[int, tuple[int, bytearray]]:
+    encoded = {}
+    for number, group in enumerate(run.plan.groups):
+        if group.communicator is not None:
+            actors = [run.sessions[party].actor for party in group.members]
+            frame = values.encode((run.plan.communicators[group.communicator], actors))
+            run.kept.append(frame.handles)
+            encoded[number] = frame.kind, frame.joined()
+    return encoded
+
+
+def _by_member(items: Iterable[tuple[Iterable[int], Any]]) -> dict[int, dict[int, Any]]:
+    """Numbers the items, and gives each party those that it is a member of."""
+    found: dict[int, dict[int, Any]] = defaultdict(dict)
+    for number, (members, item) in enumerate(items):
+        for party in members:
+            found[party][number] = item
+    return found
+
+
+def _assignments(
+    run: Run, welcomes: list[Welcome], constants: list[Frame], overlap: bool
+) -> Iterator[Assignment]:
+    made, communicators = run.plan, _encode_communicators(run)
+    links_of = _by_member(((link.writer, link.reader), link) for link in made.links)
+    groups_of = _by_member((group.members, group) for group in made.groups)
+    teams_of = _by_member((team.members, team) for team in made.teams)
     for party, (program, frame) in enumerate(zip(made.actors, constants, strict=True)):
-        others = {end for link in touching[party].values() for end in (link.writer, link.reader)}
-        names = {other: made.program(other).name for other in others}
-        addresses = {other: welcomes[other].address for other in others - {DRIVER}}
-        shipped = frame.kind, frame.joined()
-        assignments.append(Assignment(party, program, touching[party], names, addresses, shipped))
-    return assignments
+        others = {end for link in links_of[party].values() for end in (link.writer, link.reader)}
+        yield Assignment(
+            party,
+            program,
+            links_of[party],
+            {other: made.program(other).name for other in others},
+            {other: welcomes[other].address for other in others - {DRIVER}},
+            (frame.kind, frame.joined()),
+            groups_of[party],
+            teams_of[party],
+            {number: communicators[number] for number in groups_of[party].keys() & communicators},
+            overlap,
+        )
+
+
+def _answers(run: Run, futures: "list[Future[Any]]") -> list[Any]:
+    waiting = set(futures)
+    while waiting:
+        _check_health(run)
+        answered, waiting = wait(waiting, _POLL_SECONDS, "FIRST_COMPLETED")
+        for answer in (future.result() for future in answered):
+            if isinstance(answer, Failure):
+                raise answer.exception()
+    return [future.result() for future in futures]
+
+
+def _join_groups(run: Run, ids: dict[int, Any]) -> None:
+    """The message goes by the inboxes, which order it among other graphs' executions."""
+    members = sorted({party for group in run.plan.groups for party in group.members})
+    replies = {party: run.sessions[party].expect_reply() for party in members}
+    frame = values.encode(({party: number for party, (number, _) in replies.items()}, ids))
+    inboxes = [_inbox(run.sessions[party]) for party in members]
+    port = Port(inboxes, links.inline_limit(1), tag=run.tag, ordered=True)
+    with contextlib.suppress(Closed):  # then an actor has died, and the supervisor will say so
+        frames.write(port, frames.stage_all(frame, port))
+    _answers(run, [future for _, future in replies.values()])
 
 
 def _open_port(run: Run) -> tuple[Port, list[tuple[int, int]]]:
@@ -183,21 +240,18 @@ def launch(
     """Returns the party and value of each message that `run.port` writes."""
     welcomes = _meet(run, graph, constants, options.depth)
     here = Place(ray.get_runtime_context().get_node_id())
-    run.plan = made = compiler.make_plan(graph, here, [w.place for w in welcomes], options.depth)
-    loading = {
-        session.request("load", run.tag, assignment)
-        for session, assignment in zip(
-            run.sessions, _assignments(made, welcomes, constants), strict=True
-        )
-    }
+    places, preferences = [welcome.place for welcome in welcomes], options.preferences
+    run.plan = made = compiler.make_plan(graph, here, places, options.depth, preferences)
+    loading = [
+        run.sessions[assignment.party].request("load", run.tag, assignment)
+        for assignment in _assignments(run, welcomes, constants, preferences.overlap)
+    ]
     for number, link in enumerate(made.links):
         if link.reader == DRIVER:
             connection = listener.dial(welcomes[link.writer].address, SECRET, (run.tag, number))
             run.results[number] = links.offer(connection, reads=True, messages=link.capacity)
-    while loading:
-        _check_health(run)
-        loaded, loading = concurrent.futures.wait(loading, _POLL_SECONDS, "FIRST_COMPLETED")
-        for failure in filter(None, (future.result() for future in loaded)):
-            raise failure.exception()
+    ids = [values.decode(*answer) for answer in _answers(run, loading) if answer]
+    if made.groups:
+        _join_groups(run, dict(ChainMap(*ids)))
     run.port, feeds = _open_port(run)
     return feeds

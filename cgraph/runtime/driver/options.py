@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from cgraph import communicator
+from cgraph.compiler.placement import Preferences
+
 
 def seconds(name: str, value: Any) -> float | None:
     """Reads one of Ray's timeouts, where -1 means no deadline."""
@@ -35,6 +38,7 @@ class Options:
     submit_timeout: float | None
     get_timeout: float | None
     buffered_results: int | None
+    preferences: Preferences
 
 
 def parse(
@@ -52,6 +56,13 @@ def parse(
         known = ", ".join(parse.__kwdefaults__ or ())
         raise TypeError(f"Unknown compile options: {', '.join(unknown)}. Choose from {known}.")
     _count("_buffer_size_bytes", _buffer_size_bytes)  # only a hint, and the pools need none
+    default = _default_communicator
+    if default not in ("create", None) and (
+        isinstance(default, type) or not communicator.looks_like_one(default)
+    ):
+        raise ValueError(
+            f'_default_communicator must be "create", None or a Communicator, not {default!r}.'
+        )
     if _submit_timeout is None:
         _submit_timeout = _from_environment("RAY_CGRAPH_submit_timeout")
     return Options(
@@ -59,4 +70,5 @@ def parse(
         submit_timeout=seconds("_submit_timeout", _submit_timeout),
         get_timeout=_from_environment("RAY_CGRAPH_get_timeout"),
         buffered_results=_count("_max_buffered_results", _max_buffered_results),
+        preferences=Preferences(default, communicator.registered, bool(_overlap_gpu_communication)),
     )

@@ -99,13 +99,18 @@ class GraphRef(GraphRefBase):
         if self._value is _UNREAD:
             self._value = self._open(self._cell.value)
         if type(self._value) is Failure:
-            raise self._value.exception()
+            raise self._exception(self._value)
         for report in self.reports:
             if not report.wait(0):
                 raise self._output.run.error()
             if report.value is not None:
-                raise Failure.received(report.value).exception()
+                raise self._exception(Failure.received(report.value))
         return self._value
+
+    def _exception(self, failure: Failure) -> BaseException:
+        if failure.fatal:
+            self._output.run.break_promise(failure)
+        return failure.exception()
 
     def _open(self, value: Any) -> Any:
         if type(value) is not Parcel:

@@ -2,11 +2,13 @@
 
 import copy
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+from cgraph.channels import frames
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
 from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
@@ -15,6 +17,7 @@ from cgraph.runtime import handoff, protocol
 from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.session import DRIVER_ID, Session
 from cgraph.runtime.driver.watch import Watcher
+from cgraph.runtime.failure import Failure
 
 logger = logging.getLogger("cgraph")
 
@@ -45,6 +48,8 @@ class Run:
         self.settled = threading.Event()  # no more results will come
         self.done = threading.Event()
         self.wake_supervisor: Callable[[], None] = lambda: None
+        self.kept: list[Any] = []  # refs and handles inside the communicators
+        self._broken: dict[str, object] = {}
         self._suspicion: tuple[str, Deadline] | None = None
 
     def stop(self, cause: Exception | None = None) -> None:
@@ -55,6 +60,13 @@ class Run:
 
     def fail(self, reason: str) -> None:
         self.stop(GraphClosedError(f"{reason} The graph was torn down; compile it again."))
+
+    def break_promise(self, failure: Failure) -> None:
+        """Submitted executions still finish, so that the one at fault raises its own error."""
+        summary, mine = failure.summary(), object()
+        if self._broken.setdefault(summary, mine) is mine:  # the actor and the ref both report it
+            print(f"cgraph: {summary} The graph is being torn down.", file=sys.stderr, flush=True)
+        self.stop()
 
     def suspect(self, link: int, reason: str) -> None:
         """A lost link usually means that an actor died, which is the better thing to report."""
@@ -87,6 +99,7 @@ class Run:
         if isinstance(self.cause, GraphActorDiedError):
             return ClosedByDeathError(str(self.cause), self.cause.actor_id)
         reason = f" {self.cause}" if self.cause and not isinstance(self.cause, _TornDown) else ""
+        reason += "".join(f" {summary}" for summary in self._broken.copy())
         return GraphClosedError(
             f"This graph has been torn down, so compile it again to execute it.{reason}"
         )
@@ -125,7 +138,7 @@ class Run:
             return 0
         unfinished = self._collect()
         for end in self.results.values():
-            end.trim(protocol.SPARE_SECONDS)
+            end.trim(frames.SPARE_SECONDS)
         if self._suspicion and self._suspicion[1].passed():
             self.fail(self._suspicion[0])
         for session in self.sessions:
@@ -155,7 +168,7 @@ class Run:
         )
         for session in leaving:
             session.close()
-        self.sessions = []
+        self.sessions, self.kept = [], []
 
     def _settle(self) -> None:
         unfinished = self._collect()

@@ -9,9 +9,10 @@ from typing import Any
 
 from cgraph.channels import links, listener
 from cgraph.channels._native import End
+from cgraph.channels.control import Control
 from cgraph.compat import handles
 from cgraph.runtime import protocol
-from cgraph.runtime.protocol import Control, Welcome
+from cgraph.runtime.protocol import Welcome
 
 DRIVER_ID = uuid.uuid4().hex
 SECRET = os.urandom(32)  # reaches actors only as an argument of a Ray call
@@ -48,10 +49,14 @@ class Session:
     def request(self, name: str, *args: Any) -> "Future[Any]":
         """The supervisor completes the future, unless the actor dies first."""
         assert self.control
-        number = next(self._numbers)
-        future = self._requests[number] = Future()
+        number, future = self.expect_reply()
         self.control.send(name, number, *args)
         return future
+
+    def expect_reply(self) -> "tuple[int, Future[Any]]":
+        number = next(self._numbers)
+        future = self._requests[number] = Future()
+        return number, future
 
     def reply(self, number: int, result: Any) -> None:
         self._requests.pop(number).set_result(result)

@@ -24,6 +24,7 @@ class Intake:
     run: Run
     feeds: list[tuple[int, int]]  # the party and value of each message
     selectors: tuple[int | str, ...]
+    devices: list[str | None]  # where each input's tensors arrive
     replies: list[tuple[End, int]]  # each link to the driver, and its messages per execution
     timeout: float | None
 
@@ -44,7 +45,9 @@ class Submission:
 
     def _encode(self, index: int, value: Any) -> bytes | Frame:
         try:
-            return pack(value, self._port.limit) or values.encode(value)
+            return pack(value, self._port.limit) or values.encode(
+                value, self._intake.devices[index]
+            )
         except Exception as error:
             raise TypeError(
                 f"Argument {self._intake.selectors[index]!r} of execute() cannot be pickled, so "

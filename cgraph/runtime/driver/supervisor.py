@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 
+from cgraph.channels import frames
 from cgraph.channels._native import Closed
 from cgraph.compat import handles
 from cgraph.errors import GraphActorDiedError
@@ -91,7 +92,7 @@ class Supervisor:
             if due := tick.passed():
                 tick = Deadline(protocol.TICK_SECONDS)
                 for inbox in filter(None, (session.inbox for session in sessions)):
-                    inbox.trim(protocol.SPARE_SECONDS)
+                    inbox.trim(frames.SPARE_SECONDS)
             if self._end([run for run in runs if self._advance(run, due)]):
                 return
 
@@ -149,6 +150,8 @@ class Supervisor:
                         run.suspect(link, reason)
                     case "fault", (tag, reason) if run := self.runs.get(tag):
                         run.fail(reason)
+                    case "broken", (tag, failure) if run := self.runs.get(tag):
+                        run.break_promise(failure)
         except Closed:
             self._bury(session)
 

@@ -1,0 +1,168 @@
+"""Tensors between actors, allreduce on the host, and the host's share of an NCCL edge."""
+
+import functools
+import os
+import socket
+import tempfile
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+
+import cgraph
+from benchmarks.harness import CGRAPH, RAY_CALLS, RAY_GRAPH, Timing, api, cluster, executor, sample
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = {"4 KiB": 4 * KIB, "1 MiB": MIB, "64 MiB": 64 * MIB}
+MEMCPY, GLOO = "memcpy", "torch's gloo"
+STATIC, DYNAMIC = "cgraph, static and direct", "cgraph, dynamic"
+ROOM = {"object_store_memory": 2 << 30}  # Ray's graph keeps ten buffers for each edge
+
+
+class Holder:
+    """Marks both ends of its tensor, so that a stale or partial one shows."""
+
+    def __init__(self, size: int) -> None:
+        import torch
+
+        self.tensor = torch.zeros(size // 4)
+        self.array = self.tensor.numpy()
+
+    def produce(self, index: int) -> Any:
+        self.array[0] = self.array[-1] = index
+        return self.tensor
+
+    def consume(self, tensor: Any) -> float:
+        array = tensor.numpy()
+        return float(array[0] + array[-1])
+
+    def join_gloo(self, path: str, rank: int) -> None:
+        from torch import distributed
+
+        distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+
+    def time_gloo(self, runs: int) -> list[float]:
+        """Only the allreduce is timed, in place, with no driver in the loop."""
+        from torch import distributed
+
+        samples = []
+        for index in range(runs):
+            tensor, start = self.produce(index), time.perf_counter()
+            distributed.all_reduce(tensor)
+            samples.append(time.perf_counter() - start)
+            if self.consume(tensor) != 4 * index:
+                raise AssertionError("gloo gave a wrong sum.")
+        return samples[runs // 4 :]
+
+
+def holders(system: str, size: int, options: Any = ({}, {})) -> list[Any]:
+    return [api(system).remote(Holder).options(num_cpus=1, **each).remote(size) for each in options]
+
+
+def hand_over(system: str, size: int, actors: list[Any]) -> list[float]:
+    def shape(call: Any, index: Any) -> Any:
+        return call(actors[1].consume, call(actors[0].produce, index))
+
+    with executor(
+        system, shape, _buffer_size_bytes=size + MIB, _max_inflight_executions=2
+    ) as execute:
+        return sample(lambda i: ray.get(execute(i)), lambda i: 2 * i)
+
+
+def actor_to_actor(size: int, system: str) -> list[float]:
+    if system == MEMCPY:
+        source, target = memoryview(os.urandom(size)), memoryview(bytearray(size))
+        return sample(lambda i: target.__setitem__(slice(None), source), lambda i: None)
+    with cluster(**ROOM):
+        return hand_over(system, size, holders(system, size))
+
+
+def allreduce(size: int, system: str) -> list[float]:
+    with cluster():
+        actors = holders(CGRAPH, size)
+        if system == GLOO:
+            with tempfile.TemporaryDirectory() as folder:
+                ray.get([a.join_gloo.remote(f"{folder}/store", r) for r, a in enumerate(actors)])
+                runs = min(4000, 40 * 64 * MIB // size)
+                return ray.get([actor.time_gloo.remote(runs) for actor in actors])[0]
+
+        def shape(call: Any, index: Any) -> Any:
+            sums = cgraph.collective.allreduce.bind([call(a.produce, index) for a in actors])
+            return [call(actor.consume, total) for actor, total in zip(actors, sums, strict=True)]
+
+        with executor(CGRAPH, shape) as execute:
+            return sample(lambda i: ray.get(execute(i)), lambda i: [4 * i] * 2)
+
+
+def stub_out_nccl() -> None:
+    """Leaves cgraph's own work: the binding and the streams do nothing."""
+    from cgraph import accelerator
+
+    def nothing(*args: Any) -> None:
+        pass
+
+    event = SimpleNamespace(synchronize=nothing)
+    stream = SimpleNamespace(cuda_stream=0, record_event=lambda: event)
+    communicator = SimpleNamespace(send=nothing, recv=nothing, abort=nothing)
+    binding = SimpleNamespace(NCCL_UINT8=1, NcclCommunicator=lambda *args: communicator)
+    cgraph.mock_nccl.install()
+    vars(accelerator.current).update(nccl=lambda: binding, current_stream=lambda device: stream)
+
+
+def nccl_host_cost(system: str) -> list[float]:
+    """Both ends of one edge in one thread, from the value to the received tensor."""
+    import torch
+
+    from cgraph import plan
+    from cgraph.channels import links
+    from cgraph.devices.nccl import NcclGroup
+    from cgraph.runtime.actor.device_steps import DeviceSteps
+    from cgraph.runtime.actor.wiring import Wiring
+
+    stub_out_nccl()
+    left, right = socket.socketpair()
+    ends = links.offer(left, reads=False, messages=10), links.accept(right, reads=True)
+    assignment: Any = SimpleNamespace(
+        program=plan.Program("actor", ()),
+        names={0: "sender"},
+        links={0: plan.Link(0, 1, "shm", 10)},
+        groups={0: plan.Group("nccl", None, (0, 1), (), False)},
+    )
+    actions = []
+    for rank, kind in enumerate((plan.Send, plan.Receive)):
+        step = kind(0, 0, 0, None, system == STATIC, system == STATIC)
+        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, False, lambda: False)}
+        wiring = Wiring(("", 0), assignment, None, {}, print, {0: ends[rank]}, groups)
+        actions.append(DeviceSteps((step,), wiring, {0: "produce"}).action(step))
+    (send, receive), sent, received = actions, [torch.zeros(8, 128)], [None]
+
+    def cross(index: int) -> Any:
+        send(sent, number := ends[1].count)
+        receive(received, number)
+        return received[0].shape
+
+    return sample(cross, lambda index: (8, 128))
+
+
+CASES = [
+    *(
+        Timing(
+            f"{name} tensor, actor to actor",
+            functools.partial(actor_to_actor, size),
+            (CGRAPH, RAY_GRAPH, RAY_CALLS, MEMCPY),
+            {RAY_GRAPH: 10 if size < MIB else 5},
+        )
+        for name, size in SIZES.items()
+    ),
+    *(
+        Timing(
+            f"Allreduce on 2 CPU ranks, {name}",
+            functools.partial(allreduce, size),
+            (CGRAPH, GLOO),
+            {GLOO: 5 if size < MIB else 2},
+        )
+        for name, size in SIZES.items()
+    ),
+    Timing("Host cost of an NCCL edge", nccl_host_cost, (STATIC, DYNAMIC), {DYNAMIC: 2}),
+]

@@ -1,0 +1,204 @@
+"""torch tensors, as their bytes and a spec. Importing this imports torch."""
+
+import marshal
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgraph import accelerator
+from cgraph.channels._native import borrow
+from cgraph.channels.frames import Frame, Part
+from cgraph.codec import layout
+
+# A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
+Spec = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
+
+DTYPES = {str(item)[6:]: item for item in vars(torch).values() if isinstance(item, torch.dtype)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+_COMPRESSED = (*_COMPRESSED_BY_ROW, torch.sparse_csc, torch.sparse_bsc)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a dense CPU tensor, which the view keeps alive."""
+    return memoryview(borrow(tensor, tensor.data_ptr(), tensor.nbytes))
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """The same values, contiguous and without history. Copies only if it must."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Tensor:
+    """A tensor whose memory is the buffer, and which is no view of another tensor."""
+    if not len(buffer):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(buffer, dtype=dtype)
+    if strides:
+        return flat.as_strided_(shape, strides)
+    return flat if len(shape) == 1 else flat.resize_(shape)
+
+
+class _Scattered:
+    """A tensor that is strided, lazily conjugated, or on a GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach()
+
+    def __len__(self) -> int:
+        return self._tensor.nbytes
+
+    def copy_to(self, target: memoryview) -> None:
+        over(target, self._tensor.dtype, self._tensor.shape).copy_(self._tensor)
+
+    def gathered(self) -> memoryview:
+        return bytes_of(packed(self._tensor).cpu())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill their memory in some order, as a transposed matrix's do."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
+    """`device` is the reader's: "cpu", "cuda", or None for the kind that the tensor is on."""
+    on_cpu, strides = tensor.is_cpu, None
+    part: Part
+    if not on_cpu or tensor.is_conj() or tensor.is_neg():
+        part = _Scattered(tensor)
+    elif tensor.is_contiguous():
+        part = bytes_of(tensor)
+    elif _is_dense(tensor):
+        part, strides = bytes_of(tensor), tensor.stride()
+    else:
+        part = _Scattered(tensor)
+    for_gpu = device == "cuda" if device else not on_cpu
+    return part, (
+        DTYPE_NAMES[tensor.dtype],
+        (*tensor.shape,),
+        strides,
+        for_gpu,
+        tensor.requires_grad,
+    )
+
+
+def rebuild(buffer: Any, spec: Spec) -> Tensor:
+    dtype, shape, strides, for_gpu, requires_grad = spec
+    tensor = over(buffer, DTYPES[dtype], shape, strides)
+    if for_gpu:
+        tensor = tensor.to(accelerator.current.device())
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def adopt(tensor: Tensor, to_cpu: bool, requires_grad: bool) -> Tensor:
+    """Finishes a tensor that came by another way than the frame."""
+    tensor = tensor.cpu() if to_cpu else tensor
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def is_simple(value: Any) -> bool:
+    """Whether a spec and bytes say all there is to say about it."""
+    return type(value) is Tensor and _has_plain_memory(value) and not value.__dict__
+
+
+def _has_plain_memory(tensor: Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+@lru_cache(1024)
+def _trailer(spec: Spec) -> bytes:
+    text = marshal.dumps(spec)
+    return text + len(text).to_bytes(2, "little")
+
+
+_parse_spec = lru_cache(1024)(marshal.loads)
+
+
+def encode_simple(tensor: Tensor, device: str | None) -> Frame:
+    """A lone tensor needs no pickle: its bytes, its spec, and the spec's length."""
+    part, spec = describe(tensor, device)
+    trailer = _trailer(spec)
+    return Frame(layout.TENSOR, [part, trailer], len(part) + len(trailer))
+
+
+def decode_simple(data: Any) -> Tensor:
+    view = memoryview(data)
+    end = -2 - view[-2] - 256 * view[-1]
+    return rebuild(view[:end], _parse_spec(view[end:-2].tobytes()))
+
+
+def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:
+    return (
+        data.requires_grad_(requires_grad)
+        if cls is Tensor
+        else Tensor._make_subclass(cls, data, requires_grad)
+    )
+
+
+def make_coo(indices: Tensor, values: Tensor, shape: Any, coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def make_compressed(major: Tensor, minor: Tensor, values: Tensor, shape: Any, kind: Any) -> Tensor:
+    return torch.sparse_compressed_tensor(
+        major, minor, values, shape, layout=kind, check_invariants=False
+    )
+
+
+def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+def _pickles_as_torch_does(cls: type[Tensor]) -> bool:
+    """False for subclasses with their own memory or their own way to pickle."""
+    usual = torch.nn.Parameter if issubclass(cls, torch.nn.Parameter) else Tensor
+    hooks = "__reduce_ex__", "__torch_dispatch__", "__getstate__", "__setstate__"
+    return all(getattr(cls, hook, None) is getattr(usual, hook, None) for hook in hooks)
+
+
+def reduce(
+    tensor: Tensor,
+    device: str | None,
+    out_of_band: Callable[[Part], Any],
+    divert: Callable[[Tensor], Any],
+) -> Any:
+    """`divert` gives a placeholder for a tensor that goes another way, and else None."""
+    if is_simple(tensor):
+        if (placeholder := divert(tensor)) is not None:
+            return adopt, (placeholder, device == "cpu", tensor.requires_grad)
+        part, spec = describe(tensor, device)
+        return rebuild, (out_of_band(part), spec)
+    cls = type(tensor)
+    sparse = tensor.layout is torch.sparse_coo or tensor.layout in _COMPRESSED
+    if not _pickles_as_torch_does(cls) or not (sparse or _has_plain_memory(tensor)):
+        return NotImplemented
+    if cls is not Tensor or tensor.requires_grad or tensor.__dict__:
+        with torch._C.DisableTorchFunctionSubclass():
+            bare = cls, tensor.detach(), tensor.requires_grad
+        return make_subclass, bare, tensor.__dict__ or None, None, None, set_attributes
+    if tensor.layout is torch.sparse_coo:
+        return make_coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
+    if tensor.layout in _COMPRESSED_BY_ROW:
+        indices = tensor.crow_indices(), tensor.col_indices()
+    else:
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    return make_compressed, (*indices, tensor.values(), tensor.shape, tensor.layout)

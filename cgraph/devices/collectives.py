@@ -1,0 +1,112 @@
+"""Collectives on whole tensors: checking one rank's input, and running on any group."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgraph.codec import tensors
+from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
+from cgraph.devices import reductions
+from cgraph.devices.group import Group, inverse, reordered
+from cgraph.reduce_op import ReduceOp
+
+# What a rank brings, as a plain value: a dtype's name, a shape, and where the tensor is.
+Brought = tuple[str, tuple[int, ...], str]
+
+REDUCING = ("allreduce", "reduce", "reducescatter")
+SPLITTING = ("reducescatter", "alltoall")
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str
+    op: ReduceOp
+    root: int
+    ranks: tuple[int, ...]  # the group's rank for each of the collective's
+
+
+def examine(operation: Operation, value: Any, devices: Group | None) -> tuple[Tensor, Brought]:
+    """Raises for anything that could fail once the ranks have agreed."""
+    kind, size = operation.kind, len(operation.ranks)
+    if isinstance(value, np.ndarray):
+        tensor, where = torch.from_numpy(np.require(value, requirements=["C", "W"])), "numpy"
+    elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta:
+        tensor = value
+        where = "device" if devices and devices.carries(value) else value.device.type
+    else:
+        raise TypeError(
+            f"{kind} takes a dense tensor or a numpy array, not {type(value).__name__}."
+        )
+    if kind in REDUCING:
+        reductions.check(tensor.dtype, operation.op)
+    if kind in SPLITTING and (not tensor.ndim or len(tensor) % size):
+        raise ValueError(
+            f"{kind} splits dimension 0 among {size} ranks, which the shape {[*tensor.shape]} "
+            "does not allow."
+        )
+    return tensors.packed(tensor), (DTYPE_NAMES[tensor.dtype], (*tensor.shape,), where)
+
+
+def _run_flat(group: Group, operation: Operation, flat: Tensor) -> Tensor:
+    op, ranks = operation.op, operation.ranks
+    match operation.kind:
+        case "allreduce":
+            return group.allreduce(flat, op)
+        case "allgather":
+            return reordered(group.allgather(flat), ranks)
+        case "reducescatter":
+            return group.reducescatter(reordered(flat, inverse(ranks)), op)
+        case "alltoall":
+            return reordered(group.alltoall(reordered(flat, inverse(ranks))), ranks)
+    result = group.reduce(flat, op, ranks[operation.root])
+    return flat.clone() if result is None else result
+
+
+def _result_shape(operation: Operation, shape: tuple[int, ...]) -> tuple[int, ...]:
+    rows, *rest = shape or (1,)
+    size = len(operation.ranks)
+    by_kind = {"allgather": (rows * size, *rest), "reducescatter": (rows // size, *rest)}
+    return by_kind.get(operation.kind, shape)
+
+
+def run(group: Group, operation: Operation, tensor: Tensor | None, brought: Brought) -> Any:
+    """Only a broadcast may go without a tensor, away from its root."""
+    dtype, shape, where = brought
+    flat = tensor if tensor is None or len(shape) == 1 else tensor.view(-1)
+    if flat is not None and where == "cuda":  # no device transport serves it
+        flat = flat.cpu()
+    if operation.kind == "broadcast":
+        root = operation.ranks[operation.root]
+        result = group.broadcast(flat, (DTYPES[dtype], (prod(shape),)), root)
+    else:
+        assert flat is not None
+        result = _run_flat(group, operation, flat)
+    if len(shape) != 1:
+        result = result.view(_result_shape(operation, shape))
+    if where == "cuda":
+        return result.to("cuda" if tensor is None else tensor.device)
+    return result.numpy() if where == "numpy" else result
+
+
+def run_fused(
+    ways: list[tuple[Group, Operation]], inputs: list[Tensor], brought: list[Brought]
+) -> list[Any]:
+    """One allreduce for all the tensors of each dtype and place."""
+    alike = defaultdict(list)
+    for index, (dtype, _, where) in enumerate(brought):
+        alike[dtype, where].append(index)
+    results: list[Any] = [None] * len(inputs)
+    for (dtype, where), indices in alike.items():
+        joined = torch.cat([inputs[index].view(-1) for index in indices])
+        total = run(*ways[indices[0]], joined, (dtype, (len(joined),), where))
+        start = 0
+        for index in indices:
+            shape = brought[index][1]
+            results[index] = total[start : start + prod(shape)].reshape(shape)
+            start += prod(shape)
+    return results

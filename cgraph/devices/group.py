@@ -1,0 +1,109 @@
+"""What every transport for tensors offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgraph.reduce_op import ReduceOp
+
+Shape = tuple[torch.dtype, Sequence[int]]
+Pending = Callable[[], None]  # waits until a transfer is complete
+
+
+class GroupClosed(Exception):
+    """The group was closed, so an operation's buffers may hold garbage."""
+
+
+def done() -> None:
+    """A transfer that needs no wait."""
+
+
+def reordered(flat: Tensor, order: Sequence[int]) -> Tensor:
+    """Cuts a tensor into equal parts, and makes part `order[i]` the ith."""
+    if list(order) == sorted(order):
+        return flat
+    parts = flat.tensor_split(len(order))
+    return torch.cat([parts[index] for index in order])
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class Group(ABC):
+    """One thread uses a group, and any may close it. Tensors are contiguous, and on `device`.
+
+    Collectives leave their input alone, and return once their result is complete. They take flat
+    tensors, which the ranks have agreed to be of one size and dtype.
+    """
+
+    rank: int
+    size: int
+    device: torch.device
+
+    def carries(self, tensor: Tensor) -> bool:
+        return tensor.device == self.device
+
+    def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @abstractmethod
+    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+        """The tensors must not change until the result has been called."""
+
+    @abstractmethod
+    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]: ...
+
+    @abstractmethod
+    def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
+
+    @abstractmethod
+    def allgather(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
+
+    def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
+        """Gives a result on the root alone."""
+        result = self.allreduce(tensor, op)
+        return result if self.rank == root else None
+
+    def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
+        """Needs a tensor on the root alone."""
+        if self.rank != root:
+            return self._receive_one(shape, root)
+        assert tensor is not None
+        for peer in self.others():
+            self.send([tensor], peer)()
+        return tensor.clone()
+
+    def alltoall(self, tensor: Tensor) -> Tensor:
+        parts = list(tensor.tensor_split(self.size))
+        for (
+            peer
+        ) in self.others():  # all ranks take the pairs in one order, and the lower sends first
+            if self.rank < peer:
+                self.send([parts[peer]], peer)()
+            received = self._receive_one((tensor.dtype, parts[peer].shape), peer)
+            if self.rank > peer:
+                self.send([parts[peer]], peer)()
+            parts[peer] = received
+        return torch.cat(parts)
+
+    def others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _receive_one(self, shape: Shape, peer: int) -> Tensor:
+        [tensor], pending = self.receive([shape], peer)
+        pending()
+        return tensor
+
+    def tend(self) -> None:  # noqa: B027
+        """Called now and then from another thread. Raises if the transport has failed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends any operation in progress."""

@@ -1,0 +1,66 @@
+"""Connects the ranks of a communicator. As in NCCL, the id names a listener in its maker."""
+
+import contextlib
+import marshal
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any
+
+from cgraph.channels._native import Closed
+from cgraph.channels.control import Control
+from cgraph.channels.listener import Address, Listener, dial
+
+ID_BYTES = 128
+_PATIENCE_SECONDS = 120.0  # NCCL would wait for ever
+
+
+def _patience() -> Callable[[], bool]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    return lambda: time.monotonic() > deadline
+
+
+def _hear(control: Control) -> tuple[Any, ...]:
+    if not (message := control.receive(_PATIENCE_SECONDS)):
+        raise TimeoutError("not all ranks joined")
+    return message[1]
+
+
+def _introduce_ranks(listener: Listener) -> None:
+    give_up = _patience()
+    joined: list[tuple[Any, ...]] = []
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
+        stack.callback(listener.close)
+        while not joined or len(joined) < joined[0][1]:
+            control = Control(listener.take((0, len(joined)), give_up))
+            stack.callback(control.end.close)
+            joined.append((control, *_hear(control)))
+        for control, *_ in joined:
+            control.send("table", *((size, address) for _, size, address in joined))
+        for control, *_ in joined:
+            with contextlib.suppress(Closed):
+                _hear(control)  # until it hangs up
+
+
+def make_id() -> bytes:
+    listener = Listener(secret := os.urandom(16))
+    threading.Thread(
+        target=_introduce_ranks, args=(listener,), name="cgraph-mock-id", daemon=True
+    ).start()
+    return marshal.dumps((astuple(listener.address), secret)).ljust(ID_BYTES, b"\0")
+
+
+def connect(identifier: bytes, rank: int, size: int) -> dict[int, Control]:
+    """Waits for all ranks, and returns a connection to each other one."""
+    root, secret = marshal.loads(identifier)
+    with contextlib.closing(Listener(secret)) as listener:
+        control = Control(dial(Address(*root), secret, (0, rank)))
+        with contextlib.closing(control.end):
+            control.send("join", size, listener.address)
+            sizes, addresses = zip(*_hear(control), strict=True)
+        if len(set(sizes)) > 1:
+            raise ValueError(f"the ranks disagree about their number: {sizes}")
+        peers = {p: Control(dial(addresses[p], secret, (1, rank))) for p in range(rank + 1, size)}
+        return peers | {p: Control(listener.take((1, p), _patience())) for p in range(rank)}

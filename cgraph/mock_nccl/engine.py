@@ -1,0 +1,162 @@
+"""One communicator's queue, which runs batches of operations in order, on a thread of its own.
+
+A batch is one call or one group. It first tells each peer what it holds for that peer. Both sides
+then pair up the same two lists, so they agree on each match and on each mismatch. Buffers are read
+only at a match, as late as a GPU might read them.
+"""
+
+import contextlib
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Generator
+from concurrent.futures import wait
+from typing import Any
+
+from cgraph.channels._native import Closed
+from cgraph.channels.control import Control
+from cgraph.mock_nccl.operations import Operation
+from cgraph.mock_nccl.streams import Work
+
+
+class Mismatch(Exception):
+    pass
+
+
+class _Aborted(Exception):
+    pass
+
+
+def _first_in(lane: str, operations: list[Operation]) -> int | None:
+    return next((i for i, operation in enumerate(operations) if operation.lane == lane), None)
+
+
+class Engine:
+    def __init__(self, rank: int, peers: dict[int, Control], error_class: Any) -> None:
+        self.error: BaseException | None = None
+        self._rank, self._size, self._peers = rank, len(peers) + 1, peers
+        self._error_class = error_class
+        self._changed = threading.Condition()
+        self._arrivals = 0
+        self._aborted = False
+        self._inbox: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
+        self._theirs: dict[int, list[Operation]] = defaultdict(list)  # left of each peer's batch
+        self._batches: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        jobs: list[Any] = [(self._serve, ()), *((self._listen, (peer,)) for peer in peers)]
+        self._threads = [
+            threading.Thread(target=f, args=a, name="cgraph-mock", daemon=True) for f, a in jobs
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def launch(self, batch: list[Operation], after: list[Work], work: Work) -> None:
+        self._batches.put((batch, after, work))
+
+    def stop(self, abort: bool) -> None:
+        """No buffer is touched once this returns."""
+        with self._changed:
+            self._aborted = self._aborted or abort
+            self._changed.notify_all()
+        self._batches.put(None)
+        self._threads[0].join()
+        for control in self._peers.values():
+            if not abort:
+                control.flush()
+            control.end.close()
+        for thread in self._threads:
+            thread.join()
+
+    def _listen(self, peer: int) -> None:
+        with contextlib.suppress(Closed):  # within a host, NCCL does not notice a peer's end
+            while message := self._peers[peer].receive(None):
+                self._deliver(peer, message[0], *message[1])
+
+    def _deliver(self, peer: int, topic: str, item: Any) -> None:
+        with self._changed:
+            self._inbox[peer, topic].append(item)
+            self._arrivals += 1
+            self._changed.notify_all()
+
+    def _take(self, peer: int, topic: str) -> Generator[None, None, Any]:
+        while not self._inbox[peer, topic]:
+            yield
+        return self._inbox[peer, topic].popleft()
+
+    def _serve(self) -> None:
+        while job := self._batches.get():
+            batch, after, work = job
+            try:
+                while wait(after, 0.01).not_done and not self._aborted:
+                    pass
+                if not self.error and not self._aborted:
+                    self._run(batch)
+            except _Aborted:
+                pass  # the stream is released, and the buffers hold whatever they hold
+            except Exception as error:
+                self.error = self._error_class(5, str(error))
+            work.set_exception(self.error) if self.error else work.set_result(None)
+
+    def _run(self, batch: list[Operation]) -> None:
+        collectives = [operation for operation in batch if operation.peer is None]
+        inputs: dict[int, list[bytes]] = defaultdict(list)
+        tasks = [self._with_peer(peer, batch, inputs[peer]) for peer in self._peers]
+        self._with_self([operation for operation in batch if operation.peer == self._rank])
+        while tasks:
+            arrivals = self._arrivals
+            tasks = [task for task in tasks if next(task, True) is None]
+            with self._changed:
+                while tasks and arrivals == self._arrivals and not self._aborted:
+                    self._changed.wait()
+            if self._aborted:
+                raise _Aborted
+        inputs[self._rank] = [operation.read(self._rank, self._size) for operation in collectives]
+        for index, operation in enumerate(collectives):
+            operation.finish(self._rank, [inputs[rank][index] for rank in range(self._size)])
+
+    def _with_self(self, operations: list[Operation]) -> None:
+        sends, receives = ([o for o in operations if o.name == name] for name in ("send", "recv"))
+        if [send.counterpart() for send in sends] != receives:
+            raise self._mismatch(self._rank, sends, receives)
+        for send, receive in zip(sends, receives, strict=True):
+            receive.write(send.read(self._rank, self._size))
+
+    def _with_peer(
+        self, peer: int, batch: list[Operation], inputs: list[bytes]
+    ) -> Generator[None, None, None]:
+        mine = [operation for operation in batch if operation.peer in (peer, None)]
+        if mine:
+            self._peers[peer].send("batch", mine)
+        expected = []
+        while mine:
+            theirs = self._theirs[peer] = self._theirs[peer] or (
+                yield from self._take(peer, "batch")
+            )
+            for operation in self._match(peer, mine, theirs):
+                if operation.name != "recv":
+                    self._peers[peer].send(operation.lane, operation.read(self._rank, self._size))
+                if operation.name != "send":
+                    expected.append(operation)
+        for operation in expected:
+            data = yield from self._take(peer, operation.counterpart().lane)
+            inputs.append(data) if operation.peer is None else operation.write(data)
+
+    def _match(self, peer: int, mine: list[Operation], theirs: list[Operation]) -> list[Operation]:
+        """Takes the matching operations out of both lists, and returns this side's."""
+        matched = []
+        for lane, other in (("send", "recv"), ("recv", "send"), ("collective", "collective")):
+            while (i := _first_in(lane, mine)) is not None and (
+                j := _first_in(other, theirs)
+            ) is not None:
+                if mine[i].counterpart() != theirs[j]:
+                    raise self._mismatch(peer, [mine[i]], [theirs[j]])
+                matched.append(mine.pop(i))
+                del theirs[j]
+        if mine and theirs:  # each would wait for the other's next batch
+            raise self._mismatch(peer, mine, theirs)
+        return matched
+
+    def _mismatch(self, peer: int, mine: list[Operation], theirs: list[Operation]) -> Mismatch:
+        here, there = (
+            ", ".join(map(str, operations)) or "nothing" for operations in (mine, theirs)
+        )
+        return Mismatch(f"rank {self._rank} called {here}, but rank {peer} called {there}")

@@ -1,0 +1,16 @@
+"""For a conftest.py: `pytest_plugins = ["cgraph.mock_nccl.fixtures"]`."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from cgraph import accelerator
+
+
+@pytest.fixture
+def mock_nccl() -> Iterator[None]:
+    """Graphs compiled during the test use the mock, which then stays installed in their actors."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(accelerator.MOCK_VARIABLE, "1")
+        patch.setattr(accelerator, "current", accelerator.current)
+        yield

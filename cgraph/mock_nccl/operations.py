@@ -1,0 +1,66 @@
+"""One call of the binding: what a peer must agree with, and what it does to memory."""
+
+import ctypes
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from cgraph.devices import reductions
+from cgraph.reduce_op import ReduceOp
+
+# In NCCL's order. CuPy has no names for the last two.
+DTYPES = (
+    *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),
+    *(torch.float16, torch.float32, torch.float64, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+)
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    count: int
+    datatype: int
+    op: int | None = None
+    root: int | None = None
+    peer: int | None = field(default=None, compare=False)  # None for a collective
+    source: int = field(default=0, compare=False)
+    target: int = field(default=0, compare=False)
+
+    def __str__(self) -> str:
+        op = "" if self.op is None else f", {ReduceOp(self.op).name}"
+        root = "" if self.root is None else f", root {self.root}"
+        return f"{self.name}({self.count} x {DTYPES[self.datatype]}{op}{root})"
+
+    @property
+    def lane(self) -> str:
+        """Operations match first in, first out within a lane."""
+        return "collective" if self.peer is None else self.name
+
+    def counterpart(self) -> "Operation":
+        """What the peer must have called."""
+        return replace(self, name={"send": "recv", "recv": "send"}.get(self.name, self.name))
+
+    def read(self, rank: int, size: int) -> bytes:
+        if self.name == "broadcast" and rank != self.root:
+            return b""
+        count = self.count * size if self.name == "reduceScatter" else self.count
+        return (
+            ctypes.string_at(self.source, count * DTYPES[self.datatype].itemsize) if count else b""
+        )
+
+    def write(self, data: bytes) -> None:
+        ctypes.memmove(self.target, data, len(data))
+
+    def finish(self, rank: int, inputs: list[bytes]) -> None:
+        """Completes a collective, given what every rank read."""
+        if self.op is None:
+            self.write(b"".join(inputs))
+        elif self.root in (None, rank):
+            parts = [
+                torch.frombuffer(bytearray(data), dtype=DTYPES[self.datatype]) for data in inputs
+            ]
+            if self.name == "reduceScatter":
+                parts = [part.split(self.count)[rank] for part in parts]
+            total = reductions.combine(parts, ReduceOp(self.op), parts[0])
+            self.write(ctypes.string_at(total.data_ptr(), total.nbytes))

@@ -1,0 +1,73 @@
+"""Takes one graph from its assignment to a routine in the loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cgraph import plan
+from cgraph.channels import links, listener
+from cgraph.codec import values
+from cgraph.runtime.actor.loop import Loop
+from cgraph.runtime.actor.routine import Joining, Routine
+from cgraph.runtime.actor.wiring import Wiring
+from cgraph.runtime.failure import Failure
+
+
+@dataclass
+class Loader:
+    wiring: Wiring
+    loop: Loop
+    door: listener.Listener
+    secret: bytes
+    reply: Callable[[int, Any], None]
+
+    def load(self, request: int) -> None:
+        """Replies with a failure, or with the ids of the groups that this actor leads, encoded."""
+        self._answer(request, self._load)
+
+    def _answer(self, request: int, work: Callable[[], Any]) -> None:
+        try:
+            answer = work()
+        except BaseException as error:
+            answer = Failure.capture(error, f"{self.wiring.name}, loading the graph,")
+        if self.wiring.unloaded:  # the host may have missed what was added since
+            self.wiring.close()
+            self.loop.remove(self.wiring.graph[1])
+        self.reply(request, answer)
+
+    def _load(self) -> Any:
+        wiring, tag = self.wiring, self.wiring.graph[1]
+        self._connect(tag)
+        if not wiring.assignment.groups:
+            self.loop.add(tag, Routine(wiring, self.loop.inbox))
+            return None
+        from cgraph.runtime.actor import device_steps
+
+        def join(ids: dict[int, Any]) -> None:
+            device_steps.join_groups(wiring, ids)
+            self.loop.add(tag, Routine(wiring, self.loop.inbox))
+
+        def on_message(message: tuple[dict[int, int], dict[int, Any]]) -> None:
+            requests, ids = message
+            self._answer(requests[wiring.assignment.party], lambda: join(ids))
+
+        frame = values.encode(device_steps.make_ids(wiring))
+        self.loop.add(tag, Joining(wiring, on_message))
+        return frame.kind, frame.joined()
+
+    def _connect(self, tag: int) -> None:
+        """All dial before any waits, and dialling needs only a peer's listener."""
+        wiring, assignment = self.wiring, self.wiring.assignment
+        mine = {n: link for n, link in assignment.links.items() if link.writer != plan.DRIVER}
+        for number, link in mine.items():
+            if link.writer == assignment.party and link.reader != plan.DRIVER:
+                connection = listener.dial(
+                    assignment.addresses[link.reader], self.secret, (tag, number)
+                )
+                wiring.ends[number] = links.offer(connection, reads=False, messages=link.capacity)
+        for number, link in mine.items():
+            if number not in wiring.ends:
+                connection = self.door.take((tag, number), lambda: wiring.unloaded)
+                wiring.ends[number] = links.accept(
+                    connection, reads=link.reader == assignment.party
+                )

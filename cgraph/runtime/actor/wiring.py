@@ -1,0 +1,94 @@
+"""What the steps of one graph share on one actor."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from cgraph import plan
+from cgraph.channels import frames, links
+from cgraph.channels._native import End, Port
+from cgraph.codec import values
+from cgraph.runtime import handoff
+from cgraph.runtime.actor.methods import Methods
+from cgraph.runtime.protocol import Assignment
+
+if TYPE_CHECKING:
+    from cgraph.devices.group import Group
+
+Slots = list[Any]  # an execution's values
+Action = Callable[[Slots, int], None]  # takes the execution's number too
+
+_CLOSE_SECONDS = 0.5
+
+
+class Unloaded(Exception):
+    """The graph was torn down in the middle of this execution."""
+
+
+@dataclass
+class Wiring:
+    graph: handoff.Graph
+    assignment: Assignment
+    methods: Methods
+    peers: dict[int, Any]
+    tell_driver: Callable[..., None]
+    ends: dict[int, End] = field(default_factory=dict)  # by link
+    groups: "dict[tuple[str, int], Group]" = field(default_factory=dict)  # by "group" or "team"
+    slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
+    unloaded: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.assignment.program.name
+
+    def port(self, numbers: tuple[int, ...]) -> Port:
+        limit = min(links.inline_limit(self.assignment.links[n].capacity) for n in numbers)
+        return Port([self.ends[number] for number in numbers], limit)
+
+    def is_unseen(self, *numbers: int) -> bool:
+        return self.assignment.program.unseen.issuperset(numbers)
+
+    def hand_over(self, handles: values.Handles, numbers: tuple[int, ...]) -> None:
+        for reader in (self.assignment.links[number].reader for number in numbers):
+            if reader == plan.DRIVER:
+                handoff.keep_for_driver(self.graph, handles)
+            else:
+                handoff.send_to_actor(self.peers[reader], self.graph, handles)
+
+    def own_ends(self) -> list[End]:
+        """All but the inbox, which the actor's graphs share."""
+        ends = self.ends.copy().items()
+        return [end for n, end in ends if self.assignment.links[n].writer != plan.DRIVER]
+
+    def tend(self) -> None:
+        for end in self.own_ends():
+            end.trim(frames.SPARE_SECONDS)
+        for group in self.groups.copy().values():
+            try:
+                group.tend()
+            except Exception as error:
+                self.tell_driver("fault", f"The device transport of {self.name} failed: {error}.")
+
+    def close(self) -> None:
+        """Ends every wait of the loop. Closing again is harmless, and catches late additions."""
+        self.unloaded = True
+        for end in self.own_ends():
+            end.close()
+        # Aborting NCCL may wait for its other ranks, and a user's `destroy` may do anything.
+        closers = [
+            threading.Thread(target=_close, args=(group,), name="cgraph-close", daemon=True)
+            for group in self.groups.copy().values()
+        ]
+        for closer in closers:
+            closer.start()
+        for closer in closers:
+            closer.join(_CLOSE_SECONDS / len(closers))
+
+
+def _close(group: "Group") -> None:
+    with contextlib.suppress(Exception):  # a transport that has failed may fail to close, too
+        group.close()
