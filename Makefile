@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard cgraph/channels/native/*)
 LOCAL := $(BIN)/python -m tools.local_only
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-gpu lint bench chaos soak
 
 install: .venv/built
 
@@ -35,3 +35,7 @@ lint: install
 # make bench ARGS="echo chain"
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# make chaos ARGS="--rounds 20 --seed 7"
+chaos soak: install
+	$(BIN)/python -m checks.$@ $(ARGS)

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import latency, memory, tensors
+from benchmarks import latency, memory, network, tensors
 from benchmarks.harness import CGRAPH, Quantity, Timing
 
-CASES: list[Timing | Quantity] = [*latency.CASES, *tensors.CASES, *memory.CASES]
+CASES: list[Timing | Quantity] = [*latency.CASES, *tensors.CASES, *network.CASES, *memory.CASES]
 
 
 def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:
@@ -28,11 +28,15 @@ def measure_apart(case: Timing | Quantity, system: str = CGRAPH) -> dict[str, fl
     for _ in range(1 if system.startswith(CGRAPH) else 3):
         with tempfile.NamedTemporaryFile("r") as result:
             command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
-            finished = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            try:
+                finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
+                output = finished.stdout + finished.stderr
+            except subprocess.TimeoutExpired:
+                output = "it hung"
             if text := result.read():
                 return json.loads(text)
-        print(f"  ({system} failed: {finished.stderr.strip().splitlines()[-1][:60]})", flush=True)
-    sys.exit(finished.stdout + finished.stderr)
+        print(f"  ({system} failed: {output.strip().rpartition(chr(10))[2][:60]})", flush=True)
+    sys.exit(output)
 
 
 def verdict(met: bool) -> str:

@@ -72,7 +72,7 @@ def executor(system: str, shape: Shape, **options: Any) -> Iterator[Callable[[An
     dag = api(system).MultiOutputNode(dag) if isinstance(dag, list) else dag
     graph = dag.experimental_compile(**options)
     yield graph.execute
-    graph.teardown()
+    graph.teardown(kill_actors=system != CGRAPH)  # Ray's may otherwise hang
 
 
 def sample(

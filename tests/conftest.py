@@ -35,7 +35,7 @@ def cluster():
     nodes.shutdown()
 
 
-@pytest.fixture(params=["one_node"])
+@pytest.fixture(params=["one_node", "two_nodes"])
 def layout(request, cluster):
     """Gives the options that put a test's nth actor on its node."""
     nodes = {"one_node": ["near"] * 4, "two_nodes": ["far", "near", "far", "near"]}[request.param]

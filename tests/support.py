@@ -180,3 +180,19 @@ def start_driver(cluster, code, before="", **environment):
     start = "import ray, cgraph\nfrom tests.support import *\nray.init(namespace='tests')\n"
     script = textwrap.dedent(before) + start + textwrap.dedent(code)
     return start_python(cluster, ["-u", "-c", script], **environment)
+
+
+def tls_variables(folder):
+    """Ray's settings for a new authority, and a certificate for the tests' addresses."""
+    import trustme
+
+    authority = trustme.CA()
+    issued = authority.issue_cert("localhost", "127.0.0.1", "10.77.0.1", "10.77.0.2")
+    files = {
+        "RAY_TLS_CA_CERT": authority.cert_pem,
+        "RAY_TLS_SERVER_CERT": issued.cert_chain_pems[0],
+        "RAY_TLS_SERVER_KEY": issued.private_key_pem,
+    }
+    for name, pem in files.items():
+        pem.write_to_path(folder / name)
+    return {"RAY_USE_TLS": "1", **{name: str(folder / name) for name in files}}

@@ -57,6 +57,8 @@ class End:
         """Takes a block of a ring's pool, to fill and then write."""
     def trim(self, age: float, /) -> None:
         """Frees the pool's blocks that have been spare for this many seconds."""
+    def check_silence(self) -> bool:
+        """Call a few times a second. Fails a stream, once, that is silent beyond its patience."""
     def traffic(self) -> tuple[int, int]:
         """Returns the bytes taken from the link so far, and the bytes waiting in it."""
     def has_backlog(self) -> bool:
@@ -104,11 +106,12 @@ class Port:
 def open_ring(fd: int, capacity: int, reads: bool, /) -> End:
     """Takes over the descriptor, even on failure."""
 
-def open_stream(fd: int, size_limit: int, heartbeat: float, /) -> End:
-    """Takes over the descriptor, even on failure. A heartbeat period of 0 sends none."""
+def open_stream(fd: int, size_limit: int, heartbeat: float, patience: float, /) -> End:
+    """Takes over the descriptor, even on failure. 0 turns a heartbeat or patience off."""
 
 def pack(value: object, limit: int, /) -> bytes | None:
-    """Marshals a small value of built-in types."""
+    """Encodes a small value of built-in types."""
 
+def unpack(data: bytes, /) -> Any: ...
 def borrow(owner: object, address: int, size: int, /) -> Parcel:
     """Exposes memory that stays valid while its owner lives."""

@@ -13,8 +13,8 @@ _KIND = 1
 
 
 class Control:
-    def __init__(self, connection: socket.socket) -> None:
-        self.end = links.open_stream(connection)
+    def __init__(self, connection: socket.socket, timeout: float = 0) -> None:
+        self.end = links.open_stream(connection, timeout)
         self._port = Port([self.end], 0)
 
     def send(self, name: str, *args: Any) -> None:

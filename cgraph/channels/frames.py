@@ -54,7 +54,13 @@ def stage(frame: Frame, end: End, inline_limit: int) -> Any:
     """Turns a frame into what `Port.write` takes for this end. Nothing is visible to it yet."""
     if frame.size > inline_limit:
         if end.shared:
-            block = end.loan(frame.size)
+            try:
+                block = end.loan(frame.size)
+            except OSError as error:
+                raise MemoryError(
+                    f"There is no shared memory for a message of {frame.size} bytes "
+                    f"({error.strerror}). Send less at once, or hold fewer results."
+                ) from error
             frame.copy_to(memoryview(block))
             return frame.kind, block
         if frame.size > size_limit():

@@ -4,13 +4,15 @@ import errno
 import fcntl
 import os
 import socket
+import ssl
 import struct
 
-from cgraph.channels import _native
+from cgraph.channels import _native, tls
 from cgraph.channels._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End
-from cgraph.channels.frames import size_limit
+from cgraph.channels.frames import SPARE_SECONDS, size_limit
 
 _CAPACITY = struct.Struct("<Q")
+_BEATS = 5  # signs of life in each timeout
 _RING_BUDGET = 256 << 10
 
 
@@ -38,8 +40,14 @@ def create_ring_file(capacity: int) -> int:
     return fd
 
 
-def offer(connection: socket.socket, *, reads: bool, messages: int) -> End:
-    """Opens the dialling side of a link that holds this many messages."""
+def _is_local(connection: socket.socket) -> bool:
+    return connection.family == socket.AF_UNIX
+
+
+def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: float = 0) -> End:
+    """Opens the dialling side of a link: on one node a ring that holds this many messages."""
+    if not _is_local(connection):
+        return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         capacity = ring_capacity(messages)
         end = _native.open_ring(create_ring_file(capacity), capacity, reads)
@@ -47,8 +55,10 @@ def offer(connection: socket.socket, *, reads: bool, messages: int) -> End:
         return end
 
 
-def accept(connection: socket.socket, *, reads: bool) -> End:
+def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End:
     """Opens the other side of an `offer`."""
+    if not _is_local(connection):
+        return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         data, fds, flags, _ = socket.recv_fds(connection, _CAPACITY.size, 1)
         if flags & socket.MSG_CTRUNC:
@@ -59,9 +69,33 @@ def accept(connection: socket.socket, *, reads: bool) -> End:
         return _native.open_ring(fds[0], _CAPACITY.unpack(data)[0], reads)
 
 
-def open_stream(connection: socket.socket) -> End:
-    """Opens a link that runs both ways on the socket itself."""
-    return _native.open_stream(connection.detach(), size_limit(), 0)
+def _keep_alive(connection: socket.socket, timeout: float) -> None:
+    period = max(int(timeout / _BEATS), 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(int(timeout / period) - 1, 1))
+
+
+def open_stream(
+    connection: socket.socket, timeout: float = 0, *, reads: bool = True, writes: bool = True
+) -> End:
+    """Opens a link on the socket itself. Over TCP, `tend` fails it after `timeout` of silence."""
+    if _is_local(connection):
+        timeout = 0  # the peer's death closes it
+    elif isinstance(connection, ssl.SSLSocket):
+        # Heartbeats would need the relay, and so the GIL. The kernel's probes need neither.
+        if timeout:
+            _keep_alive(connection, timeout)
+        connection, timeout = tls.tunnel(connection), 0
+    heartbeat, patience = writes * timeout / _BEATS, reads * timeout
+    return _native.open_stream(connection.detach(), size_limit(), heartbeat, patience)
+
+
+def tend(end: End) -> bool:
+    """Call a few times a second. Returns True if it has just found the link silent."""
+    end.trim(SPARE_SECONDS)
+    return end.check_silence()
 
 
 def open_pool() -> End:

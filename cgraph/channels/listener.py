@@ -1,58 +1,103 @@
 """Accepts connections, and keeps those that prove the secret until somebody takes them."""
 
 import contextlib
+import errno
 import os
 import select
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cgraph.channels import handshake
+from cgraph.channels import handshake, tls
 from cgraph.channels.handshake import Key
+from cgraph.channels.network import PORTS_VARIABLE, Network
 
 HANDSHAKE_SECONDS = 10.0
+_CONNECT_SECONDS = 5.0
 _MOST_UNPROVEN = 128
 
 
 @dataclass(frozen=True)
 class Address:
     local: str  # the name of an abstract Unix socket, which leaves no file behind
+    host: str
+    port: int
 
 
-def dial(address: Address, secret: bytes, key: Key) -> socket.socket:
+def _connect_locally(address: Address) -> socket.socket | None:
+    """A container may have its own network namespace, and then only TCP gets through."""
     connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.settimeout(None)  # a local peer answers when it can, or hangs up by dying
-        connection.connect("\0" + address.local)
-        handshake.introduce(connection, secret, key)
-    except BaseException:
+    connection.settimeout(None)  # a local peer answers when it can, or hangs up by dying
+    if connection.connect_ex("\0" + address.local):
         connection.close()
-        raise
+        return None
+    return connection
+
+
+def _prepare_tcp(connection: socket.socket, context: ssl.SSLContext | None) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not context:
+        return connection
+    server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+    return context.wrap_socket(connection, server, do_handshake_on_connect=False)
+
+
+def _connect_by_tcp(address: Address, timeout: float) -> socket.socket:
+    return socket.create_connection((address.host, address.port), timeout)
+
+
+def dial(
+    address: Address, secret: bytes, key: Key, network: Network, nearby: bool
+) -> socket.socket:
+    """`nearby` says that the peer is on this node."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            if not (nearby and (connection := _connect_locally(address))):
+                connection = _connect_by_tcp(address, min(network.timeout, _CONNECT_SECONDS))
+                connection = _prepare_tcp(on_failure.enter_context(connection), tls.context(False))
+                connection.settimeout(network.timeout)
+            handshake.introduce(on_failure.enter_context(connection), secret, key)
+        except OSError as error:
+            raise ConnectionError(
+                f"{network.host} could not connect to {address.host}:{address.port} ({error}). "
+                f"Check that no firewall is in the way ({PORTS_VARIABLE} picks the ports), and "
+                "that neither process has run out of file descriptors (ulimit -n)."
+            ) from error
+        on_failure.pop_all()
     return connection
 
 
 def _hang_up(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, which must stay on
 
 
 class Listener:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, network: Network) -> None:
         self._secret = secret
+        self._tls = tls.context(server=True)
         self._changed = threading.Condition()
         self._unproven: dict[socket.socket, threading.Thread] = {}  # oldest first
         self._proven: dict[Key, socket.socket] = {}
         self._closed = False
-        self.address = Address(f"cgraph-{os.urandom(12).hex()}")
-        self._sockets = [socket.socket(socket.AF_UNIX)]
-        self._sockets[0].bind("\0" + self.address.local)
-        for server in self._sockets:
-            server.listen(1024)
-            server.setblocking(False)
-        self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
-        self._thread.start()
+        with contextlib.ExitStack() as on_failure:
+            tcp = on_failure.enter_context(network.listen())
+            self.address = Address(
+                f"cgraph-{os.urandom(12).hex()}", network.host, tcp.getsockname()[1]
+            )
+            local = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            local.bind("\0" + self.address.local)
+            local.listen(1024)
+            self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            self._sockets = tcp, local
+            for server in self._sockets:
+                server.setblocking(False)
+            self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
+            self._thread.start()
+            on_failure.pop_all()
 
     def take(self, key: Key, give_up: Callable[[], bool]) -> socket.socket:
         """Waits for the connection with this key."""
@@ -80,7 +125,7 @@ class Listener:
         for thread in threads:
             thread.join()
         self.discard(lambda key: True)
-        for server in self._sockets:
+        for server in (*self._sockets, self._spare):
             server.close()
 
     def _serve(self) -> None:
@@ -91,15 +136,24 @@ class Listener:
             poller.poll()
             for server in self._sockets:
                 try:
-                    connection, _ = server.accept()
-                except BlockingIOError:
-                    continue
-                except OSError:  # closed, or out of descriptors for now
-                    time.sleep(0 if self._closed else 0.05)
-                    continue
-                self._admit(connection)
+                    self._admit(server.accept()[0])
+                except (OSError, RuntimeError) as error:
+                    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                        self._turn_away(server)
+
+    def _turn_away(self, server: socket.socket) -> None:
+        """Without a descriptor to accept it, a caller would wait for ever. So one is kept spare."""
+        self._spare.close()
+        with contextlib.suppress(OSError):
+            server.accept()[0].close()
+        try:
+            self._spare = socket.socket(socket.AF_UNIX)
+        except OSError:
+            time.sleep(0.05)  # another thread took it
 
     def _admit(self, connection: socket.socket) -> None:
+        if connection.family != socket.AF_UNIX:
+            connection = _prepare_tcp(connection, self._tls)
         thread = threading.Thread(
             target=self._prove, args=(connection,), name="cgraph-handshake", daemon=True
         )
@@ -107,8 +161,8 @@ class Listener:
             # Silent strangers can't crowd out a real peer: they go first, being older.
             for oldest in list(self._unproven)[:-_MOST_UNPROVEN]:
                 _hang_up(oldest)
-            self._unproven[connection] = thread
             thread.start()
+            self._unproven[connection] = thread
 
     def _prove(self, connection: socket.socket) -> None:
         key = None

@@ -1,6 +1,5 @@
 """torch tensors, as their bytes and a spec. Importing this imports torch."""
 
-import marshal
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerator
-from cgraph.channels._native import borrow
+from cgraph.channels._native import INLINE_LIMIT, borrow, pack, unpack
 from cgraph.channels.frames import Frame, Part
 from cgraph.codec import layout
 
@@ -124,11 +123,12 @@ def _has_plain_memory(tensor: Tensor) -> bool:
 
 @lru_cache(1024)
 def _trailer(spec: Spec) -> bytes:
-    text = marshal.dumps(spec)
+    text = pack(spec, INLINE_LIMIT)
+    assert text
     return text + len(text).to_bytes(2, "little")
 
 
-_parse_spec = lru_cache(1024)(marshal.loads)
+_parse_spec = lru_cache(1024)(unpack)
 
 
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:

@@ -33,7 +33,7 @@ class Placement:
     communicators: tuple[Any, ...]
 
     def transport(self, writer: int, reader: int) -> str:
-        return "shm"
+        return "shm" if self.places[writer].node == self.places[reader].node else "tcp"
 
 
 class _Groups:
@@ -150,12 +150,6 @@ def _place_edges(graph: Graph, groups: _Groups) -> dict[tuple[int, int], int]:
 def place(
     graph: Graph, driver: Place, actors: Sequence[Place], preferences: Preferences
 ) -> Placement:
-    for name, where in zip(graph.names, actors, strict=True):
-        if where.node != driver.node:
-            raise ValueError(
-                f"{name} runs on node {where.node}, and the driver on {driver.node}. A graph "
-                "cannot span nodes yet: schedule its actors on the driver's node."
-            )
     places = (*actors, driver)
     groups = _Groups(graph, places, preferences)
     group_of = _place_edges(graph, groups)

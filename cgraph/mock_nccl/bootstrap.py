@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
+from cgraph import cluster
 from cgraph.channels._native import Closed
 from cgraph.channels.control import Control
 from cgraph.channels.listener import Address, Listener, dial
@@ -45,7 +46,7 @@ def _introduce_ranks(listener: Listener) -> None:
 
 
 def make_id() -> bytes:
-    listener = Listener(secret := os.urandom(16))
+    listener = Listener(secret := os.urandom(16), cluster.network_here())
     threading.Thread(
         target=_introduce_ranks, args=(listener,), name="cgraph-mock-id", daemon=True
     ).start()
@@ -55,12 +56,19 @@ def make_id() -> bytes:
 def connect(identifier: bytes, rank: int, size: int) -> dict[int, Control]:
     """Waits for all ranks, and returns a connection to each other one."""
     root, secret = marshal.loads(identifier)
-    with contextlib.closing(Listener(secret)) as listener:
-        control = Control(dial(Address(*root), secret, (0, rank)))
+    network = cluster.network_here()
+
+    def call(address: Address, purpose: int) -> Control:
+        return Control(
+            dial(address, secret, (purpose, rank), network, address.host == network.host)
+        )
+
+    with contextlib.closing(Listener(secret, network)) as listener:
+        control = call(Address(*root), 0)
         with contextlib.closing(control.end):
             control.send("join", size, listener.address)
             sizes, addresses = zip(*_hear(control), strict=True)
         if len(set(sizes)) > 1:
             raise ValueError(f"the ranks disagree about their number: {sizes}")
-        peers = {p: Control(dial(addresses[p], secret, (1, rank))) for p in range(rank + 1, size)}
+        peers = {p: call(addresses[p], 1) for p in range(rank + 1, size)}
         return peers | {p: Control(listener.take((1, p), _patience())) for p in range(rank)}

@@ -7,9 +7,9 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from ray import cloudpickle
 
+from cgraph import cluster
 from cgraph.channels._native import Parcel
 from cgraph.channels.frames import Frame
 from cgraph.codec.layout import FAILURE
@@ -74,8 +74,7 @@ class Failure:
         while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_RUNTIME):
             frame = frame.tb_next
         text = "".join(traceback.format_exception(type(error), error, frame))
-        address = ray.util.get_node_ip_address() if ray.is_initialized() else "unknown"
-        fields = (where, text, os.getpid(), address, _pickle_cause(error))
+        fields = (where, text, os.getpid(), cluster.address(), _pickle_cause(error))
         return Failure(pickle.dumps(fields), unseen, fatal)
 
     @staticmethod

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cgraph.channels.listener import Address
+from cgraph.channels.network import Network
 from cgraph.compiler.placement import Place
 from cgraph.plan import Group, Link, Program, Team
 
@@ -24,6 +25,7 @@ class Invitation:
     driver: str
     session: str
     secret: bytes = field(repr=False)
+    network: Network
     tag: int
     peers: dict[int, Any]  # by party: the Ray handles of the actors that this one writes to
     kept: Any  # the refs and handles among the constants, which Ray must see us pass
@@ -35,6 +37,7 @@ class Invitation:
 class Welcome:
     address: Address
     place: Place
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,4 @@ class Assignment:
     teams: dict[int, Team]
     communicators: dict[int, tuple[int, bytearray]]  # by group: the user's, and the members
     overlap: bool
+    network: Network  # the driver's

@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import pytest
@@ -5,8 +6,13 @@ import pytest
 from cgraph.channels import frames, links
 from cgraph.channels._native import Port
 from cgraph.channels.frames import Frame
+from cgraph.channels.listener import Listener, dial
+from cgraph.channels.network import Network
+from tests.support import tls_variables
 
 MESSAGES = 8
+SECRET = b"secret"
+LOOPBACK = Network("127.0.0.1")
 
 
 class Channel:
@@ -29,15 +35,30 @@ def open_ring():
     return Channel(writer, links.accept(other, reads=True))
 
 
+def open_dialled(nearby=False):
+    with contextlib.closing(Listener(SECRET, LOOPBACK)) as door:
+        connection = dial(door.address, SECRET, (1, 2), LOOPBACK, nearby)
+        writer = links.offer(connection, reads=False, messages=MESSAGES)
+        return Channel(writer, links.accept(door.take((1, 2), bool), reads=True))
+
+
 def open_unix_stream():
     return Channel(*map(links.open_stream, socket.socketpair()))
 
 
-OPENERS = {"ring": open_ring, "unix stream": open_unix_stream}
+OPENERS = {"ring": open_ring, "unix": open_unix_stream, "tcp": open_dialled, "tls": open_dialled}
+
+
+@pytest.fixture
+def use_tls(monkeypatch, tmp_path):
+    for name, value in tls_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(params=OPENERS)
 def open_channel(request):
+    if request.param == "tls":
+        request.getfixturevalue("use_tls")
     opened = []
     yield lambda: opened.append(OPENERS[request.param]()) or opened[-1]
     for channel in opened:

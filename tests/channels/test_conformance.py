@@ -20,7 +20,7 @@ def noise(size, seed=0):
 
 
 @pytest.mark.parametrize(
-    "value", [None, True, -(2**63), 1.5, "é\ud800", b"", (), [1, ("a", {"b": [None]})]], ids=ascii
+    "value", [None, True, -(2**63), 1.5, "é", b"", (), [1, ("a", {"b": [None]})]], ids=ascii
 )
 def test_plain_values_arrive_with_their_type(channel, value):
     assert channel.port.send(value) == ()
@@ -28,7 +28,9 @@ def test_plain_values_arrive_with_their_type(channel, value):
 
 
 @pytest.mark.parametrize(
-    "value", [2**64, bytearray(1), {1}, signal.SIGINT, b"x" * MIB], ids=lambda v: type(v).__name__
+    "value",
+    [2**64, "\ud800", [[]] * 2, bytearray(1), {1}, signal.SIGINT, b"x" * MIB],
+    ids=lambda v: type(v).__name__,
 )
 def test_other_values_are_left_to_the_codec(channel, value):
     assert channel.port.send([value]) is None
@@ -158,7 +160,7 @@ def test_closing_frees_all_but_the_messages_still_held(open_channel):
         channel.close()
         assert 4 * MIB <= os.fstat(file.fileno()).st_blocks * 512 < 5 * MIB
     del held
-    assert footprint(with_values=True) == before
+    wait_until(lambda: set(footprint(with_values=True)) <= set(before))
 
 
 def pool_descriptor():

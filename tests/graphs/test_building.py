@@ -180,8 +180,3 @@ def test_a_constant_that_will_not_pickle_names_its_call(a):
 def test_bad_options_are_named(a, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         compiled(a.echo.bind, **options)
-
-
-def test_a_graph_cannot_span_nodes_yet(cluster):
-    with pytest.raises(ValueError, match="cannot span nodes"):
-        compiled(Worker.options(**at("far")).remote().echo.bind)

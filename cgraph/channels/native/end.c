@@ -66,11 +66,13 @@ PyObject *open_ring(PyObject *Py_UNUSED(module), PyObject *args) {
 PyObject *open_stream(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd;
     unsigned long long size_limit;
-    double heartbeat;
-    End *self = PyArg_ParseTuple(args, "iKd", &fd, &size_limit, &heartbeat) ? end_new() : NULL;
+    double heartbeat, patience;
+    End *self = PyArg_ParseTuple(args, "iKdd", &fd, &size_limit, &heartbeat, &patience) ? end_new() : NULL;
     if (!self) return NULL;
     self->reads = true;
     self->size_limit = size_limit;
+    self->patience = (int64_t)(patience * SECOND);
+    self->checked_at = now_ns();
     int error = stream_open(&self->stream, fd, (int64_t)(heartbeat * SECOND));
     return error ? fail_to_open(self, error) : (PyObject *)self;
 }
@@ -233,15 +235,35 @@ static PyObject *end_trim(End *self, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
+static int unread_bytes(End *self) {
+    int unread = 0;
+    ioctl(self->stream.fd, FIONREAD, &unread);
+    return unread;
+}
+
+static PyObject *end_check_silence(End *self, PyObject *Py_UNUSED(ignored)) {
+    if (!self->patience || !end_is_usable(self)) Py_RETURN_FALSE;
+    int64_t now = now_ns(), waited = now - self->checked_at;
+    /* With bytes unread, it may be this side that holds the peer up. A long gap between checks
+       means that this process was paused, and its peer may have been paused with it. */
+    bool heard = unread_bytes(self) || self->heard != self->stream.received;
+    self->silence = heard ? 0 : self->silence + (waited < SECOND / 2 ? waited : SECOND / 2);
+    self->heard = self->stream.received;
+    self->checked_at = now;
+    if (self->silence < self->patience) Py_RETURN_FALSE;
+    char reason[64];
+    snprintf(reason, sizeof reason, "it was silent for %g s", (double)self->patience / SECOND);
+    end_fail(self, reason);
+    Py_RETURN_TRUE;
+}
+
 static PyObject *end_traffic(End *self, PyObject *Py_UNUSED(ignored)) {
     if (self->closed) return Py_BuildValue("ii", 0, 0);
     if (self->shared) {
         unsigned long long read = self->ring.memory->read;
         return Py_BuildValue("KK", read, self->ring.memory->written - read);
     }
-    int unread = 0;
-    ioctl(self->stream.fd, FIONREAD, &unread);
-    return Py_BuildValue("Ki", (unsigned long long)self->stream.received, unread);
+    return Py_BuildValue("Ki", (unsigned long long)self->stream.received, unread_bytes(self));
 }
 
 static PyObject *end_has_backlog(End *self, PyObject *Py_UNUSED(ignored)) {
@@ -266,6 +288,7 @@ PyTypeObject End_Type = {
         {"poke", (PyCFunction)end_poke, METH_NOARGS, NULL},
         {"loan", (PyCFunction)end_loan, METH_O, NULL},
         {"trim", (PyCFunction)end_trim, METH_O, NULL},
+        {"check_silence", (PyCFunction)end_check_silence, METH_NOARGS, NULL},
         {"traffic", (PyCFunction)end_traffic, METH_NOARGS, NULL},
         {"has_backlog", (PyCFunction)end_has_backlog, METH_NOARGS, NULL},
         {"fileno", (PyCFunction)end_fileno, METH_NOARGS, NULL},

@@ -11,7 +11,7 @@ typedef struct {
 } header;
 
 enum {
-    KIND_PLAIN = 0,       /* a marshalled value, which the reader decodes at once */
+    KIND_PLAIN = 0,       /* a value in the format of plain.c, which the reader decodes at once */
     KIND_NOTED = 0x80,    /* flag: a collecting reader also lists the message's cell */
     KIND_LIMIT = 0x100,   /* the codec's kinds lie below this */
     KIND_BLOCK = 0x100,   /* flag, rings only: the bytes that follow locate a pool block */

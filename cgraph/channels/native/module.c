@@ -8,6 +8,11 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
     return PyErr_Occurred() ? NULL : plain_pack(args[0], limit);
 }
 
+static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *data) {
+    if (!PyBytes_Check(data)) return PyErr_Format(PyExc_TypeError, "expected bytes");
+    return plain_unpack(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data));
+}
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "cgraph.channels._native",
@@ -16,6 +21,7 @@ static PyModuleDef definition = {
         {"open_ring", open_ring, METH_VARARGS, NULL},
         {"open_stream", open_stream, METH_VARARGS, NULL},
         {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
+        {"unpack", unpack, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},
     },

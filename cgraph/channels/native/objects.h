@@ -63,6 +63,8 @@ struct End {
 
     /* Streams only. */
     uint64_t size_limit;
+    int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
+    uint64_t heard;                        /* bytes received by the last check */
     _Atomic uint64_t returned;
     Parcel *arriving; /* a message too large for the buffer */
     header arriving_header;

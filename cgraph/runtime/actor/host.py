@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from typing import Any
 
 import ray
 
-from cgraph import accelerator, mock_nccl
-from cgraph.channels import frames, links
+from cgraph import accelerator, cluster, mock_nccl
+from cgraph.channels import links
 from cgraph.channels._native import Closed
 from cgraph.channels.control import Control
 from cgraph.channels.listener import Listener
@@ -30,6 +31,7 @@ _host: "Host | None" = None
 def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
     """The first step of compiling, run by `__ray_call__`. It never waits."""
     global _host
+    place = _place(invitation)  # first, as importing torch may take long
     with _lock:
         if _host and not _host.is_gone():
             if _host.session != invitation.session or _host.ending:
@@ -37,7 +39,7 @@ def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
         else:
             _host = Host(instance, invitation)
         _host.invitations[invitation.tag] = invitation
-        return Welcome(_host.listener.address, _place(invitation))
+        return Welcome(_host.listener.address, place, os.getpid())
 
 
 def withdraw(instance: Any, session: str, tag: int) -> None:
@@ -45,6 +47,11 @@ def withdraw(instance: Any, session: str, tag: int) -> None:
     with _lock:
         if _host and _host.session == session:
             _host.invitations.pop(tag, None)
+
+
+def identify(instance: Any) -> int:
+    """Tells a driver that has lost its connection whether this is still the same process."""
+    return os.getpid()
 
 
 def _place(invitation: Invitation) -> Place:
@@ -65,13 +72,15 @@ class Host:
         self.driver, self.session = invitation.driver, invitation.session
         self.invitations = {invitation.tag: invitation}
         self.ending = False
-        self.listener = Listener(invitation.secret)
+        self.listener = Listener(invitation.secret, cluster.network_here(invitation.network))
         self._methods = Methods(instance)
         self._graphs: dict[int, Wiring] = {}
         self._loop: Loop | None = None
         self._overdue: tuple[Wiring, float] | None = None  # an unloaded graph's call, and its time
         self._stuck: str | None = None
-        self._thread = threading.Thread(target=self._live, name="cgraph-host", daemon=True)
+        self._thread = threading.Thread(
+            target=self._live, args=(invitation.network.timeout,), name="cgraph-host", daemon=True
+        )
         self._thread.start()
 
     def is_gone(self) -> bool:
@@ -81,23 +90,29 @@ class Host:
         call = self._abandoned_call() if self.ending else None
         return Occupied(driver != self.driver and not self.ending, call, bool(self._stuck_call()))
 
-    def _live(self) -> None:
+    def _live(self, timeout: float) -> None:
         deadline = time.monotonic() + _CONNECT_SECONDS
 
         def give_up() -> bool:
             self.ending = self.ending or not self.invitations or time.monotonic() > deadline
             return self.ending
 
-        with contextlib.ExitStack() as stack, contextlib.suppress(Closed, OSError):
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
             stack.callback(self.invitations.clear)
             stack.callback(self.listener.close)
-            self._control = Control(self.listener.take(protocol.CONTROL_KEY, give_up))
+            self._control = Control(self.listener.take(protocol.CONTROL_KEY, give_up), timeout)
             stack.callback(self._control.end.close)  # which tells the driver that all is freed
             stack.callback(self.listener.close)
-            inbox = links.accept(self.listener.take(protocol.INBOX_KEY, give_up), reads=True)
-            self._loop = loop = Loop(inbox, self._methods)
-            stack.callback(self._clear_out, loop)
-            self._serve(loop)
+            try:
+                connection = self.listener.take(protocol.INBOX_KEY, give_up)
+                inbox = links.accept(connection, reads=True, timeout=timeout)
+                self._loop = loop = Loop(inbox, self._methods)
+                stack.callback(self._clear_out, loop)
+                self._serve(loop)
+            except Exception as error:  # lest the driver take the hang-up for a death
+                self._control.send(
+                    "quit", error.args[0] if isinstance(error, Closed) else repr(error)
+                )
         self.ending = True
         del self._methods
 
@@ -113,7 +128,9 @@ class Host:
                 case "leave", _:
                     return
             self._watch_for_stuck_call()
-            loop.inbox.trim(frames.SPARE_SECONDS)
+            links.tend(self._control.end)
+            if links.tend(loop.inbox) or loop.inbox.error:
+                raise Closed(loop.inbox.error, loop.inbox)
             for wiring in self._graphs.copy().values():
                 wiring.tend()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph import plan
+from cgraph import cluster, plan
 from cgraph.channels import links, listener
 from cgraph.codec import values
 from cgraph.runtime.actor.loop import Loop
@@ -59,15 +59,16 @@ class Loader:
         """All dial before any waits, and dialling needs only a peer's listener."""
         wiring, assignment = self.wiring, self.wiring.assignment
         mine = {n: link for n, link in assignment.links.items() if link.writer != plan.DRIVER}
+        network = cluster.network_here(assignment.network)
         for number, link in mine.items():
             if link.writer == assignment.party and link.reader != plan.DRIVER:
-                connection = listener.dial(
-                    assignment.addresses[link.reader], self.secret, (tag, number)
+                address, nearby = assignment.addresses[link.reader], link.transport == "shm"
+                connection = listener.dial(address, self.secret, (tag, number), network, nearby)
+                wiring.ends[number] = links.offer(
+                    connection, reads=False, messages=link.capacity, timeout=network.timeout
                 )
-                wiring.ends[number] = links.offer(connection, reads=False, messages=link.capacity)
         for number, link in mine.items():
             if number not in wiring.ends:
                 connection = self.door.take((tag, number), lambda: wiring.unloaded)
-                wiring.ends[number] = links.accept(
-                    connection, reads=link.reader == assignment.party
-                )
+                reads = link.reader == assignment.party
+                wiring.ends[number] = links.accept(connection, reads=reads, timeout=network.timeout)

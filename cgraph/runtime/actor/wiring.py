@@ -9,7 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from cgraph import plan
-from cgraph.channels import frames, links
+from cgraph.channels import links
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
 from cgraph.runtime import handoff
@@ -59,14 +59,15 @@ class Wiring:
             else:
                 handoff.send_to_actor(self.peers[reader], self.graph, handles)
 
-    def own_ends(self) -> list[End]:
+    def own_ends(self) -> dict[int, End]:
         """All but the inbox, which the actor's graphs share."""
         ends = self.ends.copy().items()
-        return [end for n, end in ends if self.assignment.links[n].writer != plan.DRIVER]
+        return {n: end for n, end in ends if self.assignment.links[n].writer != plan.DRIVER}
 
     def tend(self) -> None:
-        for end in self.own_ends():
-            end.trim(frames.SPARE_SECONDS)
+        for number, end in self.own_ends().items():
+            if links.tend(end):
+                self.tell_driver("lost", number, end.error)
         for group in self.groups.copy().values():
             try:
                 group.tend()
@@ -76,7 +77,7 @@ class Wiring:
     def close(self) -> None:
         """Ends every wait of the loop. Closing again is harmless, and catches late additions."""
         self.unloaded = True
-        for end in self.own_ends():
+        for end in self.own_ends().values():
             end.close()
         # Aborting NCCL may wait for its other ranks, and a user's `destroy` may do anything.
         closers = [

@@ -196,11 +196,14 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
         intake = Intake(run, feeds, selectors, devices, replies, parsed.submit_timeout)
         compiled = CompiledGraph(graph, parsed, intake, thread)
     except BaseException as error:
-        run.launching = False
-        run.stop()
+        try:
+            explained = run.explain(error)
+        finally:
+            run.launching = False
+            run.stop()
         supervisor.await_teardown(run, thread)
-        if isinstance(error, OSError) and run.died():
-            raise run.error() from error
-        raise
+        if explained is error:
+            raise
+        raise explained from error
     run.launching = False
     return compiled

@@ -63,7 +63,9 @@ def encode_constants(graph: Graph) -> list[Frame]:
         raise
 
 
-def _invitations(run: Run, graph: Graph, constants: list[Frame]) -> list[Invitation]:
+def _invitations(
+    run: Run, graph: Graph, constants: list[Frame], options: Options
+) -> list[Invitation]:
     peers: dict[int, dict[int, Any]] = defaultdict(dict)
     for source, target in graph.flow.edges:
         writer, reader = graph.operations[source].actor, graph.operations[target].actor
@@ -72,7 +74,16 @@ def _invitations(run: Run, graph: Graph, constants: list[Frame]) -> list[Invitat
     uses_devices = bool(graph.hints) or any(operation.joint for operation in graph.operations)
     flags = uses_devices, mock_nccl._install_if_asked()
     return [
-        Invitation(DRIVER_ID, session.id, SECRET, run.tag, peers[party], frame.handles, *flags)
+        Invitation(
+            DRIVER_ID,
+            session.id,
+            SECRET,
+            options.network,
+            run.tag,
+            peers[party],
+            frame.handles,
+            *flags,
+        )
         for party, (session, frame) in enumerate(zip(run.sessions, constants, strict=True))
     ]
 
@@ -89,10 +100,11 @@ def _check_occupied(name: str, answer: Occupied, waited: float) -> None:
         raise GraphClosedError(f"{name} has not finished tearing down its last graph. Try again.")
 
 
-def _meet(run: Run, graph: Graph, constants: list[Frame], depth: int) -> list[Welcome]:
-    invitations, actors = _invitations(run, graph, constants), graph.actors
+def _meet(run: Run, graph: Graph, constants: list[Frame], options: Options) -> list[Welcome]:
+    invitations, actors = _invitations(run, graph, constants, options), graph.actors
     welcomes: dict[int, Welcome] = {}
     occupied_since: dict[int, float] = {}
+    messages = options.depth * max(len(graph.signature.selectors), 1)
     patience = Deadline(protocol.GRACE_SECONDS)
 
     def invite(party: int) -> Any:
@@ -118,7 +130,8 @@ def _meet(run: Run, graph: Graph, constants: list[Frame], depth: int) -> list[We
                     pending[invite(party)] = party
                     continue
                 supervisor.abandoned_calls.pop(run.sessions[party].actor_id, None)
-                run.sessions[party].connect(answer, depth * max(len(graph.signature.selectors), 1))
+                nearby = answer.place.node == ray.get_runtime_context().get_node_id()
+                run.sessions[party].connect(answer, messages, options.network, nearby)
                 run.wake_supervisor()
                 welcomes[party] = answer
     finally:
@@ -156,7 +169,7 @@ def _by_member(items: Iterable[tuple[Iterable[int], Any]]) -> dict[int, dict[int
 
 
 def _assignments(
-    run: Run, welcomes: list[Welcome], constants: list[Frame], overlap: bool
+    run: Run, welcomes: list[Welcome], constants: list[Frame], options: Options
 ) -> Iterator[Assignment]:
     made, communicators = run.plan, _encode_communicators(run)
     links_of = _by_member(((link.writer, link.reader), link) for link in made.links)
@@ -174,7 +187,8 @@ def _assignments(
             groups_of[party],
             teams_of[party],
             {number: communicators[number] for number in groups_of[party].keys() & communicators},
-            overlap,
+            options.preferences.overlap,
+            options.network,
         )
 
 
@@ -238,18 +252,21 @@ def launch(
     run: Run, graph: Graph, constants: list[Frame], options: Options
 ) -> list[tuple[int, int]]:
     """Returns the party and value of each message that `run.port` writes."""
-    welcomes = _meet(run, graph, constants, options.depth)
+    welcomes = _meet(run, graph, constants, options)
     here = Place(ray.get_runtime_context().get_node_id())
     places, preferences = [welcome.place for welcome in welcomes], options.preferences
     run.plan = made = compiler.make_plan(graph, here, places, options.depth, preferences)
     loading = [
         run.sessions[assignment.party].request("load", run.tag, assignment)
-        for assignment in _assignments(run, welcomes, constants, preferences.overlap)
+        for assignment in _assignments(run, welcomes, constants, options)
     ]
     for number, link in enumerate(made.links):
         if link.reader == DRIVER:
-            connection = listener.dial(welcomes[link.writer].address, SECRET, (run.tag, number))
-            run.results[number] = links.offer(connection, reads=True, messages=link.capacity)
+            address, nearby = welcomes[link.writer].address, link.transport == "shm"
+            connection = listener.dial(address, SECRET, (run.tag, number), options.network, nearby)
+            run.results[number] = links.offer(
+                connection, reads=True, messages=link.capacity, timeout=options.network.timeout
+            )
     ids = [values.decode(*answer) for answer in _answers(run, loading) if answer]
     if made.groups:
         _join_groups(run, dict(ChainMap(*ids)))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from cgraph import communicator
+from cgraph import cluster, communicator
+from cgraph.channels.network import Network
 from cgraph.compiler.placement import Preferences
 
 
@@ -39,6 +40,7 @@ class Options:
     get_timeout: float | None
     buffered_results: int | None
     preferences: Preferences
+    network: Network
 
 
 def parse(
@@ -66,6 +68,7 @@ def parse(
     if _submit_timeout is None:
         _submit_timeout = _from_environment("RAY_CGRAPH_submit_timeout")
     return Options(
+        network=cluster.network_here(),
         depth=_count("_max_inflight_executions", _max_inflight_executions) or 10,
         submit_timeout=seconds("_submit_timeout", _submit_timeout),
         get_timeout=_from_environment("RAY_CGRAPH_get_timeout"),

@@ -4,11 +4,12 @@ import copy
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from cgraph.channels import frames
+from cgraph.channels import links
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
 from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
@@ -22,7 +23,7 @@ from cgraph.runtime.failure import Failure
 logger = logging.getLogger("cgraph")
 
 _REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
-_VERDICT_SECONDS = 1.0  # how long a lost link waits to be explained by a death
+_VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
 TEARDOWN_SECONDS = protocol.GRACE_SECONDS + 2 * _REPLY_SECONDS + 1
 
 _tags = count()
@@ -83,8 +84,16 @@ class Run:
         self.port.stopped = True
         self.settled.wait(TEARDOWN_SECONDS)
 
-    def died(self) -> bool:
-        return isinstance(self.cause, GraphActorDiedError)
+    def explain(self, error: BaseException) -> BaseException:
+        """A connection that fails while compiling may only be the first sign of a death."""
+        if not isinstance(error, OSError):
+            return error
+        deadline = Deadline(_VERDICT_SECONDS)
+        while not self.cause and (not deadline.passed() or any(s.lost for s in self.sessions)):
+            time.sleep(0.01)
+        if self.cause:
+            return self.error()
+        return GraphClosedError(f"The graph could not be set up. {getattr(error, 'cause', error)}")
 
     def messages_each(self, link: int) -> int:
         return self.plan.links[link].capacity // self.plan.depth
@@ -138,8 +147,9 @@ class Run:
             return 0
         unfinished = self._collect()
         for end in self.results.values():
-            end.trim(frames.SPARE_SECONDS)
-        if self._suspicion and self._suspicion[1].passed():
+            links.tend(end)
+        explained_soon = any(session.lost for session in self.sessions)
+        if self._suspicion and self._suspicion[1].passed() and not explained_soon:
             self.fail(self._suspicion[0])
         for session in self.sessions:
             if session.stuck and unfinished:

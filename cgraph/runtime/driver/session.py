@@ -1,6 +1,8 @@
 """The driver's connection to one actor, shared by all of its graphs there."""
 
+import contextlib
 import os
+import socket
 import threading
 import uuid
 from concurrent.futures import Future
@@ -10,6 +12,7 @@ from typing import Any
 from cgraph.channels import links, listener
 from cgraph.channels._native import End
 from cgraph.channels.control import Control
+from cgraph.channels.network import Network
 from cgraph.compat import handles
 from cgraph.runtime import protocol
 from cgraph.runtime.protocol import Welcome
@@ -31,20 +34,35 @@ class Session:
         self.inbox: End | None = None
         self.inbox_messages = 0
         self.stuck: str | None = None  # a call that outlived its graph's teardown
+        self.is_local = True
+        self.farewell: str | None = None  # why the actor hung up, if it could say
+        self.lost = False  # the connection has failed, and the supervisor is finding out why
         self.closed = False
         self._connecting = threading.Lock()
         self._numbers = count()
         self._requests: dict[int, Future[Any]] = {}
 
-    def connect(self, welcome: Welcome, messages: int) -> None:
-        with self._connecting:
+    def connect(self, welcome: Welcome, messages: int, network: Network, nearby: bool) -> None:
+        with self._connecting, contextlib.ExitStack() as on_failure:
             if self.control:
                 return
-            control = Control(listener.dial(welcome.address, SECRET, protocol.CONTROL_KEY))
-            connection = listener.dial(welcome.address, SECRET, protocol.INBOX_KEY)
+
+            def dial(key: tuple[int, int]) -> socket.socket:
+                return listener.dial(welcome.address, SECRET, key, network, nearby)
+
+            connection = dial(protocol.CONTROL_KEY)
+            self.is_local = connection.family == socket.AF_UNIX
+            control = Control(connection, network.timeout)
+            on_failure.callback(control.end.close)
             self.inbox_messages = max(messages, _INBOX_MESSAGES)
-            self.inbox = links.offer(connection, reads=False, messages=self.inbox_messages)
+            self.inbox = links.offer(
+                dial(protocol.INBOX_KEY),
+                reads=False,
+                messages=self.inbox_messages,
+                timeout=network.timeout,
+            )
             self.welcome, self.control = welcome, control
+            on_failure.pop_all()
 
     def request(self, name: str, *args: Any) -> "Future[Any]":
         """The supervisor completes the future, unless the actor dies first."""

@@ -13,12 +13,12 @@ from typing import Any
 
 import ray
 
-from cgraph.channels import frames
+from cgraph.channels import links
 from cgraph.channels._native import Closed
 from cgraph.compat import handles
-from cgraph.errors import GraphActorDiedError
 from cgraph.runtime import protocol
 from cgraph.runtime.driver.deadline import Deadline
+from cgraph.runtime.driver.inquest import Inquest
 from cgraph.runtime.driver.run import TEARDOWN_SECONDS, Run, logger
 from cgraph.runtime.driver.session import Session
 
@@ -54,6 +54,7 @@ class Supervisor:
         self._by_actor: dict[str, Session] = {}  # those that new graphs may join
         self._sessions: set[Session] = set()  # those not yet closed
         self._winding: dict[Run, Iterator[None]] = {}
+        self._inquests: dict[Session, Inquest] = {}
         self._bell = _Bell()
         self.thread = threading.Thread(target=self._serve, name="cgraph-supervisor", daemon=True)
         self.thread.start()
@@ -88,11 +89,15 @@ class Supervisor:
             with _lock:
                 self._sessions = {session for session in self._sessions if not session.closed}
                 sessions, runs = list(self._sessions), list(self.runs.values())
-            self._listen(sessions, 0.001 if self._winding else protocol.TICK_SECONDS)
+            self._listen(
+                sessions, 0.001 if self._winding or self._inquests else protocol.TICK_SECONDS
+            )
             if due := tick.passed():
                 tick = Deadline(protocol.TICK_SECONDS)
-                for inbox in filter(None, (session.inbox for session in sessions)):
-                    inbox.trim(frames.SPARE_SECONDS)
+                for session in sessions:
+                    self._tend(session)
+            for session in [s for s, inquest in self._inquests.items() if inquest.is_over()]:
+                self._conclude(session)
             if self._end([run for run in runs if self._advance(run, due)]):
                 return
 
@@ -127,7 +132,7 @@ class Supervisor:
         return False
 
     def _listen(self, sessions: list[Session], timeout: float) -> None:
-        by_fd = {s.control.end.fileno(): s for s in sessions if s.control}
+        by_fd = {s.control.end.fileno(): s for s in sessions if s.control and not s.lost}
         poller = select.poll()
         for fd in (self._bell.fd, *by_fd):
             poller.register(fd, select.POLLIN)
@@ -144,6 +149,8 @@ class Supervisor:
                 match message:
                     case "reply", args:
                         session.reply(*args)
+                    case "quit", (reason,):
+                        session.farewell = reason
                     case "stuck", (call,):
                         session.stuck = call
                     case "lost", (tag, link, reason) if run := self.runs.get(tag):
@@ -152,23 +159,29 @@ class Supervisor:
                         run.fail(reason)
                     case "broken", (tag, failure) if run := self.runs.get(tag):
                         run.break_promise(failure)
-        except Closed:
-            self._bury(session)
+        except Closed as closed:
+            self._lose(session, closed.args[0])
 
-    def _bury(self, session: Session) -> None:
+    def _lose(self, session: Session, reason: str) -> None:
         with _lock:
             self._retire(session)
-            runs = [run for run in self.runs.values() if session in run.sessions]
+        session.lost = True
+        self._inquests[session] = Inquest(session, reason)
+
+    def _conclude(self, session: Session) -> None:
+        inquest = self._inquests.pop(session)
         if session.stuck and not session.users:
             abandoned_calls[session.actor_id] = session.stuck
-        for run in runs:
-            name = run.names[run.sessions.index(session)]
-            message = (
-                f"The actor {name} (id {session.actor_id}) died, so the graph was torn down. "
-                "Its other actors are alive. Restart or replace this one, and compile again."
-            )
-            run.stop(GraphActorDiedError(message, session.actor_id))
+        for run in self.runs.copy().values():
+            if session in run.sessions:
+                run.stop(inquest.error(run.names[run.sessions.index(session)]))
         session.close()
+
+    def _tend(self, session: Session) -> None:
+        if session.control and session.inbox and not session.lost:
+            links.tend(session.inbox)
+            if links.tend(session.control.end):
+                self._lose(session, str(session.control.end.error))
 
 
 def enlist(run: Run, actors: tuple[Any, ...]) -> threading.Thread:

@@ -1,0 +1,168 @@
+"""Kills or stops an actor, a node or the driver, at a random point of a graph's life.
+
+Every ref must give its value or the one right error, the other actors must live on and compile
+again, and nothing may leak.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import threading
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+import cgraph
+from checks.common import add_node, digest, payload, two_nodes
+from tests.support import Worker, at, compiled, footprint, inside, wait_until
+
+NODES = ["near", "near", "far", "far"]  # of the driver, then of the three stages
+PHASES = {"compile": 0.05, "execute": 0.03, "teardown": 0.01}  # about how long each takes
+FAULTS = {
+    "kill actor": 8,
+    "kill driver": 4,
+    "pause actor": 3,
+    "pause driver": 2,
+    "pause node": 2,
+    "freeze actor": 0.5,
+    "kill node": 0.5,
+}
+LINK_TIMEOUT = 3
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    phase: str
+    delay: float
+    pids: list[int]
+    seconds: float | None  # how long the processes stop; None kills them
+
+    def strike(self) -> None:
+        """Sets off in a process of its own, since this one may be the victim."""
+        pids = " ".join(map(str, self.pids))
+        script = f"kill -KILL {pids}"
+        if self.seconds:
+            script = f"kill -STOP {pids}; sleep {self.seconds}; kill -CONT {pids}"
+        os.system(f"sleep {self.delay:f}; {script}")
+
+
+def build(stages: list[Any], inp: Any) -> list[Any]:
+    first = stages[0].apply.bind(payload, inp[0], inp[1])
+    second = stages[1].echo.bind(first)
+    return [stages[2].echo.bind(second), stages[0].apply.bind(digest, second)]
+
+
+def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
+    """Runs in the driver. Returns the number of right results, and the errors."""
+    os.environ["CGRAPH_LINK_TIMEOUT"] = str(LINK_TIMEOUT)
+    generator, right, errors = random.Random(seed), 0, set()
+    striker = threading.Thread(target=fault.strike)
+    pending: deque[Any] = deque()
+
+    def enter(phase: str) -> None:
+        if phase == fault.phase:
+            striker.start()
+
+    def settle(arguments: tuple[int, int], refs: list[Any]) -> None:
+        nonlocal right
+        for ref, check in zip(refs, (digest, tuple), strict=True):
+            try:
+                assert check(ref.get(timeout=30)) == digest(payload(*arguments)), "wrong data"
+                right += 1
+            except (cgraph.ActorDiedError, cgraph.RayChannelError) as error:
+                assert not isinstance(error, TimeoutError), "a ref hung"
+                errors.add((isinstance(error, cgraph.ActorDiedError), str(error)))
+
+    enter("compile")
+    try:
+        graph = compiled(lambda inp: build(stages, inp), _max_inflight_executions=4)
+    except (ray.exceptions.RayActorError, cgraph.RayChannelError) as error:
+        errors.add((isinstance(error, ray.exceptions.RayActorError), str(error)))
+    else:
+        enter("execute")
+        with contextlib.suppress(cgraph.RayChannelError):
+            for index in range(40):
+                arguments = index, generator.choice([0, 100, 20_000, 1 << 20])
+                pending.append((arguments, graph.execute(*arguments)))
+                if len(pending) > 6:
+                    settle(*pending.popleft())
+        enter("teardown")
+        graph.teardown()
+        for item in pending:
+            settle(*item)
+    striker.join()
+    return right, errors
+
+
+class Arena:
+    def __init__(self, cluster: Any) -> None:
+        self.cluster = cluster
+        self.far_node = next(iter(cluster.worker_nodes))
+        self.actors = [Worker.options(**at(node)).remote() for node in NODES]
+        self.pids = ray.get([actor.pid.remote() for actor in self.actors])
+
+    def draw(self, generator: random.Random) -> tuple[Fault, list[int]]:
+        """Returns a fault, and the actors that it hits."""
+        [name] = generator.choices(list(FAULTS), list(FAULTS.values()))
+        how, what = name.split()
+        stage = generator.randint(2 if how == "freeze" else 1, 3)
+        hit = {"driver": [0], "actor": [stage], "node": [2, 3]}[what]
+        pids = [self.pids[index] for index in hit]
+        if what == "node":
+            pids.append(self.far_node.all_processes["raylet"][0].process.pid)
+        seconds = {"kill": None, "pause": generator.uniform(0.01, 0.3), "freeze": LINK_TIMEOUT + 3}
+        phase = generator.choice(list(PHASES))
+        return Fault(name, phase, generator.uniform(0, PHASES[phase]), pids, seconds[how]), hit
+
+    def replace(self, fault: Fault, dead: list[int]) -> None:
+        if fault.name == "kill node":
+            self.cluster.remove_node(self.far_node, allow_graceful=False)
+            self.far_node = add_node(self.cluster, "far")
+        for index in dead:
+            self.actors[index] = Worker.options(**at(NODES[index])).remote()
+        for index in dead:
+            self.pids[index] = ray.get(self.actors[index].pid.remote(), timeout=120)
+
+    def play(self, seed: int) -> str:
+        fault, hit = self.draw(random.Random(seed))
+        call = self.actors[0].apply.remote(drive, self.actors[1:], fault, seed)
+        try:
+            right, errors = ray.get(call, timeout=90)
+        except ray.exceptions.RayActorError:
+            assert fault.name == "kill driver", fault
+            right, errors = 0, set()
+        assert len(errors) <= 1, f"several causes after {fault}: {errors}"
+        if fault.name.startswith("pause"):
+            assert (right, errors) == (80, set()), (fault, right, errors)
+        if fault.name.startswith("kill"):
+            assert all(is_death for is_death, _ in errors), (fault, errors)
+            self.replace(fault, hit)
+        assert ray.get([actor.pid.remote() for actor in self.actors], timeout=60) == self.pids
+        wait_until(lambda: not any(inside(actor, footprint, True) for actor in self.actors), 45)
+        with compiled(lambda inp: build(self.actors[1:], inp)) as graph:
+            assert graph.execute(seed, 100)[1].get(timeout=30) == digest(payload(seed, 100))
+        return f"{fault.name}, {'felt' if right < 80 else 'unfelt'}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0, help="of the first round")
+    arguments = parser.parse_args()
+    outcomes: Counter[str] = Counter()
+    with two_nodes() as cluster:
+        arena = Arena(cluster)
+        for seed in range(arguments.seed, arguments.seed + arguments.rounds):
+            print(f"round {seed}: ", end="", flush=True)
+            outcomes[outcome := arena.play(seed)] += 1
+            print(outcome)
+        assert not footprint(with_values=True)
+    print(f"{outcomes.total()} rounds passed:", dict(sorted(outcomes.items())))
+
+
+if __name__ == "__main__":
+    main()

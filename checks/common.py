@@ -1,0 +1,40 @@
+"""What chaos and soak share."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import ray
+from ray.cluster_utils import Cluster
+
+
+@contextlib.contextmanager
+def two_nodes() -> Iterator[Cluster]:
+    cluster = Cluster()
+    try:
+        for name in ("near", "far"):
+            add_node(cluster, name)
+        ray.init(address=cluster.address, logging_level="error", log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def add_node(cluster: Cluster, name: str) -> Any:
+    return cluster.add_node(
+        num_cpus=0, resources={name: 100}, object_store_memory=256 << 20, include_dashboard=False
+    )
+
+
+def payload(seed: int, size: int) -> np.ndarray:
+    """Differs for every seed, and from page to page."""
+    array = np.full(size, seed % 251, np.uint8)
+    array[::4096] = (np.arange(len(array[::4096])) + seed) % 241
+    return array
+
+
+def digest(array: np.ndarray) -> tuple[int, int]:
+    return len(array), zlib.adler32(array)

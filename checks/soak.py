@@ -1,0 +1,129 @@
+"""Minutes of mixed sizes, threads, timeouts, cancelled awaits and dropped refs, all checked.
+
+Memory and descriptors must stay flat. One value over 2 GiB crosses each transport.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psutil
+import ray
+
+import cgraph
+from checks.common import digest, payload, two_nodes
+from tests.support import Worker, at, compiled, inside, shared_bytes, wait_until
+
+MIB = 1 << 20
+SIZES = [0, 1, 100, 100, 5000, 16_384, 70_000, MIB, 6 * MIB]
+LAPS = 10
+
+Job = Callable[[], tuple[Any, Any]]  # gives a value, and its digest
+
+
+def check(results: list[Any], expected: Any) -> None:
+    assert (digest(results[0]), results[1]) == (expected, expected), "wrong data"
+
+
+def blocking(graph: Any, job: Job, generator: random.Random) -> None:
+    jobs = [job() for _ in range(generator.randint(1, 6))]
+    submitted = [(graph.execute(value), expected) for value, expected in jobs]
+    generator.shuffle(submitted)
+    for refs, expected in submitted[generator.randrange(2) :]:  # one may be dropped
+        with contextlib.suppress(cgraph.GetTimeoutError):
+            cgraph.get(refs, timeout=generator.choice([0, 1e-4]))
+        cgraph.wait(refs, timeout=generator.choice([0, None]))
+        check(ray.get(refs), expected)
+
+
+def awaiting(graph: Any, job: Job, generator: random.Random) -> None:
+    async def one() -> None:
+        value, expected = job()
+        refs = await graph.execute_async(value)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(refs[0], generator.uniform(0, 1e-3))
+        check([await ref for ref in refs], expected)
+
+    async def several() -> None:
+        tasks = [asyncio.create_task(one()) for _ in range(8)]
+        await asyncio.sleep(generator.uniform(0, 1e-3))
+        tasks.pop(generator.randrange(8)).cancel()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(several())
+
+
+def work(habit: Any, graph: Any, seeds: Iterator[int], until: float) -> None:
+    generator = random.Random(next(seeds))
+
+    def job() -> tuple[Any, Any]:
+        value = payload(next(seeds), generator.choice(SIZES))
+        return value, digest(value)
+
+    while time.monotonic() < until:
+        habit(graph, job, generator)
+
+
+def at_rest(actors: list[Any]) -> tuple[float, int]:
+    """MiB and descriptors over all processes, once the pools have given back their blocks."""
+    wait_until(lambda: shared_bytes() + sum(inside(a, shared_bytes) for a in actors) < 8 * MIB)
+    processes = [psutil.Process(), *(psutil.Process(ray.get(a.pid.remote())) for a in actors)]
+    return sum(p.memory_info().rss for p in processes) / MIB, sum(p.num_fds() for p in processes)
+
+
+def huge(graph: Any) -> None:
+    value = payload(7, (2 << 30) + 12_345)
+    check(ray.get(graph.execute(value)), digest(value))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=10)
+    lap_seconds, seeds = parser.parse_args().minutes * 60 / LAPS, itertools.count()
+    with two_nodes(), ThreadPoolExecutor() as pool:
+        actors = near, far, other = [
+            Worker.options(**at(n)).remote() for n in ("near", "far", "far")
+        ]
+
+        def through(*stages: Any) -> Any:
+            def build(value: Any) -> list[Any]:
+                for stage in stages:
+                    value = stage.echo.bind(value)
+                return [value, stages[0].apply.bind(digest, value)]
+
+            return compiled(build, _max_inflight_executions=4)
+
+        with through(near, far, other) as outward, through(other, near) as inward:
+            laps = []
+            for lap in range(LAPS):
+                until = time.monotonic() + lap_seconds
+                habits = itertools.product((blocking, awaiting), (outward, inward))
+                for running in [pool.submit(work, *habit, seeds, until) for habit in habits]:
+                    running.result()
+                laps.append(at_rest(actors))
+                print(
+                    f"lap {lap}: {next(seeds)} values, {laps[-1][0]:.0f} MiB, {laps[-1][1]} fds",
+                    flush=True,
+                )
+        early, late = laps[1 : LAPS // 2], laps[LAPS // 2 :]
+        assert min(memory for memory, _ in late) < 1.1 * max(memory for memory, _ in early), (
+            "memory grew"
+        )
+        assert min(count for _, count in late) <= max(count for _, count in early), (
+            "descriptors grew"
+        )
+        for transport, actor in (("shared memory", near), ("TCP", far)):
+            with through(actor) as graph:
+                huge(graph)
+            print(f"A value over 2 GiB crossed {transport} both ways.")
+    print("The soak passed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Feeds mangled input to every parser, under a memory cap. Prints how many inputs were refused."""
+
+import contextlib
+import mmap
+import random
+import resource
+import socket
+import struct
+
+import numpy as np
+import psutil
+
+from cgraph.channels import _native, links
+from cgraph.channels._native import Closed, Parcel
+from cgraph.codec import layout, values
+from tests.channels.conftest import Channel, open_ring
+
+generator = random.Random(0)
+VALUE = [1, 2**40, 1.5, None, True, "text", b"bytes", (1, [2, {"key": ()}])]
+EXTREMES = [0, 1, 2**14 + 1, 2**16 - 1, 2**20, 2**31, 2**33, 2**34 + 1, 2**63, 2**64 - 1]
+
+
+def mangle(data):
+    data = bytearray(data)
+    for _ in range(generator.randint(1, 3)):
+        place = generator.randrange(len(data)) if data else 0
+        match generator.randrange(4):
+            case 0:
+                del data[place:]
+            case 1:
+                data[place : place + 1] = generator.randbytes(1)
+            case 2:
+                data[place & ~7 : (place & ~7) + 8] = struct.pack("<Q", generator.choice(EXTREMES))
+            case 3:
+                data[place:place] = generator.choice([b"(\xff\x3f", b"[\1\0"]) * 40
+    return bytes(data)
+
+
+def drain(end):
+    """Reads to the end, touching every byte that the parser vouches for."""
+    with contextlib.closing(end):
+        try:
+            while True:
+                if type(message := end.read(10)) is Parcel:
+                    bytes(message)
+        except Closed as closed:
+            return "other side" not in closed.args[0]
+
+
+def write_some(channel):
+    channel.port.send(VALUE)
+    channel.send(b"small")
+    channel.send(bytes(20_000))
+
+
+def plain():
+    try:
+        _native.unpack(mangle(_native.pack(VALUE, 1000)))
+    except ValueError:
+        return True
+    return False
+
+
+def frame():
+    encoded = values.encode([np.arange(3), np.ones(20)])
+    data = memoryview(mangle(encoded.joined()[::-1])[::-1])  # the table is at the end
+    try:
+        pickled, buffers = layout.split(encoded.kind, data)
+    except layout.MalformedFrameError:
+        return True
+    assert sum(len(part or b"") for part in (pickled, *buffers)) <= len(data)
+    return False
+
+
+def stream():
+    ours, tap = socket.socketpair()
+    write_some(Channel(links.open_stream(ours), None))
+    with tap:
+        wire = tap.recv(1 << 20)
+    source, target = socket.socketpair()
+    with source:
+        source.sendall(mangle(wire[:140]) + wire[140:] * generator.randrange(2))
+    return drain(links.open_stream(target))
+
+
+def ring():
+    write_some(channel := open_ring())
+    with mmap.mmap(channel.writer.fileno(), _native.RING_OVERHEAD + 256) as memory:
+        start = generator.choice([0, _native.RING_OVERHEAD])  # the write cursor, or the records
+        size = 8 if start == 0 else 256
+        memory[start : start + size] = mangle(memory[start : start + size]).ljust(size, b"\0")[
+            :size
+        ]
+    channel.writer.close()
+    return drain(channel.reader)
+
+
+if __name__ == "__main__":
+    before = psutil.Process().memory_info()
+    resource.setrlimit(resource.RLIMIT_AS, (before.vms + (256 << 20),) * 2)
+    for parser, runs in ((plain, 30_000), (frame, 5000), (stream, 3000), (ring, 3000)):
+        print(sum(parser() for _ in range(runs)) / runs)
+    assert psutil.Process().memory_info().rss < before.rss + (32 << 20)

@@ -1,0 +1,136 @@
+"""Promise 11: nobody else gets in. Every stranger here is the test's own, on its own listener."""
+
+import contextlib
+import os
+import pickle
+import socket
+import ssl
+from dataclasses import replace
+
+import pytest
+
+from cgraph.channels import handshake, links, network
+from cgraph.channels.listener import Listener, dial
+from cgraph.channels.network import Network
+from tests.channels.conftest import LOOPBACK, SECRET, Channel
+from tests.support import tls_variables
+
+
+@pytest.fixture
+def door():
+    with contextlib.closing(Listener(SECRET, LOOPBACK)) as listener:
+        yield listener
+
+
+def knock(door):
+    return socket.create_connection((door.address.host, door.address.port), 30)
+
+
+def hear_out(connection):
+    heard = b""
+    with connection, contextlib.suppress(ConnectionError):
+        while more := connection.recv(4096):
+            heard += more
+    return heard
+
+
+def admits(door, nearby=False, address=None):
+    with dial(address or door.address, SECRET, (7, 7), LOOPBACK, nearby) as connection:
+        door.take((7, 7), bool).close()
+        return connection.family
+
+
+@pytest.mark.parametrize("nearby", [False, True])
+def test_a_wrong_secret_is_turned_away(door, nearby):
+    with pytest.raises(ConnectionError, match="handshake"):
+        dial(door.address, b"guess", (7, 7), LOOPBACK, nearby)
+    with pytest.raises(ConnectionAbortedError):
+        door.take((7, 7), lambda: True)
+    assert admits(door, nearby)
+
+
+def test_a_listener_must_prove_the_secret_too():
+    ours, impostor = socket.socketpair()
+    impostor.sendall(os.urandom(64))
+    with ours, impostor, pytest.raises(handshake.HandshakeError, match="secret"):
+        handshake.introduce(ours, SECRET, (1, 1))
+
+
+def test_garbage_is_dropped_and_never_unpickled(door, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    stranger = knock(door)
+    stranger.sendall(pickle.dumps(Trap()) * 10)
+    assert len(hear_out(stranger)) <= 32
+    assert not (tmp_path / "sprung").exists()
+    assert admits(door)
+
+
+def test_silent_strangers_crowd_nobody_out_and_are_dropped(door, monkeypatch):
+    crowd = [knock(door) for _ in range(200)]
+    assert admits(door)
+    hear_out(crowd[0])
+    monkeypatch.setattr("cgraph.channels.listener.HANDSHAKE_SECONDS", 0.05)
+    assert len(hear_out(knock(door))) == 32
+    for stranger in crowd:
+        stranger.close()
+
+
+def test_it_listens_only_on_the_nodes_address_and_within_the_port_range(door):
+    assert door._sockets[0].getsockname()[0] == "127.0.0.1"
+    taken = Network("127.0.0.1", range(door.address.port, door.address.port + 1))
+    with pytest.raises(OSError, match="widen CGRAPH_PORT_RANGE"):
+        Listener(SECRET, taken)
+    door.close()
+    with contextlib.closing(Listener(SECRET, taken)) as second:
+        assert second.address.port == door.address.port
+
+
+@pytest.mark.parametrize("text", ["80", "9-1", "1-70000", "a-b", "nan"])
+def test_bad_settings_are_named(monkeypatch, text):
+    monkeypatch.setenv("CGRAPH_PORT_RANGE", text)
+    monkeypatch.setenv("CGRAPH_LINK_TIMEOUT", f"-{text}")
+    for read in (network.ports_from_environment, network.timeout_from_environment):
+        with pytest.raises(ValueError, match="CGRAPH_"):
+            read()
+
+
+def test_a_peer_in_another_container_is_reached_by_tcp(door):
+    assert admits(door, nearby=True) == socket.AF_UNIX
+    assert admits(door, True, replace(door.address, local="elsewhere")) == socket.AF_INET
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_another_user_gets_shared_memory_through_the_socket(door):
+    if not (child := os.fork()):
+        try:
+            os.setuid(65534)
+            end = links.offer(
+                dial(door.address, SECRET, (1, 1), LOOPBACK, True), reads=False, messages=8
+            )
+            Channel(end, None).send(b"x" * 100_000)
+        finally:
+            os._exit(0)
+    reader = links.accept(door.take((1, 1), bool), reads=True)
+    assert reader.shared
+    assert bytes(reader.read(30)) == b"x" * 100_000
+    os.waitpid(child, 0)
+
+
+def test_with_tls_nothing_is_said_in_plain_text_or_to_another_authority(
+    use_tls, monkeypatch, tmp_path
+):
+    with contextlib.closing(Listener(SECRET, LOOPBACK)) as door:
+        with dial(door.address, SECRET, (1, 1), LOOPBACK, False) as connection:
+            assert isinstance(connection, ssl.SSLSocket)
+        plain = knock(door)
+        plain.sendall(bytes(80))
+        assert len(hear_out(plain)) < 32  # an alert at most, and no challenge
+        (tmp_path / "other").mkdir()
+        for name, value in tls_variables(tmp_path / "other").items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(ConnectionError, match="CERTIFICATE"):
+            dial(door.address, SECRET, (1, 2), LOOPBACK, False)
