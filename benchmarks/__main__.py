@@ -9,10 +9,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import latency, memory, network, tensors
+from benchmarks import latency, memory, network, refs, tensors
 from benchmarks.harness import CGRAPH, Quantity, Timing
 
-CASES: list[Timing | Quantity] = [*latency.CASES, *tensors.CASES, *network.CASES, *memory.CASES]
+CASES: list[Timing | Quantity] = [
+    *latency.CASES,
+    *tensors.CASES,
+    *network.CASES,
+    *refs.CASES,
+    *memory.CASES,
+]
 
 
 def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:

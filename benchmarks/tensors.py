@@ -102,7 +102,7 @@ def stub_out_nccl() -> None:
     def nothing(*args: Any) -> None:
         pass
 
-    event = SimpleNamespace(synchronize=nothing)
+    event = type("Event", (), {"synchronize": nothing})()
     stream = SimpleNamespace(cuda_stream=0, record_event=lambda: event)
     communicator = SimpleNamespace(send=nothing, recv=nothing, abort=nothing)
     binding = SimpleNamespace(NCCL_UINT8=1, NcclCommunicator=lambda *args: communicator)

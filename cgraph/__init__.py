@@ -1,6 +1,6 @@
 """Compiled graphs of Ray actor calls."""
 
-from cgraph import collective, mock_nccl
+from cgraph import collective, mock_nccl, rdt
 from cgraph import nodes as _nodes
 from cgraph.actors import adopt, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
@@ -13,6 +13,8 @@ from cgraph.errors import (
     RayTaskError,
 )
 from cgraph.nodes import InputNode, MultiOutputNode
+from cgraph.rdt.calls import put
+from cgraph.rdt.shelf import wait_tensor_freed
 from cgraph.runtime.driver.graph import CompiledGraph, compile
 from cgraph.runtime.driver.waiting import get, wait
 
@@ -34,9 +36,12 @@ __all__ = [
     "kill",
     "method",
     "mock_nccl",
+    "put",
+    "rdt",
     "register_communicator",
     "remote",
     "wait",
+    "wait_tensor_freed",
 ]
 
 _nodes.Node._compile = compile

@@ -8,11 +8,17 @@ import ray
 
 from cgraph import gate, nodes
 from cgraph.compat import handles
+from cgraph.rdt import calls
+
+_REF_OPTIONS = ("tensor_transport", "snapshot")
 
 
 class ActorMethod:
-    def __init__(self, actor: Any, name: str, ray_method: Any, options: dict[str, Any]) -> None:
-        self._actor = actor
+    def __init__(
+        self, handle: "ActorHandle", name: str, ray_method: Any, options: dict[str, Any]
+    ) -> None:
+        self._handle = handle
+        self._actor = handle.ray_handle
         self._name = name
         self._ray_method = ray_method
         self._options = options
@@ -25,13 +31,30 @@ class ActorMethod:
 
     def options(self, **options: Any) -> "ActorMethod":
         """Takes the options of Ray's. In a graph, only `num_returns` has an effect."""
-        return ActorMethod(self._actor, self._name, self._ray_method, self._options | options)
+        if options.get("tensor_transport") is not None:
+            calls.parse_transport(options["tensor_transport"])
+        return ActorMethod(self._handle, self._name, self._ray_method, self._options | options)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Makes an ordinary Ray call."""
+        """Makes an ordinary Ray call. With a `tensor_transport`, the result is a tensor ref."""
+        calls.note_arguments(self._actor, (*args, *kwargs.values()))
+        enabled, declared = _declared(self._actor)
+        options = declared.get(self._name, {}) | self._options
+        transport, snapshot = (options.pop(name, None) for name in _REF_OPTIONS)
+        if transport is not None:
+            transport = calls.parse_transport(transport)
+            if not (enabled or self._handle._enabled):
+                raise ValueError(
+                    f'Currently, methods with .options(tensor_transport="{transport}") are not '
+                    "supported when enable_tensor_transport=False. Please set "
+                    "@cgraph.remote(enable_tensor_transport=True) on the actor class definition."
+                )
+            return calls.call(
+                self._actor, self._name, args, kwargs, transport, bool(snapshot), options
+            )
         if self._name == "__ray_call__":
             args = (gate.ray_call, *args) if args else (gate.ray_call, kwargs.pop("fn"))
-        target = self._ray_method.options(**self._options) if self._options else self._ray_method
+        target = self._ray_method.options(**options) if options else self._ray_method
         return target.remote(*args, **kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,10 +78,11 @@ class ActorMethod:
 
 
 class ActorHandle:
-    """A Ray handle whose methods also `bind`. It holds nothing but that handle."""
+    """A Ray handle whose methods also `bind`."""
 
-    def __init__(self, ray_handle: Any) -> None:
+    def __init__(self, ray_handle: Any, enabled: bool = False) -> None:
         self.ray_handle = ray_handle
+        self._enabled = enabled  # tensor refs, by an option of this actor rather than its class
 
     def __getattr__(self, name: str) -> Any:
         if name == "ray_handle":
@@ -66,13 +90,13 @@ class ActorHandle:
         member = getattr(self.ray_handle, name)
         if not isinstance(member, ray.actor.ActorMethod):
             return member
-        return ActorMethod(self.ray_handle, name, member, {})
+        return ActorMethod(self, name, member, {})
 
     def __dir__(self) -> list[str]:
         return ["ray_handle", *dir(self.ray_handle)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self.ray_handle,)
+        return ActorHandle, (self.ray_handle, self._enabled)
 
     def __eq__(self, other: object) -> bool:
         return bool(self.ray_handle == (other.ray_handle if type(other) is ActorHandle else other))
@@ -113,7 +137,8 @@ class ActorClass:
         return ActorClass(self._cls, self._ray_class, self._options | options)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
-        return ActorHandle(self._creator().remote(*args, **kwargs))
+        enabled = bool(self._options.get("enable_tensor_transport"))
+        return ActorHandle(self._creator().remote(*args, **kwargs), enabled)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
@@ -125,6 +150,40 @@ class ActorClass:
 def _for_ray(options: dict[str, Any]) -> dict[str, Any]:
     """Ray's tensor transport is never switched on: tensors take cgraph's channels."""
     return {name: value for name, value in options.items() if name != "enable_tensor_transport"}
+
+
+def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
+    """Extra methods for an actor class.
+
+    A handle knows its actor's signatures, however it was obtained. So the default value in one of
+    them takes the options for tensor refs to every handle, with no call.
+    """
+    functions = gate.functions_of(cls).items()
+    declared = {
+        name: f.__cgraph_options__ for name, f in functions if hasattr(f, "__cgraph_options__")
+    }
+    enabled = options.get("enable_tensor_transport")
+    if declared and enabled is False:
+        raise ValueError(
+            f"{cls.__name__} has methods with a tensor_transport, but also "
+            "enable_tensor_transport=False. Remove one of the two."
+        )
+
+    def declare(self: Any, table: Any = (bool(enabled or declared), declared)) -> None:
+        pass
+
+    async def produce(self: Any, /, *args: Any) -> Any:
+        return await calls.produce_async(self, *args)
+
+    return {"__cgraph_declare__": declare} | (
+        {"__cgraph_produce__": produce} if gate.is_async(cls) else {}
+    )
+
+
+def _declared(actor: Any) -> tuple[bool, dict[str, dict[str, Any]]]:
+    """Whether an actor may return tensor refs, and its methods' options for them."""
+    table: tuple[bool, Any] = handles.first_default(actor, "__cgraph_declare__") or (True, {})
+    return table
 
 
 def _refuse_function(*args: Any, **kwargs: Any) -> NoReturn:
@@ -142,7 +201,9 @@ def remote(*args: Any, **options: Any) -> Any:
         for_ray = _for_ray(options) if is_class else options
         ray_remote = ray.remote(**for_ray) if for_ray else ray.remote
         if is_class:
-            return ActorClass(target, ray_remote(gate.gated(target)))
+            return ActorClass(
+                target, ray_remote(gate.gated(target, _declarations(target, options)))
+            )
         function = ray_remote(target)
         function.bind = _refuse_function
         return function
@@ -150,9 +211,26 @@ def remote(*args: Any, **options: Any) -> Any:
     return _as_decorator("remote", decorate, args)
 
 
-def method(*args: Any, **options: Any) -> Any:
-    """Sets the options of an actor's method, as `ray.method` does."""
-    return _as_decorator("method", ray.method(**options), args)
+def method(
+    *args: Any, tensor_transport: str | None = None, snapshot: bool = False, **options: Any
+) -> Any:
+    """Sets the options of an actor's method, as `ray.method` does.
+
+    With a `tensor_transport`, its ordinary calls return tensor refs. `snapshot` copies their
+    tensors as the method returns.
+    """
+    ray_method = ray.method(**options)
+    if tensor_transport is None:
+        if snapshot:
+            raise ValueError('snapshot=True needs a tensor_transport, such as "auto".')
+        return _as_decorator("method", ray_method, args)
+    declared = {"tensor_transport": calls.parse_transport(tensor_transport), "snapshot": snapshot}
+
+    def decorate(function: Any) -> Any:
+        function.__cgraph_options__ = options | declared
+        return ray_method(function)
+
+    return _as_decorator("method", decorate, args)
 
 
 def _as_decorator(name: str, decorate: Callable[[Any], Any], args: tuple[Any, ...]) -> Any:

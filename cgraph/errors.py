@@ -66,3 +66,13 @@ class GraphActorDiedError(_PlainMessage, ActorDiedError):
 
 class ClosedByDeathError(GraphActorDiedError, GraphClosedError):
     """From `execute`, which may race with a death: either `except` clause catches it."""
+
+
+def task_error(where: str, text: str, cause: BaseException, pid: int, address: str) -> Any:
+    """A RayTaskError whose traceback is `text`."""
+    error = RayTaskError(
+        where, f"{where} failed.\n{text}", Exception(), f"ray::{where}", pid, address
+    )
+    error.cause = cause  # set afterwards: the constructor would insist on pickling it
+    error.args = (*error.args[:2], cause, *error.args[3:])
+    return error

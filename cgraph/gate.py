@@ -66,16 +66,27 @@ def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else method)
 
 
-def gated(cls: type) -> type:
+def _function_of(member: Any) -> Any:
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
+def functions_of(cls: type) -> dict[str, Any]:
+    members = {name: _function_of(inspect.getattr_static(cls, name, None)) for name in dir(cls)}
+    return {name: member for name, member in members.items() if inspect.isfunction(member)}
+
+
+def is_async(cls: type) -> bool:
+    functions = functions_of(cls).values()
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in functions)
+
+
+def gated(cls: type, extra: dict[str, Any]) -> type:
     """Returns a subclass of the same name whose methods pass through the gate."""
-    members: dict[str, Any] = {}
-    for name in dir(cls):
-        member = inspect.getattr_static(cls, name, None)
-        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            members.clear()  # an async actor interleaves its calls anyway
-            break
-        if inspect.isfunction(function) and (not name.startswith("__") or name in _OPERATORS):
+    members = dict(extra)
+    # An async actor interleaves its calls anyway.
+    for name, function in ({} if is_async(cls) else functions_of(cls)).items():
+        if not name.startswith("__") or name in _OPERATORS:
+            member = inspect.getattr_static(cls, name)
             members[name] = _wrap(function) if member is function else type(member)(_wrap(function))
     members |= {
         "__module__": cls.__module__,

@@ -159,7 +159,7 @@ def main() -> None:
         for seed in range(arguments.seed, arguments.seed + arguments.rounds):
             print(f"round {seed}: ", end="", flush=True)
             outcomes[outcome := arena.play(seed)] += 1
-            print(outcome)
+            print(outcome, flush=True)
         assert not footprint(with_values=True)
     print(f"{outcomes.total()} rounds passed:", dict(sorted(outcomes.items())))
 

@@ -9,7 +9,7 @@ from ray.cluster_utils import Cluster
 
 from tests.support import Worker, at
 
-pytest_plugins = ["cgraph.mock_nccl.fixtures"]
+pytest_plugins = ["cgraph.mock_nccl.fixtures", "tests.ranks"]
 
 settings.register_profile(
     "seeded",

@@ -99,7 +99,7 @@ class PlainWorker:
         return value
 
 
-Worker = cgraph.remote(PlainWorker)
+Worker = cgraph.remote(enable_tensor_transport=True)(PlainWorker)
 
 
 def await_entry(latch):

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from tests.ranks import needs_gpu
 from tests.support import ROOT, finish, start_python
-from tests.tensors.conftest import needs_gpu
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -32,3 +32,11 @@ def test_pipeline_decode_falls_back_to_a_random_model(cluster):
 @pytest.mark.parametrize("device", ["cpu", "mock", pytest.param("cuda", marks=needs_gpu)])
 def test_tensor_parallel_matches_the_whole_model(cluster, device):
     assert "matches the unsharded model" in run(cluster, "tensor_parallel", f"--device={device}")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_weight_sync_learns_and_matches(cluster, device):
+    output = run(cluster, "weight_sync", "--steps=40", f"--device={device}")
+    first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
+    assert first < 0.4 < 0.7 < last
+    assert "bit for bit" in output

@@ -101,12 +101,17 @@ class Listener:
 
     def take(self, key: Key, give_up: Callable[[], bool]) -> socket.socket:
         """Waits for the connection with this key."""
+        return self.take_any(key.__eq__, give_up)[1]
+
+    def take_any(
+        self, wanted: Callable[[Key], bool], give_up: Callable[[], bool]
+    ) -> tuple[Key, socket.socket]:
         with self._changed:
-            while key not in self._proven:
+            while (key := next(filter(wanted, self._proven), None)) is None:
                 if self._closed or give_up():
                     raise ConnectionAbortedError("the peer never connected")
-                self._changed.wait(0.05)
-            return self._proven.pop(key)
+                self._changed.wait(0.1)
+            return key, self._proven.pop(key)
 
     def discard(self, unwanted: Callable[[Key], bool]) -> None:
         with self._changed:

@@ -1,15 +1,57 @@
-"""Collective operations among actors."""
+"""Collective operations. Call one inside an actor of a group, or `bind` it into a graph."""
 
-from types import SimpleNamespace
+from collections.abc import Callable
+from typing import Any
 
+from cgraph.collective import local as _local
 from cgraph.collective import nodes as _nodes
+from cgraph.collective.groups import (
+    create_collective_group,
+    destroy_all_collective_groups,
+    destroy_collective_group,
+    get_collective_groups,
+)
+from cgraph.collective.local import (
+    barrier,
+    get_collective_group_size,
+    get_rank,
+    init_collective_group,
+    is_group_initialized,
+    recv,
+    send,
+)
 from cgraph.reduce_op import ReduceOp
 
-__all__ = ["ReduceOp", "allgather", "allreduce", "alltoall", "broadcast", "reduce", "reducescatter"]
+__all__ = [
+    "ReduceOp",
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "create_collective_group",
+    "destroy_all_collective_groups",
+    "destroy_collective_group",
+    "get_collective_group_size",
+    "get_collective_groups",
+    "get_rank",
+    "init_collective_group",
+    "is_group_initialized",
+    "recv",
+    "reduce",
+    "reducescatter",
+    "send",
+]
 
-allgather = SimpleNamespace(bind=_nodes.allgather)
-allreduce = SimpleNamespace(bind=_nodes.allreduce)
-alltoall = SimpleNamespace(bind=_nodes.alltoall)
-broadcast = SimpleNamespace(bind=_nodes.broadcast)
-reduce = SimpleNamespace(bind=_nodes.reduce)
-reducescatter = SimpleNamespace(bind=_nodes.reducescatter)
+
+def _bindable(now: Any, bind: Callable[..., Any]) -> Any:
+    now.bind = bind
+    return now
+
+
+allgather = _bindable(_local.allgather, _nodes.allgather)
+allreduce = _bindable(_local.allreduce, _nodes.allreduce)
+alltoall = _bindable(_local.alltoall, _nodes.alltoall)
+broadcast = _bindable(_local.broadcast, _nodes.broadcast)
+reduce = _bindable(_local.reduce, _nodes.reduce)
+reducescatter = _bindable(_local.reducescatter, _nodes.reducescatter)

@@ -18,6 +18,7 @@ CALL_OPTIONS = frozenset(
         "name",
         "num_returns",
         "retry_exceptions",
+        "snapshot",
         "tensor_transport",
     }
 )
@@ -29,6 +30,7 @@ class MethodFacts:
     signature: inspect.Signature
     num_returns: Any
     is_generator: bool
+    retries: dict[str, Any]  # the method's own options for them
 
 
 def method_facts(handle: Any, name: str) -> MethodFacts:
@@ -38,8 +40,15 @@ def method_facts(handle: Any, name: str) -> MethodFacts:
     signature = _ANY_SIGNATURE
     if (parameters := look_up("_ray_method_signatures")) is not None:
         signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
+    retries = {
+        option: look_up(f"_ray_method_{option}")
+        for option in ("max_task_retries", "retry_exceptions")
+    }
     return MethodFacts(
-        signature, look_up("_ray_method_num_returns"), bool(look_up("_ray_method_is_generator"))
+        signature,
+        look_up("_ray_method_num_returns"),
+        bool(look_up("_ray_method_is_generator")),
+        {option: value for option, value in retries.items() if value is not None},
     )
 
 
@@ -85,3 +94,9 @@ def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoo
     with contextlib.suppress(RuntimeError):
         return asyncio.get_running_loop()
     return None
+
+
+def first_default(handle: Any, method: str) -> Any:
+    """The default value of a method's first parameter, or None if there is no such method."""
+    parameters = vars(handle).get("_ray_method_signatures", {}).get(method)
+    return parameters[0].default if parameters else None

@@ -37,3 +37,15 @@ def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
     finally:
         leave()
         forget()
+
+
+def when_out_of_scope(ref: Any, callback: Callable[[bytes], Any]) -> None:
+    """Calls back with the id of a ref that this process owns, once nobody anywhere holds it."""
+    try:
+        register = ray._private.worker.global_worker.core_worker.add_object_out_of_scope_callback
+    except AttributeError as error:
+        raise RuntimeError(
+            f"Tensor refs need to know when a ref is dropped, which Ray {ray.__version__} does "
+            "not tell. Use Ray 2.61."
+        ) from error
+    register(ref, callback)

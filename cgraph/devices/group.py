@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cgraph.devices import reductions
 from cgraph.reduce_op import ReduceOp
 
 Shape = tuple[torch.dtype, Sequence[int]]
@@ -95,6 +96,11 @@ class Group(ABC):
 
     def others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _combine_parts(self, gathered: Tensor, op: ReduceOp) -> Tensor:
+        """For what a transport cannot reduce itself, given one part from each rank."""
+        parts = gathered.tensor_split(self.size)
+        return reductions.combine(parts, op, torch.empty_like(parts[0]))
 
     def _receive_one(self, shape: Shape, peer: int) -> Tensor:
         [tensor], pending = self.receive([shape], peer)

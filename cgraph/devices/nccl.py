@@ -6,7 +6,7 @@ it: an aborted operation ends normally, and leaves garbage.
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerator
-from cgraph.devices import reductions
 from cgraph.devices.group import Group, GroupClosed, Pending, Shape, done
 from cgraph.reduce_op import ReduceOp
 
@@ -32,6 +31,48 @@ _REDUCIBLE = {
     torch.bfloat16: "NCCL_BFLOAT16",
 }
 _ABORT_PATIENCE_SECONDS = 1.0
+
+
+class _DeviceLock:
+    """NCCL wants one thread and one order on a device, so all work holds this until it is complete.
+
+    A thread may have several holds at once, and any thread may end one.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counting = threading.Lock()
+        self._owner, self._holds = 0, 0
+
+    def hold(self, timeout: float = -1) -> bool:
+        me = threading.get_ident()
+        with self._counting:
+            if self._owner == me:
+                self._holds += 1
+                return True
+        if held := self._lock.acquire(timeout=timeout):
+            self._holds, self._owner = 1, me
+        return held
+
+    def release(self) -> None:
+        with self._counting:
+            self._holds -= 1
+            if not self._holds:
+                self._owner = 0
+                self._lock.release()
+
+    @contextlib.contextmanager
+    def if_free(self, timeout: float) -> Iterator[bool]:
+        """For work outside any schedule, which must not follow even this thread's own."""
+        held = self._owner != threading.get_ident() and self.hold(timeout)
+        try:
+            yield held
+        finally:
+            if held:
+                self.release()
+
+
+device_lock = _DeviceLock()
 
 
 def unique_id() -> bytes:
@@ -105,28 +146,42 @@ class NcclGroup(Group):
             stream = computing
         else:  # kernels may still be writing these buffers, or using their memory's last tenant
             stream.wait_stream(computing)
-        pointer, grouped = stream.cuda_stream, len(calls) > 1
-        with self._lock:
+        while not device_lock.hold(_ABORT_PATIENCE_SECONDS):
             if self._closed:
                 raise GroupClosed
-            if grouped:
-                self._nccl.groupStart()
-            try:
-                for function, *arguments in calls:
-                    function(*arguments, pointer)
-            finally:
-                if grouped:
-                    self._nccl.groupEnd()
-        event = stream.record_event()
-        self._in_use[event] = buffers
+        try:
+            with self._lock:
+                self._enqueue(calls, stream.cuda_stream)
+                self._in_use[event := stream.record_event()] = buffers
+        except BaseException:
+            device_lock.release()
+            raise
 
         def finish() -> None:
             event.synchronize()
-            self._in_use.pop(event, None)
+            self._retire(event)
             if self._closed:
                 raise GroupClosed
 
         return finish
+
+    def _enqueue(self, calls: list[tuple[Any, ...]], stream: int) -> None:
+        if self._closed:
+            raise GroupClosed
+        if grouped := len(calls) > 1:
+            self._nccl.groupStart()
+        try:
+            for call in calls:
+                call[0](*call[1:], stream)
+        finally:
+            if grouped:
+                self._nccl.groupEnd()
+        if self._closed:  # by an abort that could not wait
+            raise GroupClosed
+
+    def _retire(self, event: Any) -> None:
+        if self._in_use.pop(event, None) is not None:
+            device_lock.release()
 
     def _moves(self, function: Any, tensors: Sequence[Tensor], peer: int) -> list[tuple[Any, ...]]:
         return [
@@ -153,18 +208,14 @@ class NcclGroup(Group):
         result = self.empty(count, tensor.dtype)
         return self._collective(function, tensor, result, count, datatype, op.value, *root)
 
-    def _combine(self, gathered: Tensor, op: ReduceOp) -> Tensor:
-        parts = gathered.tensor_split(self.size)
-        return reductions.combine(parts, op, torch.empty_like(parts[0]))
-
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
         if tensor.dtype not in _REDUCIBLE:
-            return self._combine(self.allgather(tensor), op)
+            return self._combine_parts(self.allgather(tensor), op)
         return self._reduced(self._comm.allReduce, tensor, len(tensor), op)
 
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
         if tensor.dtype not in _REDUCIBLE:
-            return self._combine(self.alltoall(tensor), op)
+            return self._combine_parts(self.alltoall(tensor), op)
         return self._reduced(self._comm.reduceScatter, tensor, len(tensor) // self.size, op)
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
@@ -216,4 +267,5 @@ class NcclGroup(Group):
             finally:
                 if outside:
                     self._lock.release()
-            self._in_use.clear()
+            for event in list(self._in_use):
+                self._retire(event)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from typing import Any
 
+from cgraph import mesh
 from cgraph.channels._native import Closed
-from cgraph.mock_nccl import bootstrap, streams
+from cgraph.mock_nccl import streams
 from cgraph.mock_nccl.engine import Engine
 from cgraph.mock_nccl.operations import DTYPES, Operation
 from cgraph.mock_nccl.streams import Work
@@ -48,7 +49,7 @@ _group = _OpenGroup()
 
 
 def get_unique_id() -> bytes:
-    return bootstrap.make_id()
+    return mesh.make_id()
 
 
 def groupStart() -> None:
@@ -74,16 +75,14 @@ class NcclCommunicator:
     def __init__(self, ndev: int, commId: bytes, rank: int, config: Any = None) -> None:
         if not isinstance(commId, bytes):
             raise TypeError(f"commId must be bytes, not {type(commId).__name__}")
-        if len(commId) != bootstrap.ID_BYTES or rank not in range(ndev):
+        if len(commId) != mesh.ID_BYTES or rank not in range(ndev):
             raise NcclError(_INVALID_ARGUMENT, f"no such id, or no rank {rank} among {ndev}")
         self._rank, self._size = rank, ndev
         self._in_use = threading.Lock()
         self._ending = threading.Lock()
         self._connected: set[tuple[str, int | None]] = set()
         try:
-            self._engine: Engine | None = Engine(
-                rank, bootstrap.connect(commId, rank, ndev), NcclError
-            )
+            self._engine: Engine | None = Engine(rank, mesh.connect(commId, rank, ndev), NcclError)
         except (OSError, Closed, ValueError) as error:
             raise NcclError(_SYSTEM_ERROR, f"rank {rank} could not join: {error}") from error
 

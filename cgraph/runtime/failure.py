@@ -13,7 +13,7 @@ from cgraph import cluster
 from cgraph.channels._native import Parcel
 from cgraph.channels.frames import Frame
 from cgraph.codec.layout import FAILURE
-from cgraph.errors import RayTaskError
+from cgraph.errors import RayTaskError, task_error
 
 _UNSEEN = 0x08
 _UNSENT = 0x10
@@ -100,10 +100,7 @@ class Failure:
             cause = pickle.loads(pickled)
         except Exception:
             cause = RuntimeError(text.strip().rpartition("\n")[2])
-        title = f"ray::{where}"
-        error = RayTaskError(where, f"{where} failed.\n{text}", Exception(), title, pid, address)
-        error.cause = cause  # set afterwards: the constructor would insist on pickling it
-        error.args = (*error.args[:2], cause, *error.args[3:])
+        error = task_error(where, text, cause, pid, address)
         # As a SystemExit or KeyboardInterrupt, it would end the driver too.
         raised: BaseException = (
             error.as_instanceof_cause() if isinstance(cause, Exception) else error

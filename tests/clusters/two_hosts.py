@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # these namespaces lead nowhere else
+os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
 os.environ["CGRAPH_LINK_TIMEOUT"] = "2"
 
 import psutil
@@ -40,7 +40,8 @@ def start_nodes(enter):
     head = "--head", "--port=6379", "--include-dashboard=false", '--resources={"here": 1}'
     subprocess.check_call([*start, *head, f"--node-ip-address={HERE}"])
     worker = f"--address={HERE}:6379", '--resources={"there": 1}'
-    subprocess.check_call([*enter, *start, *worker, f"--node-ip-address={THERE}"])
+    several = "env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1"  # these hosts have no other route
+    subprocess.check_call([*enter, *several, *start, *worker, f"--node-ip-address={THERE}"])
     ray.init(f"{HERE}:6379", _node_ip_address=HERE)
 
 

@@ -10,9 +10,9 @@ import torch
 import cgraph
 from cgraph import accelerator, collective
 from cgraph.collective import ReduceOp
+from tests.ranks import on_device, to_host
 from tests.support import Unpicklable, UnpicklesBadly, compiled, is_clean, wait_until
 from tests.tensors.communicators import Registered, Reversed
-from tests.tensors.conftest import on_device, to_host
 from tests.tensors.samples import DTYPES, assert_same, every_kind
 
 

@@ -9,9 +9,9 @@ import torch
 
 import cgraph
 from cgraph import collective
+from tests.ranks import on_device, to_host
 from tests.support import Worker, compiled, inside, is_clean, wait_until
 from tests.tensors.communicators import LikeVllm, Reversed, release_vllm_group
-from tests.tensors.conftest import on_device, to_host
 from tests.tensors.test_conformance import edge
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import cgraph
 from cgraph.collective import allreduce
+from tests.ranks import on_device
 from tests.support import PlainWorker
-from tests.tensors.conftest import on_device
 
 
 class Fault(Exception):

@@ -221,6 +221,7 @@ static PyObject *end_loan(End *self, PyObject *argument) {
     end_leave(self);
     if (!error) return (PyObject *)parcel;
     parcel->owned = false; /* giving it back would touch a page that may not exist */
+    pool_untake(&self->pool, b);
     Py_DECREF(parcel);
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);

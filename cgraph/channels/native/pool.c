@@ -88,9 +88,22 @@ bool pool_take(pool *p, block *b, uint64_t *committed) {
     uint64_t size = 1ULL << order;
     b->offset = (p->top + size - 1) & ~(size - 1);
     if (b->offset >> POOL_ORDERS || !locate(p, b->offset)) return false;
+    p->former_top = p->top;
     p->top = b->offset + size;
     *committed = 0;
     return true;
+}
+
+void pool_untake(pool *p, block b) {
+    if (p->fd < 0) return;
+    punch(p, b.offset, b.offset + block_size(b.length));
+    spare *s, **list = &p->cold[block_order(b.length)];
+    if (b.offset + block_size(b.length) == p->top && p->former_top < p->top) {
+        p->top = p->former_top; /* so that smaller blocks can still fit under a limit */
+    } else if ((s = malloc(sizeof *s))) {
+        *s = (spare){{b.offset, 0}, 0, *list};
+        *list = s;
+    }
 }
 
 bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {

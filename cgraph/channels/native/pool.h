@@ -22,6 +22,7 @@ typedef struct {
     int fd;
     _Atomic uint64_t *returned; /* offset of the last block given back, which links to the rest */
     uint64_t first, top;        /* all blocks so far lie between these */
+    uint64_t former_top;        /* before the newest block */
     uint64_t file_size;         /* as last seen */
     char *segments[POOL_ORDERS];
     uint32_t pins[POOL_ORDERS];
@@ -33,6 +34,9 @@ void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved);
 
 /* Picks a block for b->length bytes, of which `committed` have pages. Fails with errno. */
 bool pool_take(pool *p, block *b, uint64_t *committed);
+
+/* Undoes pool_take for a block that could not get its pages. */
+void pool_untake(pool *p, block b);
 
 /* Gives pages to a part of a block, so that touching it cannot fault. Fails with errno. */
 bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to);

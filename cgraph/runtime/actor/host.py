@@ -22,8 +22,6 @@ from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.wiring import Wiring
 from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
 
-_CONNECT_SECONDS = 30.0  # for a driver that died between its Ray call and its connection
-
 _lock = threading.RLock()
 _host: "Host | None" = None
 
@@ -91,7 +89,7 @@ class Host:
         return Occupied(driver != self.driver and not self.ending, call, bool(self._stuck_call()))
 
     def _live(self, timeout: float) -> None:
-        deadline = time.monotonic() + _CONNECT_SECONDS
+        deadline = time.monotonic() + timeout  # for a driver that died before it connected
 
         def give_up() -> bool:
             self.ending = self.ending or not self.invitations or time.monotonic() > deadline

@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from cgraph.rdt.into import get_into
 from cgraph.runtime.driver import options
 from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.refs import GraphRef
@@ -13,8 +14,13 @@ from cgraph.runtime.driver.refs import GraphRef
 _MIXED_POLL_SECONDS = 0.002  # no one call waits for both kinds of ref
 
 
-def get(refs: Any, /, *, timeout: float | None = None, **ray_options: Any) -> Any:
-    """Like `ray.get`. The timeout covers the whole list."""
+def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_options: Any) -> Any:
+    """Like `ray.get`. The timeout covers the whole list.
+
+    With `into`, one ObjectRef's tensors are written into those tensors, and `into` is returned.
+    """
+    if into is not None:
+        return get_into(refs, into, timeout=options.seconds("timeout", timeout), **ray_options)
     if type(refs) is GraphRef:
         return refs.get(timeout)
     if not isinstance(refs, list) or not any(type(ref) is GraphRef for ref in refs):

@@ -1,4 +1,4 @@
-"""Connects the ranks of a communicator. As in NCCL, the id names a listener in its maker."""
+"""Connects every rank to every other, given an id that names a listener in its maker."""
 
 import contextlib
 import marshal
@@ -15,16 +15,16 @@ from cgraph.channels.control import Control
 from cgraph.channels.listener import Address, Listener, dial
 
 ID_BYTES = 128
-_PATIENCE_SECONDS = 120.0  # NCCL would wait for ever
+PATIENCE_SECONDS = 120.0  # for all ranks to arrive
 
 
 def _patience() -> Callable[[], bool]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     return lambda: time.monotonic() > deadline
 
 
 def _hear(control: Control) -> tuple[Any, ...]:
-    if not (message := control.receive(_PATIENCE_SECONDS)):
+    if not (message := control.receive(PATIENCE_SECONDS)):
         raise TimeoutError("not all ranks joined")
     return message[1]
 
@@ -48,7 +48,7 @@ def _introduce_ranks(listener: Listener) -> None:
 def make_id() -> bytes:
     listener = Listener(secret := os.urandom(16), cluster.network_here())
     threading.Thread(
-        target=_introduce_ranks, args=(listener,), name="cgraph-mock-id", daemon=True
+        target=_introduce_ranks, args=(listener,), name="cgraph-mesh", daemon=True
     ).start()
     return marshal.dumps((astuple(listener.address), secret)).ljust(ID_BYTES, b"\0")
 
@@ -60,7 +60,8 @@ def connect(identifier: bytes, rank: int, size: int) -> dict[int, Control]:
 
     def call(address: Address, purpose: int) -> Control:
         return Control(
-            dial(address, secret, (purpose, rank), network, address.host == network.host)
+            dial(address, secret, (purpose, rank), network, address.host == network.host),
+            network.timeout,
         )
 
     with contextlib.closing(Listener(secret, network)) as listener:
@@ -71,4 +72,6 @@ def connect(identifier: bytes, rank: int, size: int) -> dict[int, Control]:
         if len(set(sizes)) > 1:
             raise ValueError(f"the ranks disagree about their number: {sizes}")
         peers = {p: call(addresses[p], 1) for p in range(rank + 1, size)}
-        return peers | {p: Control(listener.take((1, p), _patience())) for p in range(rank)}
+        return peers | {
+            p: Control(listener.take((1, p), _patience()), network.timeout) for p in range(rank)
+        }

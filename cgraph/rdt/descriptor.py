@@ -1,0 +1,34 @@
+"""What Ray carries in place of a value with tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cgraph.channels.listener import Address
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    gpu: str | None  # which one holds it
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where to pull from."""
+
+    node: str
+    address: Address
+    secret: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    token: Any  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
+    name: str  # of what made it
+    source: Source
+    transport: str
+    groups: dict[bytes, int]  # the producer's rank in each of its NCCL groups, by their ids
+    tensors: list[TensorInfo]
+    rest: tuple[int, bytes]  # the value's frame, with the tensors left out
+    handles: Any  # the refs in that frame, which Ray must see

@@ -1,0 +1,97 @@
+"""A reader's connection to a depot. Lines are kept for a few seconds, for the next pull."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from cgraph import cluster
+from cgraph.channels import links
+from cgraph.channels._native import Parcel
+from cgraph.channels.control import Control
+from cgraph.channels.listener import dial
+from cgraph.codec import values
+from cgraph.rdt import depot
+from cgraph.rdt.descriptor import Source
+
+_KEEP_SECONDS = 3.0
+
+_lock = threading.Lock()
+_spare: dict["Line", float] = {}  # and until when each is kept
+_sweeping = False
+
+
+class Line:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        network, me = cluster.network_here(), int.from_bytes(os.urandom(8), "little")
+        nearby = source.node == ray.get_runtime_context().get_node_id()
+        requests = dial(source.address, source.secret, (me, depot.REQUESTS), network, nearby)
+        self._control = Control(requests, network.timeout)
+        answers = dial(source.address, source.secret, (me, depot.ANSWERS), network, nearby)
+        self._answers = links.offer(answers, reads=True, messages=depot.ANSWERS_IN_FLIGHT)
+        self.ask = self._control.send
+
+    def tend(self) -> None:
+        """Raises Closed if the producer has gone."""
+        self._control.receive(0)
+        links.tend(self._control.end)
+        links.tend(self._answers)
+
+    def hear(self) -> Any:
+        while True:
+            try:
+                answer = self._answers.read(depot.TICK_SECONDS)
+                break
+            except TimeoutError:
+                self.tend()
+        if type(answer) is Parcel and isinstance(
+            answer := values.decode(answer.kind, answer), Exception
+        ):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._answers.close()
+        self._control.end.close()
+
+
+def _sweep() -> None:
+    global _sweeping
+    while _sweeping:
+        time.sleep(depot.TICK_SECONDS)
+        with _lock:
+            for line, until in list(_spare.items()):
+                with contextlib.suppress(Exception):
+                    line.tend()
+                    if time.monotonic() < until:
+                        continue
+                del _spare[line]
+                line.close()
+            if not _spare:
+                _sweeping = False
+                return
+
+
+@contextlib.contextmanager
+def line_to(source: Source) -> Iterator[Line]:
+    """After any failure answers may be outstanding, so the line is closed."""
+    global _sweeping
+    with _lock:
+        if line := next((spare for spare in _spare if spare.source == source), None):
+            del _spare[line]
+    line = line or Line(source)
+    try:
+        yield line
+    except BaseException:
+        line.close()
+        raise
+    with _lock:
+        _spare[line] = time.monotonic() + _KEEP_SECONDS
+        if not _sweeping:
+            _sweeping = True
+            threading.Thread(target=_sweep, name="cgraph-lines", daemon=True).start()

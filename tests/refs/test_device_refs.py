@@ -1,0 +1,96 @@
+"""Tensor refs by NCCL and CUDA IPC. On the mock, shared memory stands in for IPC."""
+
+import pytest
+import ray
+import torch
+
+import cgraph
+from cgraph.devices.nccl import NcclGroup
+from tests.ranks import on_device, real_gpu
+from tests.refs.test_tensor_refs import holds, produce
+from tests.support import Worker, at, compiled, inside, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:RDT ObjectRef")
+
+
+def read_and_tell_how(refs):
+    """Returns the values, and whether NCCL brought them."""
+    real, calls = NcclGroup.receive, []
+    NcclGroup.receive = lambda *args: calls.append(1) or real(*args)
+    try:
+        return ray.get(refs[0]).tolist(), bool(calls)
+    finally:
+        NcclGroup.receive = real
+
+
+@pytest.mark.parametrize("transport", ["nccl", "auto"])
+def test_nccl_serves_the_group_when_it_is_free_and_the_host_serves_the_rest(
+    ranks, backend, transport
+):
+    if backend == "cuda" and transport == "auto" and torch.cuda.device_count() < 3:
+        pytest.skip("ranks that share a GPU would use IPC")
+    producer, member, outsider, _ = ranks
+    cgraph.collective.create_collective_group([producer, member], "nccl")
+    ref = produce(producer, lambda: on_device([[1, 2], [3, 4]]).T, transport=transport)
+    expected = [[1, 3], [2, 4]]
+    assert inside(member, read_and_tell_how, [ref]) == (expected, True)
+    assert inside(outsider, read_and_tell_how, [ref]) == (expected, False)
+    assert ray.get(ref).tolist() == expected
+    for busy in (producer, member):
+        inside(busy, lambda: cgraph.devices.nccl.device_lock.hold())
+        assert inside(member, read_and_tell_how, [ref]) == (expected, False)
+        inside(busy, lambda: cgraph.devices.nccl.device_lock.release())
+
+
+def test_refs_cross_while_a_graph_uses_nccl_on_the_same_actors(ranks):
+    first, second = ranks[:2]
+    cgraph.collective.create_collective_group([first, second], "nccl")
+
+    def build(inp):
+        tensor = first.apply.bind(on_device, inp).with_tensor_transport("nccl")
+        return second.apply.bind(torch.Tensor.item, tensor)
+
+    with compiled(build) as graph:
+        results = []
+        for index in range(30):
+            source, reader = (first, second) if index % 2 else (second, first)
+            results += [graph.execute(index) for _ in range(5)]
+            results.append(
+                reader.apply.remote(
+                    torch.Tensor.item, produce(source, on_device, index, transport="nccl")
+                )
+            )
+        assert cgraph.get(results, timeout=60) == [index for index in range(30) for _ in range(6)]
+
+
+@pytest.mark.parametrize("layout", ["one_node"], indirect=True)
+def test_cuda_ipc_shares_memory_on_one_gpu_and_refuses_any_other(ranks, backend):
+    def start(node, gpus):
+        actor = Worker.options(
+            **at(node), num_gpus=gpus, **(real_gpu(0) if backend == "cuda" else {})
+        ).remote()
+        if backend == "mock":
+            actor.apply.remote(cgraph.mock_nccl.install)
+        ray.get(actor.pid.remote())
+        return actor
+
+    producer, neighbour, far = start("near", 0.5), start("near", 0.5), start("far", 0.5)
+    shared, copied = (
+        produce(producer, on_device, [1, 2], transport=t) for t in ("cuda_ipc", "auto")
+    )
+    for ref in (shared, copied):
+        ray.get(neighbour.apply.remote(lambda tensor: tensor.mul_(2).tolist(), ref))
+    assert [ray.get(ref).tolist() for ref in (shared, copied)] == [[2, 4], [1, 2]]
+    assert ray.get(producer.apply.remote(lambda tensor: tensor.add_(1).tolist(), shared)) == [3, 5]
+
+    others = {"node": far} | ({"GPU": ranks[1]} if torch.cuda.device_count() != 1 else {})
+    for what, other in others.items():
+        with pytest.raises(
+            ValueError, match=f"CUDA IPC transport only supports tensors on the same {what}"
+        ):
+            ray.get(other.echo.remote(shared))
+
+    ray.get(neighbour.record.remote(shared))
+    del shared, copied, ref
+    wait_until(lambda: not holds(producer))
+    assert ray.get(neighbour.__ray_call__.remote(lambda self: self.log[0].tolist())) == [3, 5]
