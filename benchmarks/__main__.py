@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import latency, memory, network, refs, tensors
+from benchmarks import latency, memory, models, network, refs, tensors
 from benchmarks.harness import CGRAPH, Quantity, Timing
 
 CASES: list[Timing | Quantity] = [
@@ -17,6 +17,7 @@ CASES: list[Timing | Quantity] = [
     *tensors.CASES,
     *network.CASES,
     *refs.CASES,
+    *models.CASES,
     *memory.CASES,
 ]
 

@@ -1,6 +1,6 @@
 """Compiled graphs of Ray actor calls."""
 
-from cgraph import collective, mock_nccl, rdt
+from cgraph import collective, mock_nccl, pipeline, rdt
 from cgraph import nodes as _nodes
 from cgraph.actors import adopt, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
@@ -36,6 +36,7 @@ __all__ = [
     "kill",
     "method",
     "mock_nccl",
+    "pipeline",
     "put",
     "rdt",
     "register_communicator",

@@ -157,9 +157,8 @@ def main() -> None:
     with two_nodes() as cluster:
         arena = Arena(cluster)
         for seed in range(arguments.seed, arguments.seed + arguments.rounds):
-            print(f"round {seed}: ", end="", flush=True)
-            outcomes[outcome := arena.play(seed)] += 1
-            print(outcome, flush=True)
+            print(f"round {seed}", flush=True)
+            outcomes[arena.play(seed)] += 1
         assert not footprint(with_values=True)
     print(f"{outcomes.total()} rounds passed:", dict(sorted(outcomes.items())))
 

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -40,3 +41,20 @@ def test_weight_sync_learns_and_matches(cluster, device):
     first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
     assert first < 0.4 < 0.7 < last
     assert "bit for bit" in output
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, device):
+    trace = tmp_path / "trace.json"
+    output = run(cluster, "train_pipeline", "--steps=30", f"--trace={trace}", f"--device={device}")
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first - 0.5
+    assert {"forward", "backward"} <= {
+        event["name"] for event in json.loads(trace.read_text())["traceEvents"]
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_serve_answers_concurrent_requests_while_some_are_cancelled(cluster, device):
+    output = run(cluster, "serve", f"--device={device}")
+    assert "150 answers are right, and 50 requests were cancelled" in output

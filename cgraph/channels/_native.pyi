@@ -42,6 +42,7 @@ class End:
     tag: int  # of the last message read
     number: int  # of the last message read
     count: int  # messages read
+    sent: int  # messages written
     expected: int  # cells made
     noted: list[Cell]  # collected cells whose kind has KIND_NOTED
     def read(self, timeout: float | None, /) -> Any:

@@ -16,6 +16,11 @@ class Place:
     nccl_problem: str | None = None  # why NCCL won't work there
 
 
+def on_different_gpus(places: Sequence[Place]) -> bool:
+    gpus = [(place.node, gpu) for place in places for gpu in place.gpus]
+    return all(place.gpus for place in places) and len(set(gpus)) == len(gpus)
+
+
 @dataclass(frozen=True)
 class Preferences:
     default_communicator: Any = "create"  # or an instance, or None
@@ -49,9 +54,7 @@ class _Groups:
         self._collectives: set[int] = set()
 
     def on_different_gpus(self, parties: Sequence[int]) -> bool:
-        places = [self._places[party] for party in parties]
-        gpus = [(place.node, gpu) for place in places for gpu in place.gpus]
-        return all(place.gpus for place in places) and len(set(gpus)) == len(gpus)
+        return on_different_gpus([self._places[party] for party in parties])
 
     def could_serve(self, parties: Sequence[int]) -> bool:
         """Whether a collective that names no transport gets a group."""

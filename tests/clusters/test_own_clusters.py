@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from shutil import which
 
 import pytest
@@ -28,7 +29,9 @@ def test_nodes_at_different_addresses_and_a_partition(tmp_path, secure):
     if not all(map(which, ("unshare", "nsenter", "ip"))) or subprocess.call([*ISOLATED, "true"]):
         pytest.skip("network namespaces cannot be made here")
     variables = tls_variables(tmp_path) if secure else {}
-    output = output_of([*ISOLATED, sys.executable, "-m", "tests.clusters.two_hosts"], **variables)
+    command = [*ISOLATED, sys.executable, "-m", "tests.clusters.two_hosts"]
+    with tempfile.TemporaryDirectory() as short_path:  # Ray's sockets need one
+        output = output_of(command, **variables, RAY_TMPDIR=short_path)
     assert f"listens on {{'10.77.0.2'}} with TLS: {secure}" in output
     assert "partition noticed" in output
 

@@ -79,13 +79,13 @@ def test_every_operation_works_in_place(trio, form):
 
 def test_every_dtype_and_an_empty_tensor_reduce(trio):
     def work(rank):
-        tensors = [on_device([rank, 3]).to(dtype) for dtype in DTYPES[1:]]
+        tensors = [on_device([rank, 2]).to(dtype) for dtype in DTYPES[1:]]
         for tensor in (*tensors, on_device([]), on_device(1.0)):
             collective.allreduce(tensor, op=ReduceOp.AVG)
             collective.allreduce(tensor)
         return {tuple(tensor.cpu().to(torch.complex64).tolist()) for tensor in tensors}
 
-    assert ray.get(on_each(trio, work)) == [{(3, 9)}] * 3
+    assert ray.get(on_each(trio, work)) == [{(3, 6)}] * 3
 
 
 @pytest.mark.parametrize(

@@ -58,11 +58,16 @@ def test_any_value_arrives_as_sent_and_its_tensors_bypass_ray(a, b):
         rows = TensorDict({"x": torch.ones(2, 1 << 20)}, batch_size=[2])
         return every_kind(), rows, ray.put("inner"), b"bytes"
 
-    ref = produce(a, mixture)
-    for tensors, rows, inner, data in (ray.get(ref), ray.get(b.echo.remote(ref))):
+    def check(value):
+        tensors, rows, inner, data = value
         for name, tensor in every_kind().items():
             assert_same(tensors[name], tensor)
-        assert (rows["x"].sum(), ray.get(inner), data) == (2 << 20, "inner", b"bytes")
+        return rows["x"].sum().item(), ray.get(inner), data
+
+    ref = produce(a, mixture)
+    assert (
+        check(ray.get(ref)) == ray.get(b.apply.remote(check, ref)) == (2 << 20, "inner", b"bytes")
+    )
     assert ray.experimental.get_local_object_locations([ref])[ref]["object_size"] < 20_000
     assert ray.get(produce(a, int)) == 0
 
@@ -113,7 +118,7 @@ def test_tensors_last_as_long_as_any_ref_or_pending_reader(a, b, latch):
     busy = b.wait_for.remote(latch)
     pending = b.apply.remote(torch.sum, produce(a, torch.ones, 3))
     stored = b.record.remote([produce(a, torch.ones, 5)])
-    assert holds(a) == 2
+    wait_until(lambda: holds(a) == 2)
     latch.touch()
     assert ray.get([busy, pending, stored]) == [None, 3, 1]
     del pending, stored
@@ -157,7 +162,7 @@ def test_a_change_in_the_middle_of_a_transfer_is_an_error(a, monkeypatch):
 
     ref, real_copy = kept_ref(a, 8 << 20), into.copy
     monkeypatch.setattr(into, "copy", lambda *pair: (real_copy(*pair), change(a)))
-    with pytest.raises(RuntimeError, match="changed in place.*mixture"):
+    with pytest.raises(RuntimeError, match=r"changed in place.*mixture"):
         cgraph.get(ref, into=torch.empty(8 << 20))
 
 

@@ -303,6 +303,7 @@ PyTypeObject End_Type = {
         {"tag", T_UINT, offsetof(End, tag), READONLY, NULL},
         {"number", T_ULONGLONG, offsetof(End, number), READONLY, NULL},
         {"count", T_LONGLONG, offsetof(End, count), READONLY, NULL},
+        {"sent", T_LONGLONG, offsetof(End, sent), READONLY, NULL},
         {"expected", T_LONGLONG, offsetof(End, expected), READONLY, NULL},
         {"noted", T_OBJECT, offsetof(End, noted), READONLY, NULL},
         {NULL},

@@ -55,7 +55,7 @@ struct End {
 
     unsigned tag; /* of the last message read */
     unsigned long long number;
-    long long count;
+    long long count, sent; /* messages read, and written */
 
     Cell *first_cell, *last_cell;
     long long expected;

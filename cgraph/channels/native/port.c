@@ -110,6 +110,7 @@ static outcome check_room(Port *self, outgoing *messages, End **culprit) {
 
 static bool write_one(End *end, outgoing *out) {
     if (end->closed) return false; /* by another thread, while an earlier socket was sending */
+    end->sent++;
     if (end->shared) {
         ring_write(&end->ring, &out->header, out->parts + 1, out->count);
         if (out->loan) out->loan->owned = false;

@@ -176,6 +176,8 @@ class DeviceSteps:
 
         def receive(slots: Slots, number: int) -> None:
             header = expect(number)
+            if wiring.recording:
+                wiring.recording.note_arrival()
             if type(header) is Parcel and header.kind & layout.FAILURE:
                 slots[slot] = Failure.received(header, unseen)
                 return
@@ -244,6 +246,8 @@ class DeviceSteps:
         def collective(slots: Slots, number: int) -> None:
             tensors, mine = examine([slots[source] for source in sources])
             everyones = _compare_notes(host, number, mine)
+            if wiring.recording:
+                wiring.recording.note_arrival()
             agreed, failure = everyones[step.root], first_failure(everyones)
             if not failure and any(theirs not in (agreed, None) for theirs in everyones):
                 failure = Failure.capture(_disagreement(step, names, everyones), where, unseen)

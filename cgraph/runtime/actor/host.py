@@ -19,6 +19,7 @@ from cgraph.runtime import handoff, protocol
 from cgraph.runtime.actor.loader import Loader
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.methods import Methods
+from cgraph.runtime.actor.reports import Reporter
 from cgraph.runtime.actor.wiring import Wiring
 from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
 
@@ -56,8 +57,8 @@ def _place(invitation: Invitation) -> Place:
     context, problem = ray.get_runtime_context(), None
     if invitation.mocks_nccl:
         mock_nccl.install()
-    gpus = tuple(context.get_accelerator_ids().get("GPU", ())) if invitation.uses_devices else ()
-    if gpus:
+    gpus = tuple(context.get_accelerator_ids().get("GPU", ()))
+    if gpus and invitation.uses_devices:
         try:
             accelerator.current.nccl()
         except RuntimeError as error:
@@ -115,6 +116,7 @@ class Host:
         del self._methods
 
     def _serve(self, loop: Loop) -> None:
+        reporter = Reporter(loop)
         while True:
             match self._control.receive(protocol.TICK_SECONDS):
                 case "load", args:
@@ -123,9 +125,15 @@ class Host:
                     unclaimed = self._unload(loop, tag, patience, driver_lives=True)
                     self._watch_for_stuck_call()
                     self._control.send("reply", request, unclaimed)
+                case "report", (request, tag, question, *details):
+                    asked = self._graphs.get(tag)
+                    self._control.send(
+                        "reply", request, asked and getattr(reporter, question)(asked, *details)
+                    )
                 case "leave", _:
                     return
             self._watch_for_stuck_call()
+            reporter.look()
             links.tend(self._control.end)
             if links.tend(loop.inbox) or loop.inbox.error:
                 raise Closed(loop.inbox.error, loop.inbox)

@@ -24,6 +24,9 @@ class Loop:
         self._routines[tag] = routine
         self._choose_lead()
 
+    def find(self, tag: int) -> Routine | Joining | None:
+        return self._routines.get(tag)
+
     def remove(self, tag: int) -> None:
         self._routines.pop(tag, None)
         self._choose_lead()

@@ -7,6 +7,7 @@ from cgraph import plan
 from cgraph.channels._native import End, Parcel
 from cgraph.codec import values
 from cgraph.runtime.actor import steps
+from cgraph.runtime.actor.recording import Recording
 from cgraph.runtime.actor.wiring import Action, Wiring
 
 
@@ -19,7 +20,7 @@ class Routine:
         wiring.ends[first.link] = inbox
         self._first_slot, self._open_first = wiring.slot[first.value], steps.opener(first, wiring)
         self._steps = steps.build(tuple(rest), wiring)
-        self._actions = tuple(self._steps)
+        self._actions = self._untimed = tuple(self._steps)
         constants = values.decode(*wiring.assignment.constants)
         given = {wiring.slot[v]: item for v, item in zip(program.given, constants, strict=True)}
         self._blank = [given.get(slot) for slot in range(len(wiring.slot))]
@@ -41,9 +42,20 @@ class Routine:
         finally:
             self._action = None
 
+    def record(self, on: bool) -> Any:
+        """Takes effect from the next execution. Returns the rows recorded until now."""
+        former = self.wiring.recording
+        self.wiring.recording = recording = Recording() if on else None
+        self._actions = self._untimed
+        if recording:
+            timed = {recording.timed(i, a): self._steps[a] for i, a in enumerate(self._untimed, 1)}
+            self._steps = {action: self._steps[action] for action in self._untimed} | timed
+            self._actions = tuple(timed)
+        return former.rows[:] if former else ()
+
     def current_step(self) -> plan.Step | None:
         action = self._action
-        return self._steps[action] if action else None
+        return self._steps.get(action) if action else None
 
     def current_call(self) -> str | None:
         """What the loop is in, if that is something that a teardown may be unable to end."""

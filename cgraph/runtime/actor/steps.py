@@ -24,6 +24,8 @@ def opener(step: plan.Read, wiring: Wiring) -> Callable[[Parcel], Any]:
     where = f"{assignment.program.name}, unpickling a value from {writer},"
 
     def open_parcel(parcel: Parcel) -> Any:
+        if wiring.recording:
+            wiring.recording.note_arrival()
         kind = parcel.kind
         if kind & layout.FAILURE:
             return Failure.received(parcel, unseen)

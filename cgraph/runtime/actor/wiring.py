@@ -14,6 +14,7 @@ from cgraph.channels._native import End, Port
 from cgraph.codec import values
 from cgraph.runtime import handoff
 from cgraph.runtime.actor.methods import Methods
+from cgraph.runtime.actor.recording import Recording
 from cgraph.runtime.protocol import Assignment
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Wiring:
     groups: "dict[tuple[str, int], Group]" = field(default_factory=dict)  # by "group" or "team"
     slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
     unloaded: bool = False
+    recording: Recording | None = None
 
     @property
     def name(self) -> str:

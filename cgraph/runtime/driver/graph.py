@@ -1,11 +1,13 @@
 """`compile`, and the graph that it returns."""
 
 import asyncio
+import contextlib
+import os
 import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
@@ -13,12 +15,16 @@ import ray
 from cgraph import nodes, plan
 from cgraph.channels._native import Cell, Closed
 from cgraph.codec import values
-from cgraph.compat import handles
+from cgraph.compat import handles, ray_dag
 from cgraph.compiler import graph as graphs
 from cgraph.compiler.graph import Graph
 from cgraph.errors import TooManyResultsError
+from cgraph.insight import pictures
+from cgraph.insight.explain import explain
+from cgraph.insight.profile import Profile
+from cgraph.insight.status import Status
 from cgraph.runtime import protocol
-from cgraph.runtime.driver import launch, supervisor
+from cgraph.runtime.driver import inspection, launch, supervisor
 from cgraph.runtime.driver import options as compile_options
 from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.refs import Filled, GraphRef, Output
@@ -45,6 +51,9 @@ class CompiledGraph:
         self._supervisor_thread = supervisor_thread
         self._actors = graph.actors
         self._signature = graph.signature
+        self._hints = {
+            v: h.transport if isinstance(h.transport, str) else "" for v, h in graph.hints.items()
+        }
         self._returns_list = graph.returns_list
         self._most_unread = options.buffered_results and options.buffered_results + options.depth
         self._unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
@@ -162,6 +171,40 @@ class CompiledGraph:
                 stacklevel=2,
             )
 
+    def explain(self) -> None:
+        """Prints each actor's schedule, and each edge's transport, reason and slow paths."""
+        run = self._run
+        sockets = {n for n, end in run.results.items() if not end.shared}
+        unshared = {n for n in sockets if run.plan.links[n].transport == "shm"}
+        print(explain(run.plan, run.places, self._hints, unshared))
+
+    def visualize(
+        self,
+        filename: str | os.PathLike[str] = "compiled_graph",
+        format: str = "png",
+        view: bool = False,
+        channel_details: bool = False,
+    ) -> str:
+        """Writes "png", "svg", "pdf" or "jpeg" with Graphviz, and returns the DOT source.
+
+        For "mermaid", "text" (or "ascii") and "dot", it only returns the text.
+        """
+        drawing = pictures.draw(self._run.plan, self._signature.selectors, channel_details)
+        return pictures.render(drawing, filename, format, view)
+
+    def status(self) -> Status:
+        """What each actor is running or waiting for, and how full each channel is. Print it."""
+        return inspection.status(self._run)
+
+    @contextlib.contextmanager
+    def profile(self, trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
+        """Records the executions in the block, prints a summary, and saves any Chrome `trace`."""
+        with inspection.profiling(self._run) as profile:
+            yield profile
+        print(profile)
+        if trace is not None:
+            profile.save(trace)
+
     def __enter__(self) -> "CompiledGraph":
         return self
 
@@ -173,7 +216,11 @@ class CompiledGraph:
 
 
 def compile(node: Any, /, **options: Any) -> CompiledGraph:
-    """Compiles the graph whose output is `node`, and loads it on its actors."""
+    """Compiles the graph whose output is `node`, and loads it on its actors.
+
+    The graph may also be one that was built with `ray.dag`, on plain Ray handles.
+    """
+    node = ray_dag.translate(node) if ray_dag.is_node(node) else node
     if not isinstance(node, nodes.Node):
         raise TypeError(
             f"compile() takes what bind() returned, or a MultiOutputNode, not {node!r}. For "
@@ -197,7 +244,7 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
         compiled = CompiledGraph(graph, parsed, intake, thread)
     except BaseException as error:
         try:
-            explained = run.explain(error)
+            explained = launch.explain(run, error)
         finally:
             run.launching = False
             run.stop()

@@ -17,12 +17,12 @@ from cgraph.codec import values
 from cgraph.compat import handles
 from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Place
-from cgraph.errors import GraphClosedError
+from cgraph.errors import GraphActorDiedError, GraphClosedError
 from cgraph.nodes import HiddenNodeError
 from cgraph.plan import DRIVER
 from cgraph.runtime import protocol
 from cgraph.runtime.actor import host
-from cgraph.runtime.driver import supervisor
+from cgraph.runtime.driver import inquest, supervisor
 from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.run import Run, stuck_error
@@ -256,6 +256,7 @@ def launch(
     here = Place(ray.get_runtime_context().get_node_id())
     places, preferences = [welcome.place for welcome in welcomes], options.preferences
     run.plan = made = compiler.make_plan(graph, here, places, options.depth, preferences)
+    run.places = (*places, here)
     loading = [
         run.sessions[assignment.party].request("load", run.tag, assignment)
         for assignment in _assignments(run, welcomes, constants, options)
@@ -272,3 +273,22 @@ def launch(
         _join_groups(run, dict(ChainMap(*ids)))
     run.port, feeds = _open_port(run)
     return feeds
+
+
+def explain(run: Run, error: BaseException) -> BaseException:
+    """A connection that fails while compiling may only be the first sign of a death."""
+    if not isinstance(error, OSError):
+        return error
+    deadline = Deadline(inquest.SECONDS)
+    probes = [actor.__ray_call__.remote(host.identify) for s in run.sessions if (actor := s.actor)]
+    while probes and not run.cause and not deadline.passed():
+        answered, probes = ray.wait(probes, timeout=_POLL_SECONDS)
+        try:
+            ray.get(answered)
+        except ray.exceptions.RayActorError as death:
+            return GraphActorDiedError(
+                f"An actor died while its graph was compiled. {death}", death.actor_id
+            )
+    if run.cause:
+        return run.error()
+    return GraphClosedError(f"The graph could not be set up. {getattr(error, 'cause', error)}")

@@ -7,12 +7,19 @@ from cgraph.channels._native import Parcel
 from cgraph.codec import layout, values
 from cgraph.compat.refs import GraphRefBase
 from cgraph.errors import GraphTimeoutError
-from cgraph.runtime.driver import options
+from cgraph.runtime.driver import inspection, options
 from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.run import Run
 from cgraph.runtime.failure import Failure
 
 _UNREAD: Any = object()
+
+
+def _holdup(run: Run, deadline: Deadline) -> str:
+    """Asking takes time too, so it gets no more than the wait did, and a poll gets none."""
+    patience = min(deadline.timeout or 0, 0.2)
+    actor = inspection.status(run, patience).holdup() if patience >= 0.005 else None
+    return f"{actor}. " if actor else ""
 
 
 class Output:
@@ -88,8 +95,8 @@ class GraphRef(GraphRefBase):
             if not cell.wait(0) and not (cell.end is None or run.settled.is_set()):
                 raise GraphTimeoutError(
                     f"{self._output.name} gave no result for execution {cell.number} within "
-                    f"{deadline.timeout:g} s. The graph is still running: get the ref again, "
-                    "or use a longer timeout."
+                    f"{deadline.timeout:g} s. {_holdup(run, deadline)}The graph is still "
+                    "running: get the ref again, or use a longer timeout."
                 )
 
     def result(self) -> Any:

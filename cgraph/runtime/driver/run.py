@@ -4,7 +4,6 @@ import copy
 import logging
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from cgraph.channels import links
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
+from cgraph.compiler.placement import Place
 from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
 from cgraph.plan import DRIVER, Plan
 from cgraph.runtime import handoff, protocol
@@ -33,6 +33,7 @@ class Run:
     """Any thread may stop a run. Only the supervisor's winds it down."""
 
     plan: Plan
+    places: tuple[Place, ...]  # by party
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.tag = next(_tags) % (2**32 - 1) + 1
@@ -42,6 +43,7 @@ class Run:
         self.results: dict[int, End] = {}  # by link
         self.watchers: dict[End, Watcher] = {}
         self.port = Port((), 0)
+        self.profiling = threading.Lock()
         self.launching = True
         self.stopping = False
         self.cause: Exception | None = None  # the first, which every unfinished ref raises
@@ -83,17 +85,6 @@ class Run:
                 self.suspect(number, reason)
         self.port.stopped = True
         self.settled.wait(TEARDOWN_SECONDS)
-
-    def explain(self, error: BaseException) -> BaseException:
-        """A connection that fails while compiling may only be the first sign of a death."""
-        if not isinstance(error, OSError):
-            return error
-        deadline = Deadline(_VERDICT_SECONDS)
-        while not self.cause and (not deadline.passed() or any(s.lost for s in self.sessions)):
-            time.sleep(0.01)
-        if self.cause:
-            return self.error()
-        return GraphClosedError(f"The graph could not be set up. {getattr(error, 'cause', error)}")
 
     def messages_each(self, link: int) -> int:
         return self.plan.links[link].capacity // self.plan.depth

@@ -1,0 +1,1 @@
+"""Ways to look at a graph: plain data in, text and pictures out."""

@@ -1,0 +1,57 @@
+"""Says what each actor does, how each value crosses and why, and what could be faster."""
+
+from collections.abc import Collection, Iterator
+
+from cgraph.compiler.placement import Place, on_different_gpus
+from cgraph.insight.edges import Edge, edges, group_transport, producers
+from cgraph.plan import DRIVER, Plan
+
+
+def _reason(edge: Edge, hint: str | None) -> str:
+    if edge.receive:
+        return "the actors have different GPUs" if hint == "auto" else "the hint asks for it"
+    return "both are on one node" if edge.transport == "shm" else "they are on different nodes"
+
+
+def _advice(
+    edge: Edge, places: list[Place], hint: str | None, unshared: Collection[int]
+) -> Iterator[str]:
+    if receive := edge.receive:
+        if not receive.static_shape:
+            yield "if its shapes never change, _static_shape=True saves sending them"
+        if not receive.direct_return:
+            yield "if it is one tensor, _direct_return=True saves pickling it"
+    elif DRIVER not in (edge.writer, edge.reader) and on_different_gpus(places):
+        fix = "add with_tensor_transport()" if hint is None else 'use transport="auto"'
+        yield f"GPU tensors in it go through host memory; {fix} to use NCCL"
+    elif edge.transport == "tcp":
+        yield "on one node it would use shared memory"
+    if edge.link in unshared:
+        yield "it fell back to TCP, as the processes are in different network namespaces"
+
+
+def explain(
+    plan: Plan, places: tuple[Place, ...], hints: dict[int, str], unshared: Collection[int]
+) -> str:
+    """`places` is by party. `unshared` has the links that should be rings, but are not."""
+    lines, made_by = [*map(str, plan.actors), "", "Edges:"], producers(plan)
+    for edge in edges(plan):
+        source = f".{made_by[edge.value].method}" if edge.value in made_by else ""
+        route = f"{plan.program(edge.writer).name}{source} -> {plan.program(edge.reader).name}"
+        hint, both = hints.get(edge.value), [places[edge.writer], places[edge.reader]]
+        lines.append(f"  v{edge.value}, {route}: {edge.transport}, because {_reason(edge, hint)}")
+        lines += [f"    slow path: {advice}" for advice in _advice(edge, both, hint, unshared)]
+    for number, team in enumerate(plan.teams):
+        how = "host links"
+        if team.group is not None:
+            how = (
+                f"{group_transport(plan, team.group)} for GPU tensors, and host links for the rest"
+            )
+        lines.append(f"  team {number}, {plan.names(team.members)}: {how}")
+        if team.group is None and all(places[member].gpus for member in team.members):
+            problems = filter(None, (places[member].nccl_problem for member in team.members))
+            why = next(
+                problems, "NCCL needs a different GPU for each rank, and no other transport named"
+            )
+            lines.append(f"    slow path: GPU tensors go through host memory. {why}")
+    return "\n".join(lines)

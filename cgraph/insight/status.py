@@ -1,0 +1,58 @@
+"""What a graph's actors are doing at one moment."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ActorStatus:
+    name: str
+    state: str  # "running", "waiting", "idle", "elsewhere" (in another graph) or "silent"
+    detail: str = ""
+    execution: int | None = None
+    seconds: float = 0  # in this state, to within a quarter of a second
+
+    def __str__(self) -> str:
+        if self.state == "silent":
+            return f"{self.name} does not answer: it may be holding the GIL, or be stopped"
+        state = "busy in another graph" if self.state == "elsewhere" else self.state
+        execution = f" in execution {self.execution}" * (self.execution is not None)
+        doing = f"{state} {self.detail}".strip()
+        return f"{self.name} is {doing}{execution}, for {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class ChannelStatus:
+    name: str
+    transport: str
+    unread: int | None  # None if one of its ends did not answer
+    capacity: int
+
+    def __str__(self) -> str:
+        unread = "?" if self.unread is None else self.unread
+        return f"{self.name} ({self.transport}): {unread} of {self.capacity} messages"
+
+
+@dataclass(frozen=True, repr=False)
+class Status:
+    submitted: int
+    finished: int
+    actors: tuple[ActorStatus, ...]
+    channels: tuple[ChannelStatus, ...]
+    ended: str | None = None  # why the graph was torn down
+
+    def holdup(self) -> ActorStatus | None:
+        """The actor that the oldest execution waits for."""
+        rank = {"running": 0, "elsewhere": 0, "silent": 1, "waiting": 2}
+        busy = (actor for actor in self.actors if actor.state in rank)
+        return min(
+            busy,
+            key=lambda a: (a.execution or self.finished, rank[a.state], -a.seconds),
+            default=None,
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"{self.submitted} executions submitted, {self.finished} finished."]
+        lines += (
+            [self.ended] if self.ended else [f"  {item}" for item in (*self.actors, *self.channels)]
+        )
+        return "\n".join(lines)
