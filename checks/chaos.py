@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 import cgraph
-from checks.common import add_node, digest, payload, two_nodes
+from checks.common import add_node, digest, digest_by_ref, payload, two_nodes
 from tests.support import Worker, at, compiled, footprint, inside, wait_until
 
 NODES = ["near", "near", "far", "far"]  # of the driver, then of the three stages
@@ -31,6 +31,7 @@ FAULTS = {
     "kill node": 0.5,
 }
 LINK_TIMEOUT = 3
+REFS_EVERY = 20  # rounds. More often would spend the time importing torch into new actors
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
                 assert not isinstance(error, TimeoutError), "a ref hung"
                 errors.add((isinstance(error, cgraph.ActorDiedError), str(error)))
 
+    uses_refs, pulls = seed % REFS_EVERY == 1, {}
+    if uses_refs:
+        ray.get(digest_by_ref(stages[0], stages[1], 0, 1))
     enter("compile")
     try:
         graph = compiled(lambda inp: build(stages, inp), _max_inflight_executions=4)
@@ -88,12 +92,19 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
             for index in range(40):
                 arguments = index, generator.choice([0, 100, 20_000, 1 << 20])
                 pending.append((arguments, graph.execute(*arguments)))
+                if uses_refs and index % 4 == 0:
+                    pulls[arguments] = digest_by_ref(stages[0], stages[1], *arguments)
                 if len(pending) > 6:
                     settle(*pending.popleft())
         enter("teardown")
         graph.teardown()
         for item in pending:
             settle(*item)
+    for arguments, pull in pulls.items():
+        try:
+            assert ray.get(pull, timeout=30) == digest(payload(*arguments)), "wrong tensor"
+        except ray.exceptions.RayActorError:
+            assert not fault.name.startswith("pause")
     striker.join()
     return right, errors
 
@@ -101,6 +112,7 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
 class Arena:
     def __init__(self, cluster: Any) -> None:
         self.cluster = cluster
+        self.names = {node: node for node in NODES}
         self.far_node = next(iter(cluster.worker_nodes))
         self.actors = [Worker.options(**at(node)).remote() for node in NODES]
         self.pids = ray.get([actor.pid.remote() for actor in self.actors])
@@ -121,9 +133,11 @@ class Arena:
     def replace(self, fault: Fault, dead: list[int]) -> None:
         if fault.name == "kill node":
             self.cluster.remove_node(self.far_node, allow_graceful=False)
-            self.far_node = add_node(self.cluster, "far")
+            # Ray may not know yet that the old node is dead, so the new one gets a new name.
+            self.names["far"] += "+"
+            self.far_node = add_node(self.cluster, self.names["far"])
         for index in dead:
-            self.actors[index] = Worker.options(**at(NODES[index])).remote()
+            self.actors[index] = Worker.options(**at(self.names[NODES[index]])).remote()
         for index in dead:
             self.pids[index] = ray.get(self.actors[index].pid.remote(), timeout=120)
 

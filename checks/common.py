@@ -38,3 +38,15 @@ def payload(seed: int, size: int) -> np.ndarray:
 
 def digest(array: np.ndarray) -> tuple[int, int]:
     return len(array), zlib.adler32(array)
+
+
+def tensor_payload(seed: int, size: int) -> Any:
+    import torch
+
+    return torch.from_numpy(payload(seed, size))
+
+
+def digest_by_ref(producer: Any, reader: Any, seed: int, size: int) -> Any:
+    """The tensor ref is dropped at once, while its reader is still pending."""
+    ref = producer.apply.options(tensor_transport="auto").remote(tensor_payload, seed, size)
+    return reader.apply.remote(lambda tensor: digest(tensor.numpy()), ref)

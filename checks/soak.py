@@ -1,6 +1,7 @@
-"""Minutes of mixed sizes, threads, timeouts, cancelled awaits and dropped refs, all checked.
+"""Minutes of mixed sizes, threads, timeouts, cancelled awaits, dropped refs and tensor refs.
 
-Memory and descriptors must stay flat. One value over 2 GiB crosses each transport.
+Every result is checked. Memory and descriptors must stay flat.
+One value over 2 GiB crosses each transport.
 """
 
 import argparse
@@ -17,8 +18,8 @@ import psutil
 import ray
 
 import cgraph
-from checks.common import digest, payload, two_nodes
-from tests.support import Worker, at, compiled, inside, shared_bytes, wait_until
+from checks.common import digest, digest_by_ref, payload, two_nodes
+from tests.support import Worker, at, compiled, footprint, inside, shared_bytes, wait_until
 
 MIB = 1 << 20
 SIZES = [0, 1, 100, 100, 5000, 16_384, 70_000, MIB, 6 * MIB]
@@ -59,6 +60,15 @@ def awaiting(graph: Any, job: Job, generator: random.Random) -> None:
     asyncio.run(several())
 
 
+def pass_refs(actors: list[Any], seeds: Iterator[int], until: float) -> None:
+    generator = random.Random(next(seeds))
+    while time.monotonic() < until:
+        arguments = next(seeds), generator.choice(SIZES)
+        found = ray.get(digest_by_ref(*generator.choices(actors, k=2), *arguments))
+        assert found == digest(payload(*arguments)), "wrong tensor"
+        time.sleep(0.02)  # Ray keeps a record of each call, which would hide our own growth
+
+
 def work(habit: Any, graph: Any, seeds: Iterator[int], until: float) -> None:
     generator = random.Random(next(seeds))
 
@@ -70,8 +80,13 @@ def work(habit: Any, graph: Any, seeds: Iterator[int], until: float) -> None:
         habit(graph, job, generator)
 
 
+def uses_refs() -> bool:
+    return bool({"cgraph-depot", "cgraph-lines"} & {*footprint()})
+
+
 def at_rest(actors: list[Any]) -> tuple[float, int]:
     """MiB and descriptors over all processes, once the pools have given back their blocks."""
+    wait_until(lambda: not any(inside(actor, uses_refs) for actor in actors))
     wait_until(lambda: shared_bytes() + sum(inside(a, shared_bytes) for a in actors) < 8 * MIB)
     processes = [psutil.Process(), *(psutil.Process(ray.get(a.pid.remote())) for a in actors)]
     return sum(p.memory_info().rss for p in processes) / MIB, sum(p.num_fds() for p in processes)
@@ -86,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=10)
     lap_seconds, seeds = parser.parse_args().minutes * 60 / LAPS, itertools.count()
-    with two_nodes(), ThreadPoolExecutor() as pool:
+    with two_nodes(), ThreadPoolExecutor(5) as pool:
         actors = near, far, other = [
             Worker.options(**at(n)).remote() for n in ("near", "far", "far")
         ]
@@ -104,7 +119,8 @@ def main() -> None:
             for lap in range(LAPS):
                 until = time.monotonic() + lap_seconds
                 habits = itertools.product((blocking, awaiting), (outward, inward))
-                for running in [pool.submit(work, *habit, seeds, until) for habit in habits]:
+                threads = [pool.submit(work, *habit, seeds, until) for habit in habits]
+                for running in [*threads, pool.submit(pass_refs, actors, seeds, until)]:
                     running.result()
                 laps.append(at_rest(actors))
                 print(

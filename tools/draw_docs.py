@@ -39,10 +39,12 @@ def draw_timeline(trace: Path) -> None:
         label = "opt" if name == "step" else f"{name[0].upper()}{seen.count((y, name))}"
         seen.append((y, name))
         shapes.append(
-            f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="30" fill="{COLOURS[name]}" stroke="white"/>'
+            f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="30" '
+            f'fill="{COLOURS[name]}" stroke="white"/>'
         )
         shapes.append(
-            f'<text x="{x + width / 2:.1f}" y="{y + 20}" text-anchor="middle" fill="white">{label}</text>'
+            f'<text x="{x + width / 2:.1f}" y="{y + 20}" '
+            f'text-anchor="middle" fill="white">{label}</text>'
         )
     rows = sorted({y for y, _ in seen})
     shapes += [f'<text x="8" y="{y + 20}">Stage {index}</text>' for index, y in enumerate(rows)]

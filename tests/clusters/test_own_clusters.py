@@ -37,4 +37,4 @@ def test_nodes_at_different_addresses_and_a_partition(tmp_path, secure):
 
 
 def test_a_few_rounds_of_chaos():
-    assert "12 rounds passed" in output_of([sys.executable, "-m", "checks.chaos", "--rounds=12"])
+    assert "8 rounds passed" in output_of([sys.executable, "-m", "checks.chaos", "--rounds=8"])

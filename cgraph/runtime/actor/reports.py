@@ -35,9 +35,13 @@ class Reporter:
         self._seen: Any = None
         self._since = 0.0
 
+    def _is_due(self) -> bool:
+        """Between executions, the loop leaves a ticket unread until its first real message comes."""
+        return self._loop.inbox.shared and bool(self._loop.inbox.traffic()[1])
+
     def look(self) -> None:
         routine = self._loop.current
-        seen = self._loop.inbox.count, routine and id(routine.current_step())
+        seen = self._loop.inbox.count, id(routine.current_step()) if routine else self._is_due()
         if seen != self._seen:
             self._seen, self._since = seen, monotonic()
 
@@ -45,7 +49,18 @@ class Reporter:
         """Also gives the number of messages that have passed this actor's end of each link."""
         self.look()
         routine, seconds = self._loop.current, monotonic() - self._since
-        if not routine:
+        passed = {number: end.count + end.sent for number, end in wiring.ends.copy().items()}
+        own = self._loop.find(wiring.graph[1])
+        if not routine and own and own.lead and self._is_due():
+            ticket, first, *_ = reads = [
+                s
+                for s in wiring.assignment.program.steps
+                if isinstance(s, plan.Read | plan.Receive)
+            ]
+            execution = own.lead.count // sum(read.link == first.link for read in reads)
+            status = ActorStatus(wiring.name, *_describe(first, wiring), execution, seconds)
+            passed[ticket.link] += 1
+        elif not routine:
             status = ActorStatus(wiring.name, "idle", seconds=seconds)
         elif routine.wiring is not wiring:
             detail = " ".join(_describe(routine.current_step(), routine.wiring))
@@ -53,7 +68,7 @@ class Reporter:
         else:
             state, detail = _describe(routine.current_step(), wiring)
             status = ActorStatus(wiring.name, state, detail, self._loop.inbox.number, seconds)
-        return status, {number: end.count + end.sent for number, end in wiring.ends.copy().items()}
+        return status, passed
 
     def clock(self, wiring: Wiring) -> int:
         return monotonic_ns()

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+import ray
+
 from cgraph.channels import links
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
@@ -174,7 +176,9 @@ class Run:
     def _settle(self) -> None:
         unfinished = self._collect()
         if self.cause:
-            logger.warning("A graph was torn down. %s", self.cause)
+            # ray.shutdown() ends the actors, which is no news.
+            level = logging.WARNING if ray.is_initialized() else logging.DEBUG
+            logger.log(level, "A graph was torn down. %s", self.cause)
         else:
             self.abandoned = unfinished
             self.cause = _TornDown(
