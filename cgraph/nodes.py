@@ -131,11 +131,18 @@ class Node:
         """Compiles the graph whose output is this node. See `cgraph.compile`."""
         return Node._compile(self, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A node has no {name!r}: it only stands for a value. Compile it with "
+            "experimental_compile(), and then execute the graph."
+        )
+
     def __reduce__(self) -> NoReturn:
         raise HiddenNodeError(
             "A graph node can only be passed to an actor method's bind(), directly or inside "
             "lists, tuples, dicts and dataclasses. It cannot be pickled, copied, hidden in "
-            "another object or passed to a remote function."
+            "another object or passed to a remote function. To bind a method of a plain Ray "
+            "handle, call cgraph.adopt(handle) first."
         )
 
 
@@ -169,6 +176,12 @@ class ValueNode(Node):
             caller_site(),
         )
         return self
+
+    def __getitem__(self, key: int | str) -> "ValueNode":
+        raise TypeError(
+            "A node is one value, and cannot be indexed. Index it inside the method that reads it, "
+            "or give its own method several results with num_returns."
+        )
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

@@ -10,6 +10,8 @@ import threading
 from collections import defaultdict
 from typing import Any
 
+import ray
+
 from cgraph.codec.values import Handles
 
 Graph = tuple[str, int]  # a driver, and its tag for the graph
@@ -22,7 +24,8 @@ _for_driver: dict[Graph, dict[bytes, list[Any]]] = {}
 def _call(actor: Any, *args: Any) -> None:
     # If the actor or Ray has gone, the graph is failing anyway.
     with contextlib.suppress(Exception):
-        actor.__ray_call__.remote(*args)
+        if ray.is_initialized():  # or the call would start a new cluster
+            actor.__ray_call__.remote(*args)
 
 
 def begin(graph: Graph) -> None:

@@ -180,3 +180,18 @@ def test_a_constant_that_will_not_pickle_names_its_call(a):
 def test_bad_options_are_named(a, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         compiled(a.echo.bind, **options)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda a, inp: a.echo.bind(inp).execute(1), "experimental_compile"),
+        (lambda a, inp: a.echo.bind(inp)[0], "num_returns"),
+        (lambda a, inp: [*a.echo.bind(inp)], "num_returns"),
+        (lambda a, inp: a.ray_handle.echo.bind(inp), r"cgraph\.adopt"),
+        (lambda a, inp: cgraph.compile([a.echo.bind(inp)]), "MultiOutputNode"),
+    ],
+)
+def test_ordinary_mistakes_say_what_to_do(a, mistake, advice):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=advice):
+        mistake(a, InputNode())

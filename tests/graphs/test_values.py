@@ -85,10 +85,12 @@ def test_a_result_outlives_ray_shutdown(cluster, layout):
         import numpy as np
         graph = compiled(Worker.options(**{layout()}).remote().echo.bind)
         read, unread = graph.execute(np.arange(10**6)), graph.execute(np.arange(10**6))
-        cgraph.wait([unread])
+        cgraph.wait([unread, graph.execute(ray.put(1))], num_returns=2)
         array = read.get()
         ray.shutdown()
         wait_until(lambda: graph.is_teardown)
+        graph.teardown()
+        assert not ray.is_initialized()
         array += unread.get()
         print(array.sum())
     """

@@ -41,17 +41,17 @@ class Loader:
         if not wiring.assignment.groups:
             self.loop.add(tag, Routine(wiring, self.loop.inbox))
             return None
-        from cgraph.runtime.actor import device_steps
+        from cgraph.runtime.actor import joining
 
         def join(ids: dict[int, Any]) -> None:
-            device_steps.join_groups(wiring, ids)
+            joining.join_groups(wiring, ids)
             self.loop.add(tag, Routine(wiring, self.loop.inbox))
 
         def on_message(message: tuple[dict[int, int], dict[int, Any]]) -> None:
             requests, ids = message
             self._answer(requests[wiring.assignment.party], lambda: join(ids))
 
-        frame = values.encode(device_steps.make_ids(wiring))
+        frame = values.encode(joining.make_ids(wiring))
         self.loop.add(tag, Joining(wiring, on_message))
         return frame.kind, frame.joined()
 

@@ -36,7 +36,7 @@ class Reporter:
         self._since = 0.0
 
     def _is_due(self) -> bool:
-        """Between executions, the loop leaves a ticket unread until its first real message comes."""
+        """An idle loop leaves a ticket unread until the first real message comes."""
         return self._loop.inbox.shared and bool(self._loop.inbox.traffic()[1])
 
     def look(self) -> None:

@@ -24,7 +24,7 @@ from cgraph.insight.explain import explain
 from cgraph.insight.profile import Profile
 from cgraph.insight.status import Status
 from cgraph.runtime import protocol
-from cgraph.runtime.driver import inspection, launch, supervisor
+from cgraph.runtime.driver import inspection, launch, meeting, supervisor
 from cgraph.runtime.driver import options as compile_options
 from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.refs import Filled, GraphRef, Output
@@ -229,7 +229,7 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
     parsed = compile_options.parse(**options)
     graph = graphs.build(node, handles.class_name)
     constants = launch.encode_constants(graph)
-    launch.check_actors(graph)
+    meeting.check_actors(graph)
     run = Run(graph.names)
     thread = supervisor.enlist(run, graph.actors)
     try:
@@ -244,7 +244,7 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
         compiled = CompiledGraph(graph, parsed, intake, thread)
     except BaseException as error:
         try:
-            explained = launch.explain(run, error)
+            explained = meeting.explain(run, error)
         finally:
             run.launching = False
             run.stop()

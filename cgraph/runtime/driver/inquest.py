@@ -37,7 +37,10 @@ class Inquest:
         elif session.is_local or not session.users or not ray.is_initialized():
             self._verdict = GraphActorDiedError, _DIED
         else:
-            self._answer = session.actor.__ray_call__.remote(host.identify)
+            try:
+                self._answer = session.actor.__ray_call__.remote(host.identify)
+            except Exception:  # Ray is shutting down, or the actor's queue is full
+                self._verdict = ClosedByDeathError, _UNKNOWN
 
     def is_over(self) -> bool:
         if self._verdict:
@@ -51,7 +54,7 @@ class Inquest:
         except ray.exceptions.GetTimeoutError:
             if self._deadline.passed():
                 self._verdict = ClosedByDeathError, _UNKNOWN
-        except ray.exceptions.RayError:
+        except Exception:
             self._verdict = GraphActorDiedError, _DIED
         else:
             self._verdict = (GraphClosedError, _CUT) if alive else (GraphActorDiedError, _DIED)

@@ -1,5 +1,6 @@
 """The life of one compiled graph, from its first Ray call to the end of its teardown."""
 
+import contextlib
 import copy
 import logging
 import sys
@@ -128,8 +129,9 @@ class Run:
             tokens = []
             while end.noted:
                 cell = end.noted.pop()
-                cell.kept = values.decode_handles(cell.value.kind, cell.value)
-                tokens.append(cell.kept.token)
+                with contextlib.suppress(Exception):  # after ray.shutdown(); `get` will say so
+                    cell.kept = values.decode_handles(cell.value.kind, cell.value)
+                    tokens.append(cell.kept.token)
             if tokens:
                 handoff.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
         return unfinished
