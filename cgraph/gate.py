@@ -25,6 +25,14 @@ def arm() -> None:
     _call_thread = threading.get_ident()
 
 
+def enter_last(timeout: float) -> bool:
+    """For the loop: takes the lock, after any ordinary call that is waiting for it."""
+    if not turnstile.acquire(timeout=timeout):
+        return False
+    turnstile.release()
+    return lock.acquire(timeout=timeout)
+
+
 def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _call_thread != threading.get_ident():
         return function(*args, **kwargs)

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from cgraph import cluster, mesh
+from cgraph.collective.by_notes import ByNotes
 from cgraph.collective.peers import Peers
 from cgraph.devices import collectives, nccl
 from cgraph.devices.collectives import Operation
 from cgraph.devices.gloo import GlooGroup
 from cgraph.devices.group import Group, GroupClosed
 from cgraph.reduce_op import ReduceOp
+
+_DEVICE_TRIES, _DEVICE_SECONDS = 10, 0.1
 
 
 def _check_target(target: Any) -> None:
@@ -103,6 +106,24 @@ class Member:
             raise
 
     @contextlib.contextmanager
+    def _transport_to(self, peers: list[int]) -> Iterator[Group]:
+        """A graph on these actors may hold a device, and be waiting for this very call to end.
+
+        So NCCL is used only if every rank gets its device soon.
+        """
+        assert self.group
+        with self.transferring():
+            if self.backend == "GLOO":
+                yield self.group
+                return
+            for _ in range(_DEVICE_TRIES):
+                with nccl.device_lock.if_free(_DEVICE_SECONDS) as free:
+                    if all([free, *self.peers.swap(free, peers).values()]):
+                        yield self.group
+                        return
+            yield ByNotes(self.group, self.peers)
+
+    @contextlib.contextmanager
     def _turn_with(self, peers: Sequence[int]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for peer in peers:
@@ -160,10 +181,9 @@ class Member:
             problem = error
         with self._turn_with(range(self.size)):
             self._agree(self._others, note, note, problem)
-            assert self.group
-            with self.transferring():
+            with self._transport_to(self._others) as group:
                 result = collectives.run(
-                    self.group, operation, flat, (what.split()[0], (len(flat),), "device")
+                    group, operation, flat, (what.split()[0], (len(flat),), "device")
                 )
         for target, part in zip(targets, result.tensor_split(len(targets) or 1), strict=False):
             _write(target, part)
@@ -187,10 +207,9 @@ class Member:
         notes = f"send{what}", f"recv{what}"
         with self._turn_with([peer]):
             self._agree([peer], notes[not sending], notes[sending], problem)
-            assert self.group
-            with self.transferring():
+            with self._transport_to([peer]) as group:
                 if sending:
-                    return self.group.send([flat], peer)()
-                [received], wait = self.group.receive([(flat.dtype, flat.shape)], peer)
+                    return group.send([flat], peer)()
+                [received], wait = group.receive([(flat.dtype, flat.shape)], peer)
                 wait()
         _write(tensor, received)

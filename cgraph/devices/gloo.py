@@ -43,7 +43,8 @@ class _Store(distributed.Store):  # type: ignore[name-defined]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
+    # A tensor of one element counts as contiguous whatever its stride.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class GlooGroup(Group):

@@ -85,7 +85,10 @@ def as_dot(drawing: Drawing) -> str:
         return 'label="{}"'.format(_escape(text.replace("\\", "\\\\"), "&#{};"))
 
     font = 'fontname="Helvetica"'
-    lines = ["digraph {", f"  graph [{font}, newrank=true]; edge [{font}, fontsize=10];"]
+    lines = [
+        "digraph {",
+        f"  graph [{font}, newrank=true, labeljust=l, fontsize=11]; edge [{font}, fontsize=10];",
+    ]
     lines.append(f'  node [{font}, shape=box, style="rounded,filled", fillcolor=white];')
     lines += [
         f"  {node} [{label(drawing.labels[node])}, shape=ellipse];" for node in drawing.loose()

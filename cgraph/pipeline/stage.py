@@ -12,6 +12,21 @@ def _needs_grad(value: Any) -> bool:
     return getattr(value, "requires_grad", False)
 
 
+def _differentiable(value: Any) -> list[Any]:
+    """The tensors that take gradients. One that appears twice is one tensor on both stages."""
+    from torch import Size, Tensor
+    from torch.utils._pytree import tree_leaves
+
+    leaves = tree_leaves(value)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | Size | int | float | str | None):
+            raise TypeError(
+                f"A stage returned a {type(leaf).__name__}, which gradients cannot pass through. "
+                "Return tensors, in tuples, lists or dicts."
+            )
+    return list({id(leaf): leaf for leaf in leaves if _needs_grad(leaf)}.values())
+
+
 class Stage:
     """One part of a model, and its optimiser. Make actors of it with `cgraph.remote(Stage)`.
 
@@ -44,16 +59,21 @@ class Stage:
             self._generators.append(
                 torch.cuda.default_generators[self._device.index or torch.cuda.current_device()]
             )
-        self._saved: dict[int, tuple[tuple[Any, ...], Any]] = {}  # by microbatch: inputs and output
+        self._saved: dict[
+            int, tuple[list[Any], list[Any]]
+        ] = {}  # by microbatch: inputs and outputs
         self._undo: tuple[list[Any], list[Any]] | None = None  # while a step is unfinished
         self._inputs: list[tuple[Any, ...]] = []
         self._targets: list[tuple[Any, ...]] = []
         self._total: Any = 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        """The module's state, on the CPU."""
-        self._roll_back()
-        return {name: item.cpu() for name, item in self.module.state_dict().items()}
+        """A copy of the module's state, on the CPU."""
+        state = self.module.state_dict()
+        if self._undo:  # buffers are as they were after the last whole step
+            before = zip(self.module.named_buffers(), self._undo[0], strict=True)
+            state.update({name: copy for (name, _), copy in before if name in state})
+        return {name: item.to("cpu", copy=True) for name, item in state.items()}
 
     def _here(self, value: Any) -> Any:
         return value.to(self._device) if hasattr(value, "to") else value
@@ -96,31 +116,31 @@ class Stage:
         self._total = 0.0
 
     def forward(self, index: int, begun: None, received: Any = None) -> Any:
+        from torch.utils._pytree import tree_map
+
         inputs = self._inputs[index] if self._inputs else _as_tuple(received)
         # Cloning lets the module's first operation work in place.
-        output = self.module(*(self._here(x.clone() if _needs_grad(x) else x) for x in inputs))
+        output = self.module(
+            *tree_map(lambda x: self._here(x.clone() if _needs_grad(x) else x), inputs)
+        )
         if self._loss and self._targets:
             targets = self._targets[index]
             output = self._loss(output, targets if len(targets) > 1 else targets[0])
             if self._reduction == "mean":
                 output = output * (len(targets[0]) / sum(len(each[0]) for each in self._targets))
             self._total = self._total + output.detach()
-        self._saved[index] = inputs, output
+        self._saved[index] = _differentiable(inputs), _differentiable(output)
         return None if self._targets else output
 
     def backward(self, index: int, forwarded: None, gradients: Any = None) -> Any:
         import torch
 
-        inputs, output = self._saved.pop(index)
+        inputs, outputs = self._saved.pop(index)
         if self._targets:
-            output.backward()
-        elif pairs := [
-            (x, self._here(g))
-            for x, g in zip(_as_tuple(output), gradients, strict=True)
-            if g is not None
-        ]:
-            torch.autograd.backward([x for x, _ in pairs], [g for _, g in pairs])
-        return None if self._inputs else tuple(x.grad if _needs_grad(x) else None for x in inputs)
+            torch.autograd.backward(outputs)
+        elif pairs := [(x, g) for x, g in zip(outputs, gradients, strict=True) if g is not None]:
+            torch.autograd.backward([x for x, _ in pairs], [self._here(g) for _, g in pairs])
+        return None if self._inputs else [x.grad for x in inputs]
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""

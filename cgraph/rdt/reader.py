@@ -57,14 +57,18 @@ class _Pull:
         for target in self._targets[index] if self._targets else ():
             into.copy(tensor, target.detach()[rows] if rows else target)
 
+    def _on_gpus(self) -> dict[int, TensorInfo]:
+        return {index: info for index, info in self._wanted.items() if info.gpu}
+
     def run(self) -> list[Tensor] | None:
         """Returns None if the tensors changed on the way."""
-        on_gpus = [index for index, info in self._wanted.items() if info.gpu]
         transport = self._descriptor.transport
-        if on_gpus and transport in ("CUDA_IPC", "AUTO"):
-            self._by_ipc(on_gpus, insists=transport == "CUDA_IPC")
-        if on_gpus and on_gpus[0] in self._wanted and transport in ("NCCL", "AUTO"):
-            self._by_nccl(on_gpus)
+        if transport in ("CUDA_IPC", "AUTO") and self._on_gpus():
+            self._by_ipc([*self._on_gpus()], insists=transport == "CUDA_IPC")
+        if transport in ("NCCL", "AUTO") and (wanted := self._on_gpus()):
+            # Targets are filled a batch at a time, so that there is never a second copy of all.
+            batches = ([i for i, _ in batch] for batch in _batches(wanted, split=False))
+            all(map(self._by_nccl, batches if self._targets else [[*wanted]]))
         self._by_host()
         return None if self._line.hear() else [self._arrived[i] for i in sorted(self._arrived)]
 
@@ -91,28 +95,41 @@ class _Pull:
             if insists:
                 raise
             return
-        for index, export, device in zip(indices, exports, devices, strict=True):
-            shared = cuda.open_export(export, device)
-            self._accept(index, shared if insists or self._targets else shared.clone())
-            cuda.current_stream(device).synchronize()  # copies end before the check for changes
+        try:
+            for index, device in zip(indices, devices, strict=True):
+                shared = cuda.open_export(exports[0], device)
+                del exports[0]
+                self._accept(
+                    index,
+                    shared if insists or self._targets else shared.to(cuda.device(), copy=True),
+                )
+                cuda.current_stream(device).synchronize()  # copies end before the check for changes
+        except RuntimeError:  # a container may forbid the import
+            if insists:
+                raise
+        finally:
+            for unopened in exports:
+                cuda.withdraw(unopened)
 
-    def _by_nccl(self, indices: list[int]) -> None:
+    def _by_nccl(self, indices: list[int]) -> bool:
+        """Returns whether the tensors came."""
         groups = self._descriptor.groups
         member = next(filter(None, map(local.find, groups)), None)
         if not member or not member.group or member.peers.is_broken():
-            return
+            return False
         shapes = [(DTYPES[self._wanted[i].dtype], self._wanted[i].shape) for i in indices]
         with nccl.device_lock.if_free(depot.PROMPT_SECONDS) as free:
             if not free:
-                return
+                return False
             self._line.ask("send", self._key, indices, member.identifier, member.rank)
             if not self._line.hear():
-                return
+                return False
             with member.transferring():
                 received, wait = member.group.receive(shapes, groups[member.identifier])
                 wait()
         for index, tensor in zip(indices, received, strict=True):
             self._accept(index, tensor)
+        return True
 
     def _by_host(self) -> None:
         """Keeps a few batches in flight, and ends by asking whether the tensors have changed."""

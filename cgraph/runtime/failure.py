@@ -93,7 +93,7 @@ class Failure:
         where, text, *_ = pickle.loads(self.payload)
         return f"{where} failed. {text.strip()}"
 
-    def exception(self) -> BaseException:
+    def exception(self, as_cause: bool = True) -> BaseException:
         """A new RayTaskError, which is also an instance of the original exception's class."""
         where, text, pid, address, pickled = pickle.loads(self.payload)
         try:
@@ -103,7 +103,7 @@ class Failure:
         error = task_error(where, text, cause, pid, address)
         # As a SystemExit or KeyboardInterrupt, it would end the driver too.
         raised: BaseException = (
-            error.as_instanceof_cause() if isinstance(cause, Exception) else error
+            error.as_instanceof_cause() if as_cause and isinstance(cause, Exception) else error
         )
         return raised
 

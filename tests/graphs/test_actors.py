@@ -221,3 +221,36 @@ def test_an_idle_loop_sleeps(a, b):
         ray.get([graph.execute(index) for index in range(1000)])
         for actor in (a, b):
             assert [inside(actor, loop_status) for _ in range(50)].count("S") > 40
+
+
+class SlowToPickle(list):
+    def __reduce__(self):
+        time.sleep(0.2)
+        return list, (self[:],)
+
+
+def test_a_result_is_copied_before_an_ordinary_call_can_change_it(a, latch):
+    def own_state(self, path):
+        self.log = SlowToPickle(["as returned"])
+        return self.wait_for(path, self.log)
+
+    with compiled(lambda inp: a.__ray_call__.bind(own_state, inp)) as graph:
+        ref = graph.execute(latch)
+        await_entry(latch)
+        change = a.record.remote("later")
+        latch.touch()
+        assert (ref.get(), ray.get(change)) == (["as returned"], 2)
+
+
+def test_waiting_for_an_ordinary_call_is_not_being_stuck(a, latch):
+    leaving, staying = compiled(a.echo.bind), compiled(a.echo.bind)
+    busy = a.wait_for.remote(latch)
+    await_entry(latch)
+    _, ref = leaving.execute(1), staying.execute(2)
+    wait_until(lambda: "for an ordinary call to end" in str(leaving.status()))
+    with pytest.warns(RuntimeWarning, match="did not finish"):
+        leaving.teardown()
+    assert cgraph.wait([ref], timeout=0.6)[0] == []
+    latch.touch()
+    assert cgraph.get([ref, busy]) == [2, None]
+    staying.teardown()

@@ -230,3 +230,10 @@ def test_running_out_of_descriptors_at_any_point_fails_the_compile_cleanly(a, b)
         finally:
             process.rlimit(psutil.RLIMIT_NOFILE, usual)
     assert 3 < failures < 30
+
+
+def test_a_large_result_arrives_while_the_driver_does_other_things(a):
+    with compiled(lambda inp: a.apply.bind(np.ones, inp, np.uint8)) as graph:
+        ref, [end] = graph.execute(400 << 20), graph._run.results.values()
+        wait_until(lambda: end.count)
+        assert ref.get(0).all()

@@ -210,3 +210,12 @@ def test_cancelled_awaits_leave_the_graph_and_the_event_loop_working(a, b, latch
 def test_a_ref_cannot_be_passed_on(a):
     with compiled(a.echo.bind) as graph, pytest.raises(TypeError, match=r"ref\.get\(\)"):
         graph.execute(graph.execute(1))
+
+
+def test_an_awaited_stop_iteration_is_still_a_task_error(a):
+    async def main():
+        with pytest.raises(cgraph.RayTaskError, match="StopIteration"):
+            await graph.execute(StopIteration())
+
+    with compiled(a.check.bind) as graph:
+        asyncio.run(main())

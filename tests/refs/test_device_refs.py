@@ -36,6 +36,17 @@ def test_nccl_serves_the_group_when_it_is_free_and_the_host_serves_the_rest(
     assert inside(member, read_and_tell_how, [ref]) == (expected, True)
     assert inside(outsider, read_and_tell_how, [ref]) == (expected, False)
     assert ray.get(ref).tolist() == expected
+
+    def fill(refs):
+        return [
+            part.max().item()
+            for part in cgraph.get(refs[0], into=[on_device([0] * 300_000) for _ in "ab"])
+        ]
+
+    parts = produce(
+        producer, lambda: [on_device([i] * 300_000) for i in (1, 2)], transport=transport
+    )
+    assert inside(member, fill, [parts]) == [1, 2]
     for busy in (producer, member):
         inside(busy, lambda: cgraph.devices.nccl.device_lock.hold())
         assert inside(member, read_and_tell_how, [ref]) == (expected, False)
@@ -90,7 +101,15 @@ def test_cuda_ipc_shares_memory_on_one_gpu_and_refuses_any_other(ranks, backend)
         ):
             ray.get(other.echo.remote(shared))
 
+    def forbid_imports():
+        def refuse(*args):
+            raise RuntimeError("pidfd_getfd: Operation not permitted")
+
+        cgraph.accelerator.current.open_export = refuse
+
     ray.get(neighbour.record.remote(shared))
+    inside(neighbour, forbid_imports)
+    assert ray.get(neighbour.apply.remote(torch.Tensor.tolist, copied)) == [1, 2]
     del shared, copied, ref
     wait_until(lambda: not holds(producer))
     assert ray.get(neighbour.__ray_call__.remote(lambda self: self.log[0].tolist())) == [3, 5]

@@ -190,3 +190,18 @@ def test_gloo_listens_only_on_the_nodes_address(ranks):
     before = inside(ranks[0], listening)
     collective.create_collective_group(ranks[:2], "gloo")
     assert {address.ip for address in inside(ranks[0], listening) - before} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("device_is_busy", [False, True])
+def test_one_strided_element_crosses_even_while_a_graph_holds_a_device(ranks, kind, device_is_busy):
+    def work(rank):
+        held = device_is_busy and not rank and cgraph.devices.nccl.device_lock.hold()
+        total, passed = on_device([[rank + 1, 0]])[:, 0], on_device([[rank + 5, 0]])[:, 0]
+        collective.allreduce(total)
+        collective.broadcast(passed, 1)
+        if held:
+            cgraph.devices.nccl.device_lock.release()
+        return total.item(), passed.item()
+
+    collective.create_collective_group(ranks[:2], kind, "default")
+    assert ray.get(on_each(ranks[:2], work)) == [(3, 6)] * 2

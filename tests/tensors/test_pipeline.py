@@ -79,15 +79,16 @@ def test_training_matches_one_process(stages, schedule, count, microbatches, red
 
 class Fork(nn.Linear):
     def forward(self, x):
-        return super().forward(x), x.argmax(1)
+        hidden = super().forward(x)
+        return hidden, {"again": [hidden], "labels": x.argmax(1)}
 
 
 class Join(nn.Module):
-    def forward(self, x, labels):
-        return x + labels[:, None]
+    def forward(self, x, rest):
+        return x * rest["again"][0] + rest["labels"][:, None]
 
 
-def test_stages_may_pass_tuples_be_frozen_or_have_no_parameters(stages):
+def test_stages_may_pass_nested_and_repeated_tensors_be_frozen_or_have_no_parameters(stages):
     parts = [nn.Linear(4, 4).requires_grad_(False), Fork(4, 4), Join()]
     load(stages, parts)
     inputs, targets = batch(0)
@@ -149,3 +150,14 @@ def test_mistakes_say_what_to_do(stages):
 def test_1f1b_alternates_once_the_pipeline_is_full():
     order = "".join(kind[0] + str(index) for kind, index in schedules.passes("1f1b", 0, 2, 4))
     assert order == "f0f1b0f2b1f3b2b3"
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_shows_the_last_whole_one():
+    stage = Stage(nn.BatchNorm1d(4), SGD, nn.functional.mse_loss)
+    before = copy.deepcopy(stage.state_dict())
+    stage.begin(1, *batch(0), True)
+    stage.forward(0, None)
+    torch.testing.assert_close(stage.state_dict(), before)
+    stage.backward(0, None)
+    stage.step(None)
+    assert stage.state_dict()["num_batches_tracked"] == 1

@@ -13,6 +13,8 @@ from cgraph.runtime.actor.wiring import Wiring
 def _describe(step: plan.Step | None, wiring: Wiring) -> tuple[str, str]:
     assignment = wiring.assignment
     match step:
+        case plan.Call() if wiring.at_gate:
+            return "waiting", f"for an ordinary call to end, to run {step.method}"
         case plan.Call():
             return "running", f"{step.method} (bound at {step.site})"
         case plan.Read() | plan.Receive():

@@ -1,9 +1,10 @@
 """What the loop runs when a message of a graph comes."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from cgraph import plan
+from cgraph import gate, plan
 from cgraph.channels._native import End, Parcel
 from cgraph.codec import values
 from cgraph.runtime.actor import steps
@@ -21,7 +22,8 @@ class Routine:
         self._first_slot, self._open_first = wiring.slot[first.value], steps.opener(first, wiring)
         self._steps = steps.build(tuple(rest), wiring)
         self._actions = self._untimed = tuple(self._steps)
-        constants = values.decode(*wiring.assignment.constants)
+        with wiring.methods.thread_state():  # which picks the GPU for tensors among them
+            constants = values.decode(*wiring.assignment.constants)
         given = {wiring.slot[v]: item for v, item in zip(program.given, constants, strict=True)}
         self._blank = [given.get(slot) for slot in range(len(wiring.slot))]
         self._action: Action | None = None
@@ -39,6 +41,10 @@ class Routine:
             for action in self._actions:
                 self._action = action
                 action(slots, number)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # unless it was not held
+                gate.lock.release()
+            raise
         finally:
             self._action = None
 
@@ -61,7 +67,7 @@ class Routine:
         """What the loop is in, if that is something that a teardown may be unable to end."""
         step, name = self.current_step(), self.wiring.name
         if isinstance(step, plan.Call | plan.Collective):
-            return step.describe(name)
+            return None if self.wiring.at_gate else step.describe(name)
         on_device = isinstance(step, plan.Transfer | plan.Await | plan.Flush)
         return f"`{step}` on {name}" if on_device else None
 

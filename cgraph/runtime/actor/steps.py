@@ -51,9 +51,9 @@ def _read(step: plan.Read, wiring: Wiring) -> Action:
     return read
 
 
-def _write(step: plan.Write, wiring: Wiring, producer: str) -> Action:
+def _write(step: plan.Write, wiring: Wiring, producer: str, ends_call: bool) -> Action:
     port, slot = wiring.port(step.links), wiring.slot[step.value]
-    send = port.send
+    send, releases, release = port.send, ends_call and wiring.methods.gated, gate.lock.release
     where = f"{wiring.name}.{producer}, sending its result,"
 
     def stage(value: Any) -> list[Any]:
@@ -73,6 +73,8 @@ def _write(step: plan.Write, wiring: Wiring, producer: str) -> Action:
     def write(slots: Slots, number: int) -> None:
         if send(slots[slot]) is None:
             frames.write(port, stage(slots[slot]))
+        if releases:
+            release()
 
     return write
 
@@ -102,43 +104,46 @@ def _split(result: Any, expected: int) -> Any:
     return tuple(item for item, _ in zip(result, range(expected), strict=True))
 
 
-def _call(step: plan.Call, wiring: Wiring) -> Action:
+def _wait_at_gate(wiring: Wiring) -> None:
+    wiring.at_gate = True
+    while not gate.enter_last(0.05):
+        if wiring.unloaded:
+            raise Unloaded
+    wiring.at_gate = False
+
+
+def _call(step: plan.Call, wiring: Wiring, keeps_gate: bool) -> Action:
     program = wiring.assignment.program
     invoke, gated = _invoker(step, wiring), wiring.methods.gated
     sources = [wiring.slot[value] for value in plan.uses(step)]
     results = [wiring.slot[value] for value in step.results]
     only = results[0] if len(results) == 1 else None
     where, unseen = f"{program.name}.{step.method}", wiring.is_unseen(*step.results)
-    acquire, release, turnstile = gate.lock.acquire, gate.lock.release, gate.turnstile
-    somebody_waits = turnstile.locked
+    acquire, release, somebody_waits = gate.lock.acquire, gate.lock.release, gate.turnstile.locked
+    releases = gated and not keeps_gate
 
     def fail(slots: Slots, failure: Failure | None) -> None:
         for result in results:
             slots[result] = failure
 
     def call(slots: Slots, number: int) -> None:
-        for source in sources:
-            if type(slots[source]) is Failure:
-                return fail(slots, first_failure([slots[source] for source in sources]))
-        if gated:
-            if somebody_waits():
-                with turnstile:
-                    pass
-            acquire()
+        if gated and (somebody_waits() or not acquire(False)):
+            _wait_at_gate(wiring)
+        if wiring.unloaded:
+            raise Unloaded
         try:
-            if wiring.unloaded:
-                raise Unloaded
+            for source in sources:
+                if type(slots[source]) is Failure:
+                    return fail(slots, first_failure([slots[source] for source in sources]))
             if only is not None:
                 slots[only] = invoke(slots)
             else:
                 for result, item in zip(results, _split(invoke(slots), len(results)), strict=True):
                     slots[result] = item
-        except Unloaded:
-            raise
         except BaseException as error:
             fail(slots, Failure.capture(error, where, unseen))
         finally:
-            if gated:
+            if releases:
                 release()
 
     return call
@@ -167,9 +172,19 @@ def _drop(step: plan.Drop, wiring: Wiring) -> Action:
     return drop
 
 
+def _last_writes(steps: tuple[plan.Step, ...]) -> dict[int, plan.Write]:
+    """Each call's last write, by value. The gate stays shut until then, for a true snapshot."""
+    writes = {step.value: step for step in steps if isinstance(step, plan.Write)}
+    written = (
+        [v for v in step.results if v in writes] for step in steps if isinstance(step, plan.Call)
+    )
+    return {results[-1]: writes[results[-1]] for results in written if results}
+
+
 def build(steps: tuple[plan.Step, ...], wiring: Wiring) -> dict[Action, plan.Step]:
     calls = (step for step in steps if isinstance(step, plan.Call | plan.Collective))
     producers = {value: call.method for call in calls for value in call.results}
+    last_writes = _last_writes(steps)
     if wiring.assignment.groups or wiring.assignment.teams:
         from cgraph.runtime.actor.device_steps import DeviceSteps
 
@@ -180,9 +195,11 @@ def build(steps: tuple[plan.Step, ...], wiring: Wiring) -> dict[Action, plan.Ste
             case plan.Read():
                 return _read(step, wiring)
             case plan.Write():
-                return _write(step, wiring, producers[step.value])
+                return _write(
+                    step, wiring, producers[step.value], step is last_writes.get(step.value)
+                )
             case plan.Call():
-                return _call(step, wiring)
+                return _call(step, wiring, not last_writes.keys().isdisjoint(step.results))
             case plan.Report():
                 return _report(step, wiring)
             case plan.Drop():

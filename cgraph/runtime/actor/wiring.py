@@ -41,6 +41,7 @@ class Wiring:
     groups: "dict[tuple[str, int], Group]" = field(default_factory=dict)  # by "group" or "team"
     slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
     unloaded: bool = False
+    at_gate: bool = False  # the loop is waiting for an ordinary call to end
     recording: Recording | None = None
 
     @property

@@ -99,25 +99,25 @@ class GraphRef(GraphRefBase):
                     "running: get the ref again, or use a longer timeout."
                 )
 
-    def result(self) -> Any:
+    def result(self, as_cause: bool = True) -> Any:
         self._keeps = None
         if not self._cell.wait(0):
             raise self._output.run.error()
         if self._value is _UNREAD:
             self._value = self._open(self._cell.value)
         if type(self._value) is Failure:
-            raise self._exception(self._value)
+            raise self._exception(self._value, as_cause)
         for report in self.reports:
             if not report.wait(0):
                 raise self._output.run.error()
             if report.value is not None:
-                raise self._exception(Failure.received(report.value))
+                raise self._exception(Failure.received(report.value), as_cause)
         return self._value
 
-    def _exception(self, failure: Failure) -> BaseException:
+    def _exception(self, failure: Failure, as_cause: bool) -> BaseException:
         if failure.fatal:
             self._output.run.break_promise(failure)
-        return failure.exception()
+        return failure.exception(as_cause)
 
     def _open(self, value: Any) -> Any:
         if type(value) is not Parcel:
@@ -133,7 +133,10 @@ class GraphRef(GraphRefBase):
         for cell in (self._cell, *self.reports):
             if end := cell.end:
                 yield from self._output.run.watchers[end].arrival(cell.index).__await__()
-        return self.result()
+        try:
+            return self.result()
+        except StopIteration:  # which cannot leave a coroutine
+            return self.result(as_cause=False)
 
     def __repr__(self) -> str:
         return f"GraphRef({self._output.name}, execution {self._cell.number})"

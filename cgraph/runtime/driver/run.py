@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from cgraph.channels import links
-from cgraph.channels._native import End, Port
+from cgraph.channels._native import INLINE_LIMIT, End, Port
 from cgraph.codec import values
 from cgraph.compiler.placement import Place
 from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
@@ -27,6 +27,7 @@ logger = logging.getLogger("cgraph")
 
 _REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
 _VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
+_DRAIN_SECONDS = 0.15  # how long one look may go on receiving large results
 TEARDOWN_SECONDS = protocol.GRACE_SECONDS + 2 * _REPLY_SECONDS + 1
 
 _tags = count()
@@ -119,9 +120,9 @@ class Run:
 
     def _collect(self) -> int:
         """Takes in what has arrived. Returns the number of unfinished executions."""
-        unfinished = 0
+        unfinished, budget = 0, Deadline(_DRAIN_SECONDS)
         for link, end in self.results.items():
-            if not end.collect(end.expected, 0):
+            if not _drain(end, budget):
                 finished = end.count // self.messages_each(link)
                 unfinished = max(unfinished, self.port.count - finished)
             if end.error:
@@ -195,6 +196,18 @@ class Run:
         self.settled.set()
         for watcher in self.watchers.values():
             watcher.wake()
+
+
+def _drain(end: End, budget: Deadline) -> bool:
+    """Returns whether all that is expected has come. A socket is read for as long as bytes flow."""
+    patience = 0.0
+    while True:
+        before = end.traffic()[0]
+        if end.collect(end.expected, patience):
+            return True
+        if end.shared or end.traffic()[0] - before < INLINE_LIMIT or budget.passed():
+            return False
+        patience = 0.005
 
 
 class _TornDown(GraphClosedError):
