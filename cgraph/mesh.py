@@ -29,8 +29,7 @@ def _hear(control: Control) -> tuple[Any, ...]:
     return message[1]
 
 
-def _introduce_ranks(listener: Listener) -> None:
-    give_up = _patience()
+def _introduce_ranks(listener: Listener, give_up: Callable[[], bool]) -> None:
     joined: list[tuple[Any, ...]] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
         stack.callback(listener.close)
@@ -48,7 +47,7 @@ def _introduce_ranks(listener: Listener) -> None:
 def make_id() -> bytes:
     listener = Listener(secret := os.urandom(16), cluster.network_here())
     threading.Thread(
-        target=_introduce_ranks, args=(listener,), name="cgraph-mesh", daemon=True
+        target=_introduce_ranks, args=(listener, _patience()), name="cgraph-mesh", daemon=True
     ).start()
     return marshal.dumps((astuple(listener.address), secret)).ljust(ID_BYTES, b"\0")
 

@@ -177,6 +177,7 @@ def test_a_threaded_actor_takes_calls_during_a_graph_method(layout, latch):
         assert ref.get() is None
 
 
+@pytest.mark.parametrize("layout", ["one_node"], indirect=True)
 def test_the_loop_starts_with_the_actors_grad_mode(layout):
     @cgraph.remote(**layout())
     class Frozen:

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import socket
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -150,6 +151,8 @@ def test_a_frozen_actor_on_another_node_is_noticed(a, b):
     pid, graph = ray.get(a.pid.remote()), chain(a, b)
     os.kill(pid, signal.SIGSTOP)
     try:
+        threads = list(Path(f"/proc/{pid}/task").glob("*/stat"))  # each stops in its own time
+        wait_until(lambda: all(") T " in thread.read_text() for thread in threads))
         with pytest.raises(cgraph.RayChannelError, match=r"silent for 1\.5 s"):
             graph.execute(1).get(timeout=30)
     finally:

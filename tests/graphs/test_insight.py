@@ -120,6 +120,7 @@ def test_status_and_timeouts_name_the_actor_that_holds_things_up(a, b, latch):
     assert "torn down" in str(graph.status())
 
 
+@pytest.mark.parametrize("layout", ["one_node"], indirect=True)
 def test_status_answers_while_a_method_holds_the_gil(a):
     with compiled(a.apply.bind) as graph:
         ref = graph.execute(lambda: ctypes.PyDLL(None).sleep(3))

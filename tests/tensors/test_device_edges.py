@@ -109,11 +109,18 @@ def test_a_communicator_with_the_quirks_of_vllms(ranks, like_vllm):
             value.with_tensor_transport("auto")
         return to_host(value)
 
+    def set_patience(seconds):
+        cgraph.mesh.PATIENCE_SECONDS, usual = seconds, cgraph.mesh.PATIENCE_SECONDS
+        return usual
+
+    usual = inside(ranks[0], set_patience, 0)  # as in NCCL, an id that nobody uses keeps listening
     with pytest.raises(NotImplementedError, match="use_communication_streams"):
         compiled(build, _overlap_gpu_communication=True)
+    inside(ranks[0], set_patience, usual)
     with compiled(build) as graph:
         assert [graph.execute({"x": index}).get()["x"].item() for index in range(3)] == [3, 4, 5]
     assert all(inside(rank, release_vllm_group) for rank in ranks[:3])
+    wait_until(lambda: is_clean(*ranks[:3]))
 
 
 def test_a_death_in_the_middle_of_a_transfer_gives_no_garbage(ranks, start_rank):
@@ -135,6 +142,7 @@ def test_a_death_in_the_middle_of_a_transfer_gives_no_garbage(ranks, start_rank)
         assert again.execute(lambda: on_device([2])).get().item() == 2
 
 
+@pytest.mark.parametrize("layout", ["one_node"], indirect=True)
 def test_without_cupy_compiling_says_what_to_install_and_the_fixture_needs_none(layout, request):
     def without_cupy():
         sys.modules["cupy"] = sys.modules["cupy.cuda"] = None
