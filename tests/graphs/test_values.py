@@ -181,12 +181,12 @@ def test_plain_graphs_need_neither_torch_nor_rays_compiled_graph(cluster, layout
         names = "RayChannelError", "RayChannelTimeoutError", "RayCgraphCapacityExceeded"
         removed = {name: vars(ray.exceptions).pop(name) for name in names}
         GONE = ("ray.dag", "ray.experimental", "ray.util.collective")
-        def refuse(name, scope=None, local=None, names=(), level=0):
-            wanted = [name, *(f"{name}.{item}" for item in names or ())]
-            if str((scope or {}).get("__name__")).startswith("cgraph"):
+        def refuse(name, globals=None, locals=None, fromlist=(), level=0):
+            wanted = [name, *(f"{name}.{item}" for item in fromlist or ())]
+            if str((globals or {}).get("__name__")).startswith("cgraph"):
                 if any(item.startswith(GONE) for item in wanted):
                     raise ImportError(name)
-            return importlib.__import__(name, scope, local, names, level)
+            return importlib.__import__(name, globals, locals, fromlist, level)
         builtins.__import__ = refuse
         import cgraph
         vars(ray.exceptions).update(removed)

@@ -128,9 +128,10 @@ class Run:
             if end.error:
                 self.suspect(link, end.error)
             tokens = []
-            while end.noted:
+            # While Ray shuts down, making or dropping an ObjectRef on this thread ends the process.
+            while end.noted and ray.is_initialized():
                 cell = end.noted.pop()
-                with contextlib.suppress(Exception):  # after ray.shutdown(); `get` will say so
+                with contextlib.suppress(Exception):  # `get` will fail likewise, and say why
                     cell.kept = values.decode_handles(cell.value.kind, cell.value)
                     tokens.append(cell.kept.token)
             if tokens:
@@ -174,7 +175,9 @@ class Run:
         )
         for session in leaving:
             session.close()
-        self.sessions, self.kept = [], []
+        self.sessions = []
+        if ray.is_initialized():
+            self.kept.clear()
 
     def _settle(self) -> None:
         unfinished = self._collect()
