@@ -21,10 +21,10 @@ demo: install
 	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 test-gpu: install
-	$(BIN)/pytest -m gpu -rs $(ARGS)
+	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
