@@ -43,7 +43,9 @@ def measure_apart(case: Timing | Quantity, system: str = CGRAPH) -> dict[str, fl
             if text := result.read():
                 return json.loads(text)
         print(f"  ({system} failed: {output.strip().rpartition(chr(10))[2][:60]})", flush=True)
-    sys.exit(output)
+    if system.startswith(CGRAPH):
+        sys.exit(output)
+    return {}
 
 
 def verdict(met: bool) -> str:
@@ -54,7 +56,9 @@ def report_timing(case: Timing) -> dict[str, Any]:
     print(f"\n{case.name:<44}{'median µs':>12}{'p99':>12}{'p99.9':>12}{'ratio':>9}")
     results: dict[str, dict[str, float]] = {}
     for system in case.systems:
-        result = results[system] = measure_apart(case, system)
+        if not (result := measure_apart(case, system)):
+            continue
+        results[system] = result
         ratio = result["median"] / results[case.systems[0]]["median"]
         times = "".join(f"{result[key] * 1e6:>12,.1f}" for key in ("median", "p99", "p99.9"))
         target = case.targets.get(system)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import psutil
 import ray
 
 import cgraph
@@ -38,10 +39,18 @@ class Quantity:
     limit: float
 
 
+def await_quiet() -> None:
+    """Ray's agents go on starting for some seconds, and would take a core from the case."""
+    for _ in range(30):
+        if psutil.cpu_percent(0.5) < 15:
+            return
+
+
 @contextlib.contextmanager
 def cluster(**options: Any) -> Iterator[None]:
     ray.init(**(NODE | options), include_dashboard=False, logging_level="error")
     try:
+        await_quiet()
         yield
     finally:
         ray.shutdown()

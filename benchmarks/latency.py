@@ -27,8 +27,14 @@ def chain_of(actors: list[Any]) -> Callable[..., Any]:
     return lambda call, x: functools.reduce(lambda v, actor: call(actor.increment, v), actors, x)
 
 
-def chain(length: int, system: str, beside: Any = contextlib.nullcontext) -> list[float]:
-    with cluster(), executor(system, chain_of(workers(system, length))) as execute, beside():
+def chain(
+    length: int, system: str, beside: Any = contextlib.nullcontext, **options: Any
+) -> list[float]:
+    with (
+        cluster(**options),
+        executor(system, chain_of(workers(system, length))) as execute,
+        beside(),
+    ):
         return sample(lambda i: ray.get(execute(i)), lambda i: i + length)
 
 
@@ -76,7 +82,10 @@ CASES = [
     Timing("Fan out to 4 and back", functools.partial(fan_out, 4), targets={RAY_GRAPH: 15}),
     Timing(
         "Echo beside two busy processes",
-        functools.partial(chain, 1, beside=two_busy_processes),
+        # At Ray's usual niceness, its own graph stalls here for over 10 s, and times out.
+        functools.partial(
+            chain, 1, beside=two_busy_processes, _system_config={"worker_niceness": 0}
+        ),
         targets={RAY_GRAPH: 3},
     ),
 ]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import ray
 from ray.cluster_utils import Cluster
 
-from benchmarks.harness import CGRAPH, NODE, RAY_GRAPH, Timing, api, executor, sample
+from benchmarks.harness import CGRAPH, NODE, RAY_GRAPH, Timing, api, await_quiet, executor, sample
 from benchmarks.latency import Worker, chain_of
 from benchmarks.tensors import MIB, ROOM, hand_over, holders
 
@@ -24,6 +24,7 @@ def two_nodes(**options: int) -> Iterator[None]:
         for name in ("near", "far"):
             nodes.add_node(**NODE | options, resources={name: 10}, include_dashboard=False)
         ray.init(address=nodes.address, logging_level="error")
+        await_quiet()
         yield
     finally:
         ray.shutdown()
