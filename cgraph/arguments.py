@@ -121,7 +121,7 @@ def substitute(
     return replace(template)
 
 
-def builder(template: Template[int]) -> Callable[[list[Any]], Any]:
+def builder(template: Template[int]) -> Callable[[Sequence[Any]], Any]:
     """Compiles a template whose leaves are all holes, numbered by their place in a list."""
     if isinstance(template, Hole):
         return itemgetter(template.value)

@@ -12,10 +12,12 @@ from typing import Any
 
 _OPERATORS = {"__call__", "__contains__", "__getitem__", "__len__", "__next__", "__setitem__"}
 
-lock = threading.RLock()
-# Python's locks are unfair, so a busy loop would starve ordinary calls. A caller holds the
-# turnstile while it waits for the lock, and the loop passes through it before each method.
-turnstile = threading.Lock()
+# The loop sets and tests these from C, under the GIL, and takes no lock unless a call wants in.
+flags = bytearray(2)
+_SHUT, _WANTED = range(2)  # a graph method is running; an ordinary call is running or waiting
+
+_changed = threading.Condition()
+_loop_waits = False  # then it goes before the next ordinary call, so neither side starves
 _call_thread: int | None = None
 
 
@@ -25,23 +27,37 @@ def arm() -> None:
     _call_thread = threading.get_ident()
 
 
-def enter_last(timeout: float) -> bool:
-    """For the loop: takes the lock, after any ordinary call that is waiting for it."""
-    if not turnstile.acquire(timeout=timeout):
-        return False
-    turnstile.release()
-    return lock.acquire(timeout=timeout)
+def wait_and_shut(give_up: Callable[[], bool]) -> None:
+    """For the loop, when an ordinary call came first."""
+    global _loop_waits
+    with _changed:
+        _loop_waits = True
+        while flags[_WANTED] and not give_up():
+            _changed.wait(0.05)
+        flags[_SHUT], _loop_waits = not flags[_WANTED], False
+        _changed.notify_all()
+
+
+def open_up() -> None:
+    """For the loop."""
+    with _changed:
+        flags[_SHUT] = False
+        _changed.notify_all()
 
 
 def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _call_thread != threading.get_ident():
+    if _call_thread != threading.get_ident() or flags[_WANTED]:  # one method may call another
         return function(*args, **kwargs)
-    with turnstile:
-        lock.acquire()
     try:
+        with _changed:
+            _changed.wait_for(lambda: not _loop_waits)
+            flags[_WANTED] = True
+            _changed.wait_for(lambda: not flags[_SHUT])
         return function(*args, **kwargs)
     finally:
-        lock.release()
+        with _changed:
+            flags[_WANTED] = False
+            _changed.notify_all()
 
 
 def ray_call(instance: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -225,6 +225,12 @@ class Program:
     given: tuple[int, ...] = ()  # values that exist from the start: constants, or the inputs
     unseen: frozenset[int] = frozenset()  # values that lead from here to no output
 
+    def lead(self) -> Read | Receive | None:
+        """The step that an actor waits in first, if a ticket alone gives it nothing to do."""
+        first, second = self.steps[:2]
+        has_ticket = isinstance(first, Read) and first.value == TICKET
+        return second if has_ticket and isinstance(second, Read | Receive) else None
+
     def __str__(self) -> str:
         return "\n".join([f"{self.name}:", *(f"  {step}" for step in self.steps)])
 

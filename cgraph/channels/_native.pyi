@@ -1,6 +1,6 @@
 """The native channels. A timeout is in seconds: None waits for ever, and 0 polls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 HEADER_SIZE: int
@@ -8,6 +8,12 @@ INLINE_LIMIT: int
 KIND_NOTED: int
 RING_ALIGN: int
 RING_OVERHEAD: int
+STEP_CALL: int
+STEP_DROP: int
+STEP_OTHER: int
+STEP_READ: int
+STEP_RELAY: int
+STEP_WRITE: int
 
 class Closed(Exception):
     """A link carries no more messages. The arguments are the reason and the End."""
@@ -41,6 +47,7 @@ class End:
     error: str | None  # why the link failed
     tag: int  # of the last message read
     number: int  # of the last message read
+    quiet_tag: int  # the graph whose tickets, after the first, are left out
     count: int  # messages read
     sent: int  # messages written
     expected: int  # cells made
@@ -51,9 +58,8 @@ class End:
         """Waits for the next message. One of another execution fails the link."""
     def collect(self, count: int, timeout: float | None, /) -> bool:
         """Moves messages to their cells until `count` have been read in all."""
-    def doze(self, other: End, /) -> None:
-        """Unless `other` has a message, waits for one here, or a poke. Needs two rings."""
-    def poke(self) -> None: ...
+    def poke(self) -> None:
+        """Makes a dispatcher that waits on this ring look again."""
     def loan(self, size: int, /) -> Parcel:
         """Takes a block of a ring's pool, to fill and then write."""
     def trim(self, age: float, /) -> None:
@@ -103,6 +109,39 @@ class Port:
         """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan)."""
     def wait_room(self, timeout: float | None, /) -> None:
         """Waits a while for the ring that was full at the last write."""
+
+class Script:
+    """What an actor does in each execution. See `runtime/actor/steps.py` for the steps.
+
+    The first step takes its message from the dispatcher. Slots start as `blank`. A call with an
+    argument of the class `failure` goes to `skip` instead. `gate` is the flags of `gate.py`.
+    """
+
+    number: int  # of the execution under way, or else of the next
+    position: int  # of the step under way, or -1
+    recorder: Callable[[int, int], None] | None  # told each finished position, and the number
+    stopped: bool  # no further step runs
+    def __init__(
+        self,
+        steps: tuple[Any, ...],
+        blank: tuple[Any, ...],
+        failure: type,
+        skip: Callable[..., Any],
+        gate: bytearray | None,
+        wait_at_gate: Callable[[], None],
+        announce_gate: Callable[[], None],
+        /,
+    ) -> None: ...
+
+class Dispatcher:
+    """From execution 1 until `follow_until`, a message on `lead` starts `follower`, unticketed."""
+
+    current: Any  # the script that is running, or that has just raised
+    follower: Any
+    lead: End | None
+    follow_until: int
+    def serve(self, inbox: End, scripts: dict[int, Any], /) -> None:
+        """Runs the script of each message's tag, until the inbox closes or a script raises."""
 
 def open_ring(fd: int, capacity: int, reads: bool, /) -> End:
     """Takes over the descriptor, even on failure."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +109,7 @@ class Failure:
         return raised
 
 
-def first_failure(values: list[Any]) -> Failure | None:
+def first_failure(values: Iterable[Any]) -> Failure | None:
     """One that no output would show goes first, as it must reach a report."""
     failures = [value for value in values if type(value) is Failure]
     return max(failures, key=lambda failure: failure.unseen) if failures else None

@@ -105,7 +105,7 @@ def test_status_and_timeouts_name_the_actor_that_holds_things_up(a, b, latch):
         assert "PlainWorker#1 is waiting for v1 from PlainWorker#0 in execution 1" in str(status)
         assert [(channel.unread, channel.capacity) for channel in status.channels] == [
             (2, 10),
-            (2, 10),
+            (0, 10),
             (0, 10),
             (0, 10),
         ]

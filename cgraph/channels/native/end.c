@@ -89,6 +89,7 @@ static void keep_held_blocks(End *self) {
 }
 
 static void free_resources(End *self) {
+    Py_CLEAR(self->held);
     if (self->reads && self->pool.fd >= 0) keep_held_blocks(self);
     pool_close(&self->pool);
     if (self->ring.memory) munmap(self->ring.memory, sizeof(ring_memory) + self->ring.capacity);
@@ -164,13 +165,17 @@ static PyObject *end_read_any(End *self, PyObject *timeout) {
     return parse_deadline(timeout, &deadline) ? read_by(self, deadline) : NULL;
 }
 
-static PyObject *end_expect(End *self, PyObject *argument) {
-    unsigned long long number = PyLong_AsUnsignedLongLong(argument);
-    PyObject *value = PyErr_Occurred() ? NULL : read_by(self, FOREVER);
+PyObject *end_expect(End *self, uint64_t number) {
+    PyObject *value = read_by(self, FOREVER);
     if (!value || self->number == number) return value;
     Py_DECREF(value);
     end_fail(self, "it carried a message of the wrong execution");
     return end_raise_closed(self);
+}
+
+static PyObject *end_expect_method(End *self, PyObject *argument) {
+    unsigned long long number = PyLong_AsUnsignedLongLong(argument);
+    return PyErr_Occurred() ? NULL : end_expect(self, number);
 }
 
 static PyObject *end_collect_method(End *self, PyObject *args) {
@@ -182,25 +187,8 @@ static PyObject *end_collect_method(End *self, PyObject *args) {
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
-static bool is_open_ring(End *self) { return self->shared && end_is_usable(self); }
-
-static PyObject *end_doze(End *self, PyObject *argument) {
-    if (!Py_IS_TYPE(argument, &End_Type)) return PyErr_Format(PyExc_TypeError, "expected an End");
-    End *other = (End *)argument;
-    header h;
-    if (!is_open_ring(self) || !is_open_ring(other) || ring_peek(&other->ring, &h)) Py_RETURN_NONE;
-    uint64_t position = ring_position(&self->ring);
-    self->busy++;
-    Py_BEGIN_ALLOW_THREADS
-    while (!ring_wait_data(&self->ring, position, now_ns() + 60 * SECOND)) continue;
-    Py_END_ALLOW_THREADS
-    self->ring.poked = false;
-    end_leave(self);
-    Py_RETURN_NONE;
-}
-
 static PyObject *end_poke(End *self, PyObject *Py_UNUSED(ignored)) {
-    if (is_open_ring(self)) ring_poke(&self->ring);
+    if (self->shared && end_is_usable(self)) ring_poke(&self->ring);
     Py_RETURN_NONE;
 }
 
@@ -283,9 +271,8 @@ PyTypeObject End_Type = {
     .tp_dealloc = (destructor)end_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"read", (PyCFunction)end_read_any, METH_O, NULL},
-        {"expect", (PyCFunction)end_expect, METH_O, NULL},
+        {"expect", (PyCFunction)end_expect_method, METH_O, NULL},
         {"collect", (PyCFunction)end_collect_method, METH_VARARGS, NULL},
-        {"doze", (PyCFunction)end_doze, METH_O, NULL},
         {"poke", (PyCFunction)end_poke, METH_NOARGS, NULL},
         {"loan", (PyCFunction)end_loan, METH_O, NULL},
         {"trim", (PyCFunction)end_trim, METH_O, NULL},
@@ -301,6 +288,7 @@ PyTypeObject End_Type = {
         {"closed", T_BOOL, offsetof(End, closed), READONLY, NULL},
         {"error", T_OBJECT, offsetof(End, error), READONLY, NULL},
         {"tag", T_UINT, offsetof(End, tag), READONLY, NULL},
+        {"quiet_tag", T_UINT, offsetof(End, quiet_tag), 0, NULL},
         {"number", T_ULONGLONG, offsetof(End, number), READONLY, NULL},
         {"count", T_LONGLONG, offsetof(End, count), READONLY, NULL},
         {"sent", T_LONGLONG, offsetof(End, sent), READONLY, NULL},

@@ -1,5 +1,7 @@
 #include "objects.h"
 
+#define NAMED(constant) {#constant, constant}
+
 PyObject *Closed;
 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -31,13 +33,20 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module) return NULL;
     Closed = PyErr_NewException("cgraph.channels._native.Closed", NULL, NULL);
-    if (PyModule_AddObjectRef(module, "Closed", Closed) || PyModule_AddType(module, &End_Type) ||
-        PyModule_AddType(module, &Parcel_Type) || PyModule_AddType(module, &Cell_Type) ||
-        PyModule_AddType(module, &Port_Type) || PyModule_AddIntMacro(module, INLINE_LIMIT) ||
-        PyModule_AddIntMacro(module, KIND_NOTED) || PyModule_AddIntMacro(module, RING_ALIGN) ||
-        PyModule_AddIntConstant(module, "HEADER_SIZE", sizeof(header)) ||
-        PyModule_AddIntConstant(module, "RING_OVERHEAD", sizeof(ring_memory)))
-        Py_CLEAR(module);
+    PyTypeObject *types[] = {&End_Type, &Parcel_Type, &Cell_Type, &Port_Type, &Script_Type, &Dispatcher_Type};
+    struct {
+        const char *name;
+        long value;
+    } constants[] = {
+        NAMED(INLINE_LIMIT), NAMED(KIND_NOTED), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
+        NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
+        {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
+    };
+    bool failed = PyModule_AddObjectRef(module, "Closed", Closed);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(constants); i++)
+        failed = PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
+    if (failed) Py_CLEAR(module);
     pthread_atfork(NULL, NULL, ends_disown);
     return module;
 }

@@ -15,6 +15,8 @@
 #define FOREVER INT64_MAX
 
 typedef struct End End;
+typedef struct Port Port;
+typedef struct step step;
 
 /* A message's bytes: a copy on the heap, a block of its end's pool, or another object's memory. */
 typedef struct Parcel {
@@ -56,6 +58,9 @@ struct End {
     unsigned tag; /* of the last message read */
     unsigned long long number;
     long long count, sent; /* messages read, and written */
+    PyObject *held;        /* taken from the link, and the next to be read */
+    bool unsliced;         /* its reader is a thread that need not look for signals */
+    unsigned quiet_tag;    /* the graph whose tickets, after the first, are left out */
 
     Cell *first_cell, *last_cell;
     long long expected;
@@ -77,7 +82,22 @@ struct End {
     End *next, **link; /* among all open ends */
 };
 
-extern PyTypeObject End_Type, Parcel_Type, Cell_Type, Port_Type;
+enum { STEP_READ, STEP_RELAY, STEP_CALL, STEP_WRITE, STEP_DROP, STEP_OTHER };
+enum { GATE_SHUT, GATE_WANTED }; /* places among the flags of gate.py */
+
+/* What an actor does in each execution of one graph. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *spec; /* the constructor's arguments, which keeps the next line's alive */
+    PyObject *blank, *failure, *skip, *gate, *wait_at_gate, *announce_gate;
+    PyObject *slots, *recorder;
+    step *steps;
+    Py_ssize_t length, position;
+    unsigned long long number;
+    char stopped;
+} Script;
+
+extern PyTypeObject End_Type, Parcel_Type, Cell_Type, Port_Type, Script_Type, Dispatcher_Type;
 extern PyObject *Closed;
 
 /* end.c */
@@ -87,6 +107,7 @@ void end_leave(End *end);
 void end_fail(End *end, const char *reason);
 PyObject *end_raise_closed(End *end);
 bool end_is_usable(End *end);
+PyObject *end_expect(End *end, uint64_t number);
 void ends_disown(void);
 bool parse_deadline(PyObject *timeout, int64_t *deadline);
 int64_t next_slice(int64_t deadline);
@@ -94,6 +115,15 @@ int64_t next_slice(int64_t deadline);
 /* receive.c. These return 1 on success, 0 at the deadline or on a dead link, -1 on an exception. */
 int end_read(End *end, int64_t deadline, PyObject **value);
 int end_collect(End *end, long long count, int64_t deadline);
+
+/* Returns 1 if the next message is here already. Else waits once and returns 0, or raises Closed. */
+int end_hold_next(End *end);
+
+/* port.c */
+PyObject *port_send(Port *port, PyObject *const *values, Py_ssize_t count);
+
+/* script.c. Takes over `first`, the inbox's message. */
+bool script_run(Script *script, PyObject *first);
 
 /* parcel.c */
 Parcel *parcel_new_copy(size_t size, unsigned kind);

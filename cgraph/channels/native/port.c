@@ -3,7 +3,7 @@
 
 #define FEW 8
 
-typedef struct {
+struct Port {
     PyObject_HEAD
     PyObject *ends;    /* one for each message; those of one end are adjacent */
     PyObject *replies; /* one end for each message expected in return */
@@ -14,7 +14,7 @@ typedef struct {
     char stopped;
     End *full; /* the ring that last lacked room, and how much was wanted */
     uint64_t wanted;
-} Port;
+};
 
 /* A message ready to write. parts[0] is kept free for the header. */
 typedef struct {
@@ -135,9 +135,11 @@ static outcome write_all(Port *self, outgoing *messages, PyObject *cells, End **
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(cells); i++)
         cell_enqueue((Cell *)PyTuple_GET_ITEM(cells, i), end_at(self->replies, i), number);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->ends); i++) {
+        End *end = *culprit = end_at(self->ends, i);
+        if (number && self->sources[i] < 0 && end->quiet_tag && end->quiet_tag == self->tag) continue;
         messages[i].header.number = number;
         messages[i].header.tag = self->tag;
-        if (!write_one(*culprit = end_at(self->ends, i), &messages[i])) return LINK_CLOSED;
+        if (!write_one(end, &messages[i])) return LINK_CLOSED;
     }
     return WRITTEN;
 }
@@ -182,7 +184,7 @@ static PyObject *send_packed(Port *self, PyObject **packed) {
     return result;
 }
 
-static PyObject *port_send(Port *self, PyObject *const *values, Py_ssize_t count) {
+PyObject *port_send(Port *self, PyObject *const *values, Py_ssize_t count) {
     if (count != self->arity) return PyErr_Format(PyExc_TypeError, "expected %zd values", self->arity);
     PyObject *few[FEW], **packed = scratch(few, count, sizeof *few), *result = NULL;
     if (!packed) return NULL;

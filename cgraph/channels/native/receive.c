@@ -146,7 +146,7 @@ static int await_message(End *end, int64_t deadline) {
         uint64_t position = ring_position(&end->ring);
         end->ring.poked = false;
         Py_BEGIN_ALLOW_THREADS
-        came = ring_wait_data(&end->ring, position, next_slice(deadline));
+        came = ring_wait_data(&end->ring, position, end->unsliced ? deadline : next_slice(deadline));
         Py_END_ALLOW_THREADS
     } else {
         came = await_stream(end, next_slice(deadline));
@@ -157,6 +157,11 @@ static int await_message(End *end, int64_t deadline) {
 }
 
 static int take(End *end, PyObject **value) {
+    if (end->held) {
+        *value = end->held;
+        end->held = NULL;
+        return 1;
+    }
     return end->shared ? take_from_ring(end, value) : take_from_stream(end, value);
 }
 
@@ -167,6 +172,12 @@ int end_read(End *end, int64_t deadline, PyObject **value) {
         if (end_is_usable(end)) status = await_message(end, deadline);
     }
     return status < 0 ? -1 : 0;
+}
+
+int end_hold_next(End *end) {
+    if (end_is_usable(end) && (end->held || take(end, &end->held))) return 1;
+    if (!end_is_usable(end)) return end_raise_closed(end), -1;
+    return await_message(end, FOREVER) < 0 ? -1 : 0;
 }
 
 static void deliver(End *end, PyObject *value) {

@@ -14,6 +14,7 @@
 #define TOLERATED_SHARE 5       /* a fifth of the time may go to lost slices */
 #define SHORTEST_BAN (8 * MILLISECOND)
 #define LONGEST_BAN SECOND
+#define RESET_ON_FORK 1         /* so that threads which a method starts get the usual slice */
 
 /* A yield beside a busy process costs its whole time slice, whereas a sleeper that is woken
    preempts it. Lost slices add to a debt that good yields pay off, so stray ones do no harm.
@@ -84,4 +85,26 @@ bool wait_for_bell(waiter *w, bell *b, condition ready, void *context, int64_t d
     bool succeeded = ready(context);
     wait_learn(w, start, succeeded);
     return succeeded;
+}
+
+/* The kernel's struct sched_attr, which older C libraries lack. */
+typedef struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_ns, deadline, period;
+} scheduling;
+
+/* A yield forfeits a time slice, divided by the thread's weight. Ray's workers have niceness 15,
+   so after one yield of theirs a driver on the same core would keep it for 28 of its own. A slice
+   in proportion to the weight evens that out, and leaves the thread's share of the CPU as it is. */
+void wait_even_out_yields(void) {
+    scheduling s;
+    if (syscall(SYS_sched_getattr, 0, &s, sizeof s, 0) || s.policy != SCHED_OTHER || s.nice <= 0) return;
+    if (!s.slice_ns) return; /* before Linux 6.12 */
+    for (int step = 0; step < s.nice; step++) s.slice_ns -= s.slice_ns / 5;
+    s.size = sizeof s;
+    s.flags = RESET_ON_FORK;
+    syscall(SYS_sched_setattr, 0, &s, 0);
 }

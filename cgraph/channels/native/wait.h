@@ -31,3 +31,6 @@ void wait_learn(waiter *w, int64_t start, bool succeeded);
 
 /* Polls, then sleeps once. A signal ends the sleep early. Returns the condition. */
 bool wait_for_bell(waiter *w, bell *b, condition ready, void *context, int64_t deadline);
+
+/* For a thread of ours that waits often. Does nothing where the kernel won't have it. */
+void wait_even_out_yields(void);

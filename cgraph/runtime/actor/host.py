@@ -21,7 +21,7 @@ from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.reports import Reporter
 from cgraph.runtime.actor.wiring import Wiring
-from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
+from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Tickets, Welcome
 
 _lock = threading.RLock()
 _host: "Host | None" = None
@@ -140,7 +140,11 @@ class Host:
             for wiring in self._graphs.copy().values():
                 wiring.tend()
 
-    def _begin_loading(self, loop: Loop, request: int, tag: int, assignment: Assignment) -> None:
+    def _begin_loading(
+        self, loop: Loop, request: int, tag: int, assignment: Assignment, tickets: Tickets
+    ) -> None:
+        loop.expect_tickets_from(tickets.resume_at)
+
         def tell_driver(name: str, *args: Any) -> None:
             self._control.send(name, tag, *args)
 
@@ -151,7 +155,7 @@ class Host:
             self._graphs[tag] = wiring
             handoff.begin(wiring.graph)
             reply = functools.partial(self._control.send, "reply")
-            loader = Loader(wiring, loop, self.listener, invitation.secret, reply)
+            loader = Loader(wiring, loop, self.listener, invitation.secret, reply, tickets.lead)
             threading.Thread(
                 target=loader.load, args=(request,), name="cgraph-load", daemon=True
             ).start()
@@ -160,8 +164,8 @@ class Host:
         self.invitations.pop(tag, None)
         self.listener.discard(lambda key: key[0] == tag)
         if wiring := self._graphs.pop(tag, None):
+            loop.remove(tag)  # first, so that no method starts once the graph counts as unloaded
             wiring.close()
-            loop.remove(tag)
             if (current := loop.current) and current.wiring is wiring:
                 self._overdue = wiring, time.monotonic() + patience
         return handoff.end((self.driver, tag), driver_lives)

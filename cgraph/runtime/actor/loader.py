@@ -20,6 +20,7 @@ class Loader:
     door: listener.Listener
     secret: bytes
     reply: Callable[[int, Any], None]
+    lead: int | None  # the link whose messages start executions, in place of tickets
 
     def load(self, request: int) -> None:
         """Replies with a failure, or with the ids of the groups that this actor leads, encoded."""
@@ -39,26 +40,32 @@ class Loader:
         wiring, tag = self.wiring, self.wiring.graph[1]
         self._connect(tag)
         if not wiring.assignment.groups:
-            self.loop.add(tag, Routine(wiring, self.loop.inbox))
+            self._install(tag)
             return None
         from cgraph.runtime.actor import joining
 
         def join(ids: dict[int, Any]) -> None:
             joining.join_groups(wiring, ids)
-            self.loop.add(tag, Routine(wiring, self.loop.inbox))
+            self._install(tag)
 
         def on_message(message: tuple[dict[int, int], dict[int, Any]]) -> None:
             requests, ids = message
             self._answer(requests[wiring.assignment.party], lambda: join(ids))
 
         frame = values.encode(joining.make_ids(wiring))
-        self.loop.add(tag, Joining(wiring, on_message))
+        self.loop.add(tag, Joining(wiring, self.loop.inbox, on_message))
         return frame.kind, frame.joined()
+
+    def _install(self, tag: int) -> None:
+        wiring = self.wiring
+        lead = None if self.lead is None else wiring.ends[self.lead]
+        self.loop.add(tag, Routine.of_program(wiring), lead)
 
     def _connect(self, tag: int) -> None:
         """All dial before any waits, and dialling needs only a peer's listener."""
         wiring, assignment = self.wiring, self.wiring.assignment
         mine = {n: link for n, link in assignment.links.items() if link.writer != plan.DRIVER}
+        wiring.ends |= dict.fromkeys(assignment.links.keys() - mine, self.loop.inbox)
         network = cluster.network_here(assignment.network)
         for number, link in mine.items():
             if link.writer == assignment.party and link.reader != plan.DRIVER:

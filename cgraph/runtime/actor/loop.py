@@ -1,69 +1,67 @@
-"""The one thread that runs all of an actor's graphs, in the order of the driver's inbox."""
+"""The one thread that runs all of an actor's graphs, in the order of the driver's inbox.
+
+A ticket in the inbox only places an execution among those of other graphs. So an actor's first
+graph gets no tickets, until a second comes, if a message from another actor can start it.
+"""
 
 import threading
 import traceback
-from typing import Any
 
-from cgraph.channels._native import Closed, End
+from cgraph import gate
+from cgraph.channels._native import Closed, Dispatcher, End
 from cgraph.runtime.actor.methods import Methods
-from cgraph.runtime.actor.routine import Joining, Routine
+from cgraph.runtime.actor.routine import Routine
 
 
-class Loop:
+class Loop(Dispatcher):
+    current: Routine | None
+    follower: Routine | None
+
     def __init__(self, inbox: End, methods: Methods) -> None:
         self.inbox = inbox
-        self.current: Routine | Joining | None = None
         self._methods = methods
-        self._routines: dict[int, Routine | Joining] = {}
-        self._lead: End | None = None
-        self._choosing = threading.Lock()
+        self._routines: dict[int, Routine] = {}
         self.thread = threading.Thread(target=self._serve, name="cgraph-loop", daemon=True)
         self.thread.start()
 
-    def add(self, tag: int, routine: Routine | Joining) -> None:
+    def add(self, tag: int, routine: Routine, lead: End | None = None) -> None:
         self._routines[tag] = routine
-        self._choose_lead()
+        if lead:
+            self.follower, self.lead = routine, lead
 
-    def find(self, tag: int) -> Routine | Joining | None:
+    def find(self, tag: int) -> Routine | None:
         return self._routines.get(tag)
 
     def remove(self, tag: int) -> None:
-        self._routines.pop(tag, None)
-        self._choose_lead()
+        if routine := self._routines.pop(tag, None):
+            routine.stopped = True
+            if routine is self.follower:
+                lead, self.follower, self.lead = self.lead, None, None
+                if lead:
+                    lead.poke()
 
-    def _choose_lead(self) -> None:
-        """With one graph, the loop sleeps on the link that matters, and tickets don't wake it."""
-        with self._choosing:
-            routines, former = list(self._routines.values()), self._lead
-            self._lead = routines[0].lead if len(routines) == 1 else None
-        if former:
-            former.poke()
+    def expect_tickets_from(self, number: int) -> None:
+        self.follow_until = number
+        if lead := self.lead:
+            lead.poke()
 
     def _serve(self) -> None:
-        inbox, read, find = self.inbox, self.inbox.read, self._routines.get
         with self._methods.thread_state():
             while True:
-                if lead := self._lead:
-                    lead.doze(inbox)
                 try:
-                    first: list[Any] = [read(None)]
-                except Closed:
-                    return
-                self.current = routine = find(inbox.tag)
-                try:
-                    if routine:  # else it was torn down with executions still queued
-                        routine.run(inbox.number, first.pop())  # pop: keep no reference here
+                    return self.serve(self.inbox, self._routines)
                 except BaseException as error:
-                    self._abandon(inbox.tag, error)
-                self.current = routine = None
-                first.clear()
+                    gate.open_up()
+                    self._abandon(error)
 
-    def _abandon(self, tag: int, error: BaseException) -> None:
-        routine = self._routines.get(tag)
-        self.remove(tag)
-        if not routine or routine.wiring.unloaded:
+    def _abandon(self, error: BaseException) -> None:
+        routine, self.current = self.current, None
+        if not routine or routine.stopped:
             return
         wiring = routine.wiring
+        self.remove(wiring.graph[1])
+        if wiring.unloaded:
+            return
         if isinstance(error, Closed):
             reason, end = error.args
             number = next(n for n, candidate in wiring.ends.items() if candidate is end)

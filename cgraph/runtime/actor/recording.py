@@ -1,28 +1,25 @@
 """Times the steps of a routine while a profile is on. When it is off, none of this runs."""
 
 from array import array
-from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
 
 FIELDS = 5  # a step's index, the execution, and when it began, stopped waiting, and ended
 MOST_STEPS = 1_000_000
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, indices: list[int]) -> None:
+        """`indices` gives the step at each position of the script."""
         self.rows = array("q")
-        self._arrived = 0
+        self._indices = indices
+        self._began = self._arrived = 0
 
     def note_arrival(self) -> None:
         """Ends a step's wait. What follows is transfer."""
         self._arrived = monotonic_ns()
 
-    def timed(self, index: int, action: Callable[[Any, int], None]) -> Callable[[Any, int], None]:
-        def run(slots: Any, number: int) -> None:
-            self._arrived, start = 0, monotonic_ns()
-            action(slots, number)
-            if len(self.rows) < FIELDS * MOST_STEPS:
-                self.rows.extend((index, number, start, self._arrived, monotonic_ns()))
-
-        return run
+    def note_end(self, position: int, number: int) -> None:
+        now = monotonic_ns()
+        if position and len(self.rows) < FIELDS * MOST_STEPS:
+            self.rows.extend((self._indices[position], number, self._began, self._arrived, now))
+        self._began, self._arrived = now, 0

@@ -6,7 +6,6 @@ from typing import Any
 from cgraph import plan
 from cgraph.insight.status import ActorStatus
 from cgraph.runtime.actor.loop import Loop
-from cgraph.runtime.actor.routine import Routine
 from cgraph.runtime.actor.wiring import Wiring
 
 
@@ -37,31 +36,28 @@ class Reporter:
         self._seen: Any = None
         self._since = 0.0
 
-    def _is_due(self) -> bool:
-        """An idle loop leaves a ticket unread until the first real message comes."""
-        return self._loop.inbox.shared and bool(self._loop.inbox.traffic()[1])
-
     def look(self) -> None:
-        routine = self._loop.current
-        seen = self._loop.inbox.count, id(routine.current_step()) if routine else self._is_due()
+        loop = self._loop
+        routine = loop.current or loop.follower
+        seen = loop.inbox.count, routine and (routine.number, routine.position)
         if seen != self._seen:
             self._seen, self._since = seen, monotonic()
 
-    def status(self, wiring: Wiring) -> tuple[ActorStatus, dict[int, int]]:
-        """Also gives the number of messages that have passed this actor's end of each link."""
+    def status(
+        self, wiring: Wiring, submitted: int, busy_seconds: float
+    ) -> tuple[ActorStatus, dict[int, int]]:
+        """Also gives the number of messages that have passed this actor's end of each link.
+
+        An actor that gets no tickets needs the driver to say whether work is due, and since when.
+        """
         self.look()
         routine, seconds = self._loop.current, monotonic() - self._since
         passed = {number: end.count + end.sent for number, end in wiring.ends.copy().items()}
-        own = self._loop.find(wiring.graph[1])
-        if not routine and own and own.lead and self._is_due():
-            ticket, first, *_ = reads = [
-                s
-                for s in wiring.assignment.program.steps
-                if isinstance(s, plan.Read | plan.Receive)
-            ]
-            execution = own.lead.count // sum(read.link == first.link for read in reads)
-            status = ActorStatus(wiring.name, *_describe(first, wiring), execution, seconds)
-            passed[ticket.link] += 1
+        follower = self._loop.follower
+        if not routine and follower and follower.wiring is wiring and follower.number < submitted:
+            state, detail = _describe(wiring.assignment.program.lead(), wiring)
+            seconds = min(seconds, busy_seconds)
+            status = ActorStatus(wiring.name, state, detail, follower.number, seconds)
         elif not routine:
             status = ActorStatus(wiring.name, "idle", seconds=seconds)
         elif routine.wiring is not wiring:
@@ -69,7 +65,7 @@ class Reporter:
             status = ActorStatus(wiring.name, "elsewhere", f"({detail})", seconds=seconds)
         else:
             state, detail = _describe(routine.current_step(), wiring)
-            status = ActorStatus(wiring.name, state, detail, self._loop.inbox.number, seconds)
+            status = ActorStatus(wiring.name, state, detail, routine.number, seconds)
         return status, passed
 
     def clock(self, wiring: Wiring) -> int:
@@ -78,4 +74,4 @@ class Reporter:
     def record(self, wiring: Wiring, on: bool) -> Any:
         """Turning it off gives the rows."""
         routine = self._loop.find(wiring.graph[1])
-        return routine.record(on) if isinstance(routine, Routine) else None
+        return routine.record(on) if routine else None

@@ -1,67 +1,57 @@
 """What the loop runs when a message of a graph comes."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cgraph import gate, plan
-from cgraph.channels._native import End, Parcel
+from cgraph.channels._native import STEP_READ, End, Script
 from cgraph.codec import values
 from cgraph.runtime.actor import steps
 from cgraph.runtime.actor.recording import Recording
-from cgraph.runtime.actor.wiring import Action, Wiring
+from cgraph.runtime.actor.steps import Op
+from cgraph.runtime.actor.wiring import Wiring
+from cgraph.runtime.failure import Failure, first_failure
 
 
-class Routine:
-    def __init__(self, wiring: Wiring, inbox: End) -> None:
-        program = wiring.assignment.program
-        first, *rest = program.steps
-        assert isinstance(first, plan.Read)
+class Routine(Script):
+    def __init__(self, wiring: Wiring, ops: dict[int, Sequence[Op]], blank: Sequence[Any]) -> None:
+        """`ops` is by the index of the program's step."""
+
+        def wait_at_gate() -> None:
+            wiring.at_gate = True
+            gate.wait_and_shut(lambda: wiring.unloaded)
+            wiring.at_gate = False
+
         self.wiring = wiring
-        wiring.ends[first.link] = inbox
-        self._first_slot, self._open_first = wiring.slot[first.value], steps.opener(first, wiring)
-        self._steps = steps.build(tuple(rest), wiring)
-        self._actions = self._untimed = tuple(self._steps)
+        self._indices = [index for index, some in ops.items() for _ in some]  # by position
+        super().__init__(
+            tuple(op for some in ops.values() for op in some),
+            tuple(blank),
+            Failure,
+            lambda *arguments: first_failure(arguments),
+            gate.flags if wiring.methods.gated else None,
+            wait_at_gate,
+            gate.open_up,
+        )
+
+    @staticmethod
+    def of_program(wiring: Wiring) -> "Routine":
+        program, ops = wiring.assignment.program, steps.build(wiring)
         with wiring.methods.thread_state():  # which picks the GPU for tensors among them
             constants = values.decode(*wiring.assignment.constants)
         given = {wiring.slot[v]: item for v, item in zip(program.given, constants, strict=True)}
-        self._blank = [given.get(slot) for slot in range(len(wiring.slot))]
-        self._action: Action | None = None
-
-        # An actor that takes no input has nothing to do until its first real message comes.
-        self.lead = None
-        if first.value == plan.TICKET and rest and isinstance(rest[0], plan.Read | plan.Receive):
-            self.lead = wiring.ends[rest[0].link]
-
-    def run(self, number: int, first: Any) -> None:
-        slots = self._blank.copy()
-        slots[self._first_slot] = self._open_first(first) if type(first) is Parcel else first
-        del first
-        try:
-            for action in self._actions:
-                self._action = action
-                action(slots, number)
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # unless it was not held
-                gate.lock.release()
-            raise
-        finally:
-            self._action = None
+        return Routine(wiring, ops, [given.get(slot) for slot in range(len(wiring.slot))])
 
     def record(self, on: bool) -> Any:
         """Takes effect from the next execution. Returns the rows recorded until now."""
         former = self.wiring.recording
-        self.wiring.recording = recording = Recording() if on else None
-        self._actions = self._untimed
-        if recording:
-            timed = {recording.timed(i, a): self._steps[a] for i, a in enumerate(self._untimed, 1)}
-            self._steps = {action: self._steps[action] for action in self._untimed} | timed
-            self._actions = tuple(timed)
+        self.wiring.recording = recording = Recording(self._indices) if on else None
+        self.recorder = recording.note_end if recording else None
         return former.rows[:] if former else ()
 
     def current_step(self) -> plan.Step | None:
-        action = self._action
-        return self._steps.get(action) if action else None
+        position, program = self.position, self.wiring.assignment.program
+        return program.steps[self._indices[position]] if position > 0 else None
 
     def current_call(self) -> str | None:
         """What the loop is in, if that is something that a teardown may be unable to end."""
@@ -72,23 +62,15 @@ class Routine:
         return f"`{step}` on {name}" if on_device else None
 
 
-class Joining:
+class Joining(Routine):
     """Stands in for a routine until its groups are joined.
 
     Joining waits for other actors, so it takes its turn in the loop, as an execution does.
     """
 
-    lead = None
-
-    def __init__(self, wiring: Wiring, join: Callable[[Any], None]) -> None:
-        self.wiring = wiring
-        self._join = join
-
-    def run(self, number: int, first: Any) -> None:
-        self._join(values.decode(first.kind, first))
-
-    def current_step(self) -> None:
-        return None
+    def __init__(self, wiring: Wiring, inbox: End, join: Callable[[Any], None]) -> None:
+        read = Op(STEP_READ, lambda parcel: join(values.decode(parcel.kind, parcel)), inbox)
+        super().__init__(wiring, {0: [read]}, [None])
 
     def current_call(self) -> str:
         return f"the set-up of a communicator on {self.wiring.name}"

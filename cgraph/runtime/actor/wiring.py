@@ -26,10 +26,6 @@ Action = Callable[[Slots, int], None]  # takes the execution's number too
 _CLOSE_SECONDS = 0.5
 
 
-class Unloaded(Exception):
-    """The graph was torn down in the middle of this execution."""
-
-
 @dataclass
 class Wiring:
     graph: handoff.Graph
@@ -51,6 +47,9 @@ class Wiring:
     def port(self, numbers: tuple[int, ...]) -> Port:
         limit = min(links.inline_limit(self.assignment.links[n].capacity) for n in numbers)
         return Port([self.ends[number] for number in numbers], limit)
+
+    def slots(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.slot[number] for number in numbers)
 
     def is_unseen(self, *numbers: int) -> bool:
         return self.assignment.program.unseen.issuperset(numbers)

@@ -35,10 +35,9 @@ def status(run: Run, timeout: float = 1.0) -> Status:
     submitted = run.port.count
     for end in run.results.values():
         end.collect(end.expected, 0)
-    finished = min(
-        (end.count // run.messages_each(n) for n, end in run.results.items()), default=submitted
-    )
-    answers, sessions = _ask(run, range(len(run.names)), timeout, "status"), run.sessions
+    finished, busy_seconds = run.finished(), time.monotonic() - run.idle_at
+    answers = _ask(run, range(len(run.names)), timeout, "status", submitted, busy_seconds)
+    sessions = run.sessions
     if run.cause or len(sessions) < len(run.names):
         return Status(submitted, finished, (), (), str(run.refusal()))
     passed = {party: counts for party, (_, counts) in answers.items()}

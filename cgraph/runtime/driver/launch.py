@@ -153,7 +153,7 @@ def launch(
     run.plan = made = compiler.make_plan(graph, here, places, options.depth, preferences)
     run.places = (*places, here)
     loading = [
-        run.sessions[assignment.party].request("load", run.tag, assignment)
+        run.sessions[assignment.party].load(run.tag, assignment, lambda: run.port.count)
         for assignment in _assignments(run, welcomes, constants, options)
     ]
     for number, link in enumerate(made.links):

@@ -5,6 +5,7 @@ import copy
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
@@ -48,6 +49,7 @@ class Run:
         self.watchers: dict[End, Watcher] = {}
         self.port = Port((), 0)
         self.profiling = threading.Lock()
+        self.idle_at = time.monotonic()  # when no execution was last seen unfinished
         self.launching = True
         self.stopping = False
         self.cause: Exception | None = None  # the first, which every unfinished ref raises
@@ -93,6 +95,11 @@ class Run:
     def messages_each(self, link: int) -> int:
         return self.plan.links[link].capacity // self.plan.depth
 
+    def finished(self) -> int:
+        """The number of executions whose every result has been collected."""
+        counts = (end.count // self.messages_each(link) for link, end in self.results.items())
+        return min(counts, default=self.port.count)
+
     def error(self) -> Exception:
         """For a ref whose result will never come."""
         assert self.cause
@@ -120,11 +127,9 @@ class Run:
 
     def _collect(self) -> int:
         """Takes in what has arrived. Returns the number of unfinished executions."""
-        unfinished, budget = 0, Deadline(_DRAIN_SECONDS)
+        budget = Deadline(_DRAIN_SECONDS)
         for link, end in self.results.items():
-            if not _drain(end, budget):
-                finished = end.count // self.messages_each(link)
-                unfinished = max(unfinished, self.port.count - finished)
+            _drain(end, budget)
             if end.error:
                 self.suspect(link, end.error)
             tokens = []
@@ -136,13 +141,14 @@ class Run:
                     tokens.append(cell.kept.token)
             if tokens:
                 handoff.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
-        return unfinished
+        return self.port.count - self.finished()
 
     def tend(self) -> int:
         """The supervisor's housekeeping. Returns the number of unfinished executions."""
         if self.launching or self.settled.is_set():
             return 0
-        unfinished = self._collect()
+        if not (unfinished := self._collect()):
+            self.idle_at = time.monotonic()
         for end in self.results.values():
             links.tend(end)
         explained_soon = any(session.lost for session in self.sessions)
@@ -201,15 +207,15 @@ class Run:
             watcher.wake()
 
 
-def _drain(end: End, budget: Deadline) -> bool:
-    """Returns whether all that is expected has come. A socket is read for as long as bytes flow."""
+def _drain(end: End, budget: Deadline) -> None:
+    """A socket is read for as long as bytes flow."""
     patience = 0.0
     while True:
         before = end.traffic()[0]
         if end.collect(end.expected, patience):
-            return True
+            return
         if end.shared or end.traffic()[0] - before < INLINE_LIMIT or budget.passed():
-            return False
+            return
         patience = 0.005
 
 

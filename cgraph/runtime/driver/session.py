@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
 from typing import Any
@@ -15,12 +16,13 @@ from cgraph.channels.control import Control
 from cgraph.channels.network import Network
 from cgraph.compat import handles
 from cgraph.runtime import protocol
-from cgraph.runtime.protocol import Welcome
+from cgraph.runtime.protocol import Assignment, Tickets, Welcome
 
 DRIVER_ID = uuid.uuid4().hex
 SECRET = os.urandom(32)  # reaches actors only as an argument of a Ray call
 
 _INBOX_MESSAGES = 4096  # the least that an actor can have queued, over all of its graphs
+_NEVER = 2**64 - 1
 
 
 class Session:
@@ -38,12 +40,14 @@ class Session:
         self.farewell: str | None = None  # why the actor hung up, if it could say
         self.lost = False  # the connection has failed, and the supervisor is finding out why
         self.closed = False
-        self._connecting = threading.Lock()
+        self._lock = threading.Lock()
+        self._unticketed: Callable[[], int] | None = None  # counts that graph's executions
+        self._tickets_resume_at = _NEVER
         self._numbers = count()
         self._requests: dict[int, Future[Any]] = {}
 
     def connect(self, welcome: Welcome, messages: int, network: Network, nearby: bool) -> None:
-        with self._connecting, contextlib.ExitStack() as on_failure:
+        with self._lock, contextlib.ExitStack() as on_failure:
             if self.control:
                 return
 
@@ -71,6 +75,21 @@ class Session:
         self.control.send(name, number, *args)
         return future
 
+    def load(self, tag: int, assignment: Assignment, submitted: Callable[[], int]) -> "Future[Any]":
+        """Spares the actor's first graph its tickets, until a second graph needs their order."""
+        assert self.inbox
+        with self._lock:
+            lead = None
+            if self._unticketed:
+                self.inbox.quiet_tag = 0  # first, so that every execution after the count has one
+                self._tickets_resume_at, self._unticketed = self._unticketed(), None
+            elif self._tickets_resume_at == _NEVER:
+                if step := assignment.program.lead():
+                    lead, self.inbox.quiet_tag, self._unticketed = step.link, tag, submitted
+                else:
+                    self._tickets_resume_at = 0
+            return self.request("load", tag, assignment, Tickets(lead, self._tickets_resume_at))
+
     def expect_reply(self) -> "tuple[int, Future[Any]]":
         number = next(self._numbers)
         future = self._requests[number] = Future()
@@ -88,7 +107,7 @@ class Session:
 
     def close(self) -> None:
         self.closed = True
-        self.actor = None
+        self.actor = self._unticketed = None
         for end in (self.inbox, self.control.end if self.control else None):
             if end:
                 end.close()
