@@ -15,6 +15,7 @@ from cgraph.errors import (
 from cgraph.nodes import InputNode, MultiOutputNode
 from cgraph.rdt.calls import put
 from cgraph.rdt.shelf import wait_tensor_freed
+from cgraph.runtime.actor.blanks import empty
 from cgraph.runtime.driver.graph import CompiledGraph, compile
 from cgraph.runtime.driver.waiting import get, wait
 
@@ -32,6 +33,7 @@ __all__ = [
     "adopt",
     "collective",
     "compile",
+    "empty",
     "get",
     "kill",
     "method",

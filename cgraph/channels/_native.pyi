@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+CARGO_BYTES: int
 HEADER_SIZE: int
 INLINE_LIMIT: int
+KIND_CARGO: int
 KIND_NOTED: int
 RING_ALIGN: int
 RING_OVERHEAD: int
@@ -24,6 +26,8 @@ class Parcel:
 
     kind: int
     size: int
+    cargo: dict[int, Parcel] | None  # with KIND_CARGO: what `consign` moved
+    def __len__(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
@@ -62,6 +66,11 @@ class End:
         """Makes a dispatcher that waits on this ring look again."""
     def loan(self, size: int, /) -> Parcel:
         """Takes a block of a ring's pool, to fill and then write."""
+    def consign(self, parts: list[Any], /) -> tuple[bytes, dict[int, Parcel]] | None:
+        """Picks the slices among `parts` whose blocks nothing else refers to, if there are any.
+
+        Returns a manifest to end the message with, and those slices by their indices.
+        """
     def trim(self, age: float, /) -> None:
         """Frees the pool's blocks that have been spare for this many seconds."""
     def check_silence(self) -> bool:
@@ -106,7 +115,10 @@ class Port:
         Also returns None unless every value is plain and within the limit.
         """
     def write(self, messages: list[Any], /) -> tuple[Cell, ...] | None:
-        """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan)."""
+        """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan).
+
+        A third item is the slices that `consign` picked, whose blocks now pass to the reader.
+        """
     def wait_room(self, timeout: float | None, /) -> None:
         """Waits a while for the ring that was full at the last write."""
 
@@ -143,8 +155,8 @@ class Dispatcher:
     def serve(self, inbox: End, scripts: dict[int, Any], /) -> None:
         """Runs the script of each message's tag, until the inbox closes or a script raises."""
 
-def open_ring(fd: int, capacity: int, reads: bool, /) -> End:
-    """Takes over the descriptor, even on failure."""
+def open_ring(fd: int, capacity: int, reads: bool, courier: int = -1, /) -> End:
+    """Takes over the descriptors, even on failure. Cargo needs a Unix socket as its courier."""
 
 def open_stream(fd: int, size_limit: int, heartbeat: float, patience: float, /) -> End:
     """Takes over the descriptor, even on failure. 0 turns a heartbeat or patience off."""
@@ -155,3 +167,6 @@ def pack(value: object, limit: int, /) -> bytes | None:
 def unpack(data: bytes, /) -> Any: ...
 def borrow(owner: object, address: int, size: int, /) -> Parcel:
     """Exposes memory that stays valid while its owner lives."""
+
+def unhook(parts: list[Any], /) -> bool:
+    """Replaces each view into a large block by a slice, which refers to the block alone."""

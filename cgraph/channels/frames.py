@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple, Protocol
 
-from cgraph.channels._native import End, Port
+from cgraph.channels._native import End, Parcel, Port
 
 SIZE_LIMIT_VARIABLE = "CGRAPH_MAX_MESSAGE_BYTES"
 SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
@@ -22,8 +22,8 @@ class Scattered(Protocol):
     def gathered(self) -> memoryview: ...
 
 
-Part = bytes | bytearray | memoryview | Scattered
-_CONTIGUOUS = (bytes, bytearray, memoryview)
+Part = bytes | bytearray | memoryview | Parcel | Scattered
+_CONTIGUOUS = (bytes, bytearray, memoryview, Parcel)
 
 
 class Frame(NamedTuple):

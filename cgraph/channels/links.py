@@ -50,9 +50,13 @@ def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: flo
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         capacity = ring_capacity(messages)
-        end = _native.open_ring(create_ring_file(capacity), capacity, reads)
-        socket.send_fds(connection, [_CAPACITY.pack(capacity)], [end.fileno()])
-        return end
+        fd = create_ring_file(capacity)
+        try:
+            socket.send_fds(connection, [_CAPACITY.pack(capacity)], [fd])
+        except BaseException:
+            os.close(fd)
+            raise
+        return _native.open_ring(fd, capacity, reads, connection.detach())
 
 
 def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End:
@@ -66,7 +70,7 @@ def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End
         if not fds:
             raise ConnectionError("the peer hung up before it shared its memory")
         os.set_inheritable(fds[0], False)
-        return _native.open_ring(fds[0], _CAPACITY.unpack(data)[0], reads)
+        return _native.open_ring(fds[0], _CAPACITY.unpack(data)[0], reads, connection.detach())
 
 
 def _keep_alive(connection: socket.socket, timeout: float) -> None:

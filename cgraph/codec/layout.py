@@ -2,13 +2,14 @@
 
 Without buffers, a frame is just a pickle. With them it is the buffers, each padded to 64 bytes,
 then the pickle, then each buffer's size and their count as 64-bit numbers. A tensor that
-travels by a device transport keeps its place in that table, with a size that says so.
+travels by a device transport, or as cargo, keeps its place in that table, with a size that says so.
 """
 
 import struct
+from collections.abc import Container
 from typing import Any
 
-from cgraph.channels._native import KIND_NOTED
+from cgraph.channels._native import KIND_CARGO, KIND_NOTED
 from cgraph.channels.frames import Frame, Part
 
 PICKLE = 0x01
@@ -16,6 +17,7 @@ BUFFERS = 0x02
 FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
 TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_NOTED  # the last buffer is a pickle of the Ray refs and handles in the value
+CARGO = KIND_CARGO  # some buffers are not in the frame, but in blocks that came with it
 
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
@@ -40,6 +42,17 @@ def join(kind: int, pickled: list[Part], buffers: list[Part | None], handles: An
         parts += pickled
         parts.append(struct.pack(f"<{len(sizes) + 1}Q", *sizes, len(sizes)))
     return Frame(kind, parts, sum(map(len, parts)), handles)
+
+
+def without(frame: Frame, moved: Container[int], manifest: bytes) -> Frame:
+    """The frame for a reader that gets these parts, by index, as cargo."""
+    kind, parts = frame.kind, frame.parts
+    if kind == TENSOR:
+        return Frame(kind, [parts[1], manifest], len(parts[1]) + len(manifest))
+    end = 2 * (len(parts[-1]) // _COUNT.size - 1)  # of the buffers and their padding
+    buffers = [None if index in moved else parts[index] for index in range(0, end, 2)]
+    rest = join(kind, parts[end:-1], buffers)
+    return Frame(kind, [*rest.parts, manifest], rest.size + len(manifest))
 
 
 def split(kind: int, data: memoryview) -> tuple[memoryview, list[Any]]:

@@ -138,10 +138,10 @@ def encode_simple(tensor: Tensor, device: str | None) -> Frame:
     return Frame(layout.TENSOR, [part, trailer], len(part) + len(trailer))
 
 
-def decode_simple(data: Any) -> Tensor:
+def decode_simple(data: Any, cargo: Any = None) -> Tensor:
     view = memoryview(data)
     end = -2 - view[-2] - 256 * view[-1]
-    return rebuild(view[:end], _parse_spec(view[end:-2].tobytes()))
+    return rebuild(cargo or view[:end], _parse_spec(view[end:-2].tobytes()))
 
 
 def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:

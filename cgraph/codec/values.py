@@ -30,7 +30,7 @@ Divert = Callable[[Any], bool]
 
 
 @cache
-def _tensors() -> Any:
+def tensor_codec() -> Any:
     from cgraph.codec import tensors
 
     return tensors
@@ -92,7 +92,9 @@ class _Pickler(cloudpickle.CloudPickler):
             self._handles.append((value, _Reduced(reduction)))
             return reduction
         if isinstance(value, _tensor_class()):
-            return _tensors().reduce(value, self._device, self._out_of_band, self._try_to_divert)
+            return tensor_codec().reduce(
+                value, self._device, self._out_of_band, self._try_to_divert
+            )
         return super().reducer_override(value)
 
     def encode(self, value: Any, device: str | None, divert: Divert | None) -> Frame:
@@ -128,8 +130,8 @@ _idle: list[_Pickler] = []
 
 def encode(value: Any, device: str | None = None, divert: Divert | None = None) -> Frame:
     """`device` is where tensors arrive: "cpu", "cuda", or None for the kind they are on."""
-    if type(value) is _tensor_class() and not divert and _tensors().is_simple(value):
-        return _tensors().encode_simple(value, device)  # type: ignore[no-any-return]
+    if type(value) is _tensor_class() and not divert and tensor_codec().is_simple(value):
+        return tensor_codec().encode_simple(value, device)  # type: ignore[no-any-return]
     try:
         pickler = _idle.pop()
     except IndexError:
@@ -142,9 +144,13 @@ def encode(value: Any, device: str | None = None, divert: Divert | None = None) 
 def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
     """Arrays and tensors in the result are views of `data`, and keep it alive."""
     if kind == layout.TENSOR:
-        return _tensors().decode_simple(data)
+        return tensor_codec().decode_simple(data)
     if kind == layout.PICKLE:
         return pickle.loads(data)
+    if kind == layout.TENSOR | layout.CARGO:
+        return tensor_codec().decode_simple(data, data.cargo[0])
+    if kind & layout.CARGO:
+        diverted = (memoryview(data.cargo[index]) for index in sorted(data.cargo))
     pickled, buffers = layout.split(kind, memoryview(data))
     if diverted is not None:
         tensors = iter(diverted)

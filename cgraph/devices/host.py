@@ -109,7 +109,6 @@ class HostGroup(Group):
         self._pool.trim(frames.SPARE_SECONDS)
 
     def close(self) -> None:
-        self._pool.trim(0)
         for end in (
             self._pool,
             *self._readers.values(),

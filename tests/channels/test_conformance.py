@@ -1,5 +1,6 @@
 """What every kind of channel must do."""
 
+import mmap
 import os
 import random
 import signal
@@ -146,7 +147,7 @@ def test_the_pool_reuses_blocks_and_gives_spare_ones_back(channel):
     assert 4 * MIB <= shared_bytes() - before < 5 * MIB
     channel.writer.trim(0)
     channel.reader.trim(0)
-    assert shared_bytes() == before
+    assert shared_bytes() - before <= mmap.PAGESIZE  # the head of a socket's pool
 
 
 def test_closing_frees_all_but_the_messages_still_held(open_channel):

@@ -50,7 +50,7 @@ def test_an_announced_size_is_checked_and_gets_pages_only_as_bytes_come():
     source.sendall(struct.pack("<QQII", 0, 8 << 30, 0, 1))
     with source, pytest.raises(TimeoutError):
         end.read(0.05)
-    assert shared_bytes() - before <= 8 << 20
+    assert shared_bytes() - before < 9 << 20
     end.close()
     source, target = socket.socketpair()
     source.sendall(struct.pack("<QQII", 0, (16 << 30) + 1, 0, 1))

@@ -1,6 +1,7 @@
 /* Opening and closing an end, and its methods. */
 #include "objects.h"
 
+#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -29,10 +30,12 @@ int64_t next_slice(int64_t deadline) {
 static End *end_new(void) {
     End *self = (End *)PyType_GenericAlloc(&End_Type, 0);
     if (!self) return NULL;
-    self->pool.fd = self->stream.fd = -1;
+    self->pool.fd = self->stream.fd = self->courier = -1;
     if ((self->next = open_ends)) self->next->link = &self->next;
     *(self->link = &open_ends) = self;
-    if (!(self->noted = PyList_New(0))) Py_CLEAR(self);
+    int collecting = PyGC_Disable(); /* a guest opens in the middle of a read */
+    if (!(self->noted = PyList_New(0)) || !(self->guests = PyList_New(0))) Py_CLEAR(self);
+    if (collecting) PyGC_Enable();
     return self;
 }
 
@@ -42,25 +45,48 @@ static PyObject *fail_to_open(End *self, int error) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
+/* Every pool's file starts with a ring, if only an empty one. Fails with errno. */
+static bool map_file(End *self, uint64_t capacity) {
+    struct stat status;
+    if (fstat(self->pool.fd, &status)) return false;
+    uint64_t size = sizeof(ring_memory) + capacity;
+    errno = EINVAL;
+    if (capacity % RING_ALIGN || size < capacity || size > (uint64_t)status.st_size) return false;
+    ring_memory *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, self->pool.fd, 0);
+    if (memory == MAP_FAILED) return false;
+    self->ring.memory = memory;
+    self->ring.capacity = capacity;
+    self->inode = status.st_ino;
+    pool_init(&self->pool, self->pool.fd, &memory->returned, size);
+    return true;
+}
+
 PyObject *open_ring(PyObject *Py_UNUSED(module), PyObject *args) {
-    int fd, reads;
+    int fd, reads, courier = -1;
     unsigned long long capacity;
-    End *self = PyArg_ParseTuple(args, "iKp", &fd, &capacity, &reads) ? end_new() : NULL;
+    End *self = PyArg_ParseTuple(args, "iKp|i", &fd, &capacity, &reads, &courier) ? end_new() : NULL;
     if (!self) return NULL;
     self->shared = true;
     self->reads = reads;
     self->pool.fd = fd;
-    struct stat status;
-    if (fstat(fd, &status)) return fail_to_open(self, errno);
-    uint64_t size = sizeof(ring_memory) + capacity;
-    if (!capacity || capacity % RING_ALIGN || size < capacity || size > (uint64_t)status.st_size)
-        return fail_to_open(self, EINVAL);
-    ring_memory *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
-    if (memory == MAP_FAILED) return fail_to_open(self, errno);
-    self->ring.memory = memory;
-    self->ring.capacity = capacity;
-    pool_init(&self->pool, fd, &memory->returned, size);
+    self->courier = courier;
+    errno = EINVAL;
+    return capacity && map_file(self, capacity) ? (PyObject *)self : fail_to_open(self, errno);
+}
+
+PyObject *open_guest(int fd) {
+    End *self = end_new();
+    if (!self) return close(fd), NULL;
+    self->is_guest = true;
+    self->pool.fd = fd;
+    if (!map_file(self, 0)) Py_CLEAR(self);
     return (PyObject *)self;
+}
+
+/* A stream gets its pool with its first large message. Fails with errno. */
+bool end_open_pool(End *self) {
+    int fd = self->pool.fd = memfd_create("cgraph", MFD_CLOEXEC);
+    return fd >= 0 && !fchmod(fd, 0600) && !fallocate(fd, 0, 0, sizeof(ring_memory)) && map_file(self, 0);
 }
 
 PyObject *open_stream(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -88,9 +114,20 @@ static void keep_held_blocks(End *self) {
     free(held);
 }
 
+/* A ring's writer, or a stream's reader. */
+static bool takes_blocks(End *self) { return !self->is_guest && self->shared != self->reads; }
+
+static PyObject *end_close(End *self, PyObject *ignored);
+
 static void free_resources(End *self) {
     Py_CLEAR(self->held);
-    if (self->reads && self->pool.fd >= 0) keep_held_blocks(self);
+    if (self->ring.memory && self->reads && self->shared) end_discard_unread(self);
+    if (self->ring.memory && takes_blocks(self)) pool_trim(&self->pool, FOREVER);
+    if (self->ring.memory && self->reads && !self->has_lent) keep_held_blocks(self);
+    for (Py_ssize_t i = 0; self->guests && i < PyList_GET_SIZE(self->guests); i++)
+        Py_DECREF(end_close((End *)PyList_GET_ITEM(self->guests, i), NULL));
+    if (self->courier >= 0) close(self->courier);
+    self->courier = -1;
     pool_close(&self->pool);
     if (self->ring.memory) munmap(self->ring.memory, sizeof(ring_memory) + self->ring.capacity);
     self->ring.memory = NULL;
@@ -108,7 +145,7 @@ static PyObject *end_close(End *self, PyObject *Py_UNUSED(ignored)) {
     if (self->closed) Py_RETURN_NONE;
     self->closed = true;
     self->busy++;
-    if (self->ring.memory) ring_close(&self->ring);
+    if (self->ring.memory && !self->is_guest) ring_close(&self->ring);
     if (self->stream.fd >= 0) stream_shut(&self->stream);
     while (self->first_cell) Py_DECREF(cell_dequeue(self));
     end_leave(self);
@@ -121,7 +158,8 @@ void ends_disown(void) {
         end->closed = end->inherited = true;
         if (end->stream.fd >= 0) close(end->stream.fd);
         if (end->pool.fd >= 0) close(end->pool.fd);
-        end->stream.fd = end->pool.fd = -1;
+        if (end->courier >= 0) close(end->courier);
+        end->stream.fd = end->pool.fd = end->courier = -1;
         end->link = NULL;
     }
     open_ends = NULL;
@@ -131,6 +169,8 @@ static void end_dealloc(End *self) {
     Py_DECREF(end_close(self, NULL));
     Py_XDECREF(self->error);
     Py_XDECREF(self->noted);
+    Py_XDECREF(self->guests);
+    free(self->introduced);
     PyObject_Free(self);
 }
 
@@ -218,8 +258,7 @@ static PyObject *end_loan(End *self, PyObject *argument) {
 static PyObject *end_trim(End *self, PyObject *argument) {
     double age = PyFloat_AsDouble(argument);
     if (PyErr_Occurred()) return NULL;
-    /* The side that takes blocks is a ring's writer, or a stream's reader. */
-    if (!self->closed && self->pool.fd >= 0 && self->shared != self->reads)
+    if (!self->closed && self->ring.memory && takes_blocks(self))
         pool_trim(&self->pool, age > 0 ? now_ns() - (int64_t)(age * SECOND) : FOREVER);
     Py_RETURN_NONE;
 }
@@ -275,6 +314,7 @@ PyTypeObject End_Type = {
         {"collect", (PyCFunction)end_collect_method, METH_VARARGS, NULL},
         {"poke", (PyCFunction)end_poke, METH_NOARGS, NULL},
         {"loan", (PyCFunction)end_loan, METH_O, NULL},
+        {"consign", (PyCFunction)end_consign, METH_O, NULL},
         {"trim", (PyCFunction)end_trim, METH_O, NULL},
         {"check_silence", (PyCFunction)end_check_silence, METH_NOARGS, NULL},
         {"traffic", (PyCFunction)end_traffic, METH_NOARGS, NULL},

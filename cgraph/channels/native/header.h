@@ -16,7 +16,11 @@ enum {
     KIND_LIMIT = 0x100,   /* the codec's kinds lie below this */
     KIND_BLOCK = 0x100,   /* flag, rings only: the bytes that follow locate a pool block */
     KIND_HEARTBEAT = 0x200, /* sockets only: shows that the link is alive */
+    KIND_CARGO = 0x400,   /* flag, rings only: the message ends in a manifest of other blocks */
 };
 
 /* The most bytes that a message carries in a ring, or as KIND_PLAIN. */
 #define INLINE_LIMIT (16 * 1024)
+
+/* Copying fewer bytes than this is quicker than handing their block over. */
+#define CARGO_BYTES (256 * 1024)

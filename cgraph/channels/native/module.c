@@ -23,6 +23,7 @@ static PyModuleDef definition = {
         {"open_ring", open_ring, METH_VARARGS, NULL},
         {"open_stream", open_stream, METH_VARARGS, NULL},
         {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
+        {"unhook", unhook, METH_O, NULL},
         {"unpack", unpack, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},
@@ -40,6 +41,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     } constants[] = {
         NAMED(INLINE_LIMIT), NAMED(KIND_NOTED), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
         NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
+        NAMED(KIND_CARGO), NAMED(CARGO_BYTES),
         {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
     };
     bool failed = PyModule_AddObjectRef(module, "Closed", Closed);

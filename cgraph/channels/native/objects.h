@@ -28,6 +28,8 @@ typedef struct Parcel {
     End *end;        /* of a block */
     block block;
     bool owned; /* the block goes back to the pool with this object */
+    bool registered; /* in cargo.c */
+    PyObject *cargo; /* slices of the blocks that came with it, by their places among its parts */
     struct Parcel *next, **link; /* in end->parcels */
 } Parcel;
 
@@ -55,6 +57,14 @@ struct End {
     pool pool;
     Parcel *parcels;
 
+    /* For cargo. */
+    int courier;          /* the socket that brought a ring, which brings other pools too */
+    uint64_t inode;       /* names the pool in every process */
+    uint64_t *introduced; /* a writer's: the pools that the reader has been sent */
+    PyObject *guests;     /* a reader's: an end for each of those */
+    bool is_guest;
+    bool has_lent; /* so other processes may hold blocks that it has read */
+
     unsigned tag; /* of the last message read */
     unsigned long long number;
     long long count, sent; /* messages read, and written */
@@ -70,7 +80,6 @@ struct End {
     uint64_t size_limit;
     int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
     uint64_t heard;                        /* bytes received by the last check */
-    _Atomic uint64_t returned;
     Parcel *arriving; /* a message too large for the buffer */
     header arriving_header;
     uint64_t arrived, committed;
@@ -103,6 +112,8 @@ extern PyObject *Closed;
 /* end.c */
 PyObject *open_ring(PyObject *module, PyObject *args);
 PyObject *open_stream(PyObject *module, PyObject *args);
+PyObject *open_guest(int fd);
+bool end_open_pool(End *end);
 void end_leave(End *end);
 void end_fail(End *end, const char *reason);
 PyObject *end_raise_closed(End *end);
@@ -119,6 +130,9 @@ int end_collect(End *end, long long count, int64_t deadline);
 /* Returns 1 if the next message is here already. Else waits once and returns 0, or raises Closed. */
 int end_hold_next(End *end);
 
+/* Drops the messages in a ring, which frees their blocks. */
+void end_discard_unread(End *end);
+
 /* port.c */
 PyObject *port_send(Port *port, PyObject *const *values, Py_ssize_t count);
 
@@ -128,7 +142,16 @@ bool script_run(Script *script, PyObject *first);
 /* parcel.c */
 Parcel *parcel_new_copy(size_t size, unsigned kind);
 Parcel *parcel_new_block(End *end, block b, unsigned kind);
+PyObject *parcel_new_view(PyObject *owner, char *address, size_t size);
 PyObject *borrow(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* cargo.c */
+void cargo_register(Parcel *parcel);
+void cargo_forget(Parcel *parcel);
+PyObject *unhook(PyObject *module, PyObject *parts);
+PyObject *end_consign(End *end, PyObject *parts);
+void cargo_give_up(PyObject *moved);
+bool cargo_claim(End *end, Parcel *parcel); /* fails with errno */
 
 /* cell.c */
 Cell *cell_new(void);

@@ -134,8 +134,8 @@ void pool_unpin(pool *p, block b) {
     unmap_if_unused(p, floor_order(b.offset));
 }
 
-void pool_give_back(pool *p, block b, char *address) {
-    if (p->fd < 0) {
+void pool_give_back(pool *p, block b, char *address, bool wanted) {
+    if (p->fd < 0 || !wanted) {
         madvise(address, block_size(b.length), MADV_REMOVE);
         return;
     }

@@ -48,8 +48,8 @@ bool pool_holds(pool *p, block b);
 char *pool_pin(pool *p, block b);
 void pool_unpin(pool *p, block b);
 
-/* Returns a pinned block for reuse, or frees its pages if the pool has closed. */
-void pool_give_back(pool *p, block b, char *address);
+/* Returns a pinned block for reuse, or frees its pages if the other side no longer wants it. */
+void pool_give_back(pool *p, block b, char *address, bool wanted);
 
 /* Frees the pages of blocks that have been spare since before `cutoff`. */
 void pool_trim(pool *p, int64_t cutoff);

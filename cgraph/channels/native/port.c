@@ -23,6 +23,7 @@ typedef struct {
     size_t count;
     Py_buffer *views;
     Parcel *loan;
+    PyObject *moved; /* the slices that go with it as cargo */
 } outgoing;
 
 /* Sockets release the GIL as they send. This lock keeps ordered ports from interleaving there. */
@@ -57,11 +58,11 @@ static bool describe_parts(outgoing *out, PyObject *parts, unsigned kind) {
 
 static bool describe(outgoing *out, End *end, PyObject *message) {
     unsigned char kind;
-    PyObject *body;
+    PyObject *body, *moved = NULL;
     *out = (outgoing){0};
     if (PyBytes_CheckExact(message)) {
         describe_plain(out, message);
-    } else if (!PyTuple_Check(message) || !PyArg_ParseTuple(message, "bO", &kind, &body)) {
+    } else if (!PyTuple_Check(message) || !PyArg_ParseTuple(message, "bO|O!", &kind, &body, &PyDict_Type, &moved)) {
         return PyErr_Format(PyExc_TypeError, "a message is bytes, or a kind and a body");
     } else if (PyList_CheckExact(body)) {
         if (!describe_parts(out, body, kind)) return false;
@@ -72,6 +73,7 @@ static bool describe(outgoing *out, End *end, PyObject *message) {
         describe_bytes(out, &loan->block, sizeof(block), kind | KIND_BLOCK);
         out->loan = loan;
     }
+    if ((out->moved = moved)) out->header.kind |= KIND_CARGO;
     if (out->header.size > INLINE_LIMIT && (end->shared || out->header.kind == KIND_PLAIN))
         return PyErr_Format(PyExc_ValueError, "the message is too large to go inline");
     return true;
@@ -114,6 +116,7 @@ static bool write_one(End *end, outgoing *out) {
     if (end->shared) {
         ring_write(&end->ring, &out->header, out->parts + 1, out->count);
         if (out->loan) out->loan->owned = false;
+        if (out->moved) cargo_give_up(out->moved);
         return true;
     }
     int error;

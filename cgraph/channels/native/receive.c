@@ -2,8 +2,6 @@
    so any number of threads may read at once, and an interrupted wait loses nothing. */
 #include "objects.h"
 
-#include <sys/mman.h>
-
 #define COMMIT_STEP (8 << 20) /* a socket's large message gets its pages as its bytes come */
 
 static int refuse(End *end, const char *reason) {
@@ -37,22 +35,43 @@ static int take_from_ring(End *end, PyObject **value) {
     bool was_closed = ring_is_closed(&end->ring); /* first, or a last message could be missed */
     int status = ring_peek(&end->ring, &h);
     if (!status) return was_closed ? refuse(end, "the other side closed it") : 0;
-    if (status < 0 || h.kind >= 2 * KIND_BLOCK) return refuse(end, "it carried a malformed header");
+    if (status < 0 || (h.kind & ~(KIND_BLOCK | KIND_CARGO)) >= KIND_LIMIT)
+        return refuse(end, "it carried a malformed header");
     char payload[INLINE_LIMIT];
     ring_read(&end->ring, &h, payload);
-    if (!(h.kind & KIND_BLOCK)) return accept_message(end, &h, unpack_inline(&h, payload), value);
-    block b = {0};
-    if (h.size == sizeof b) memcpy(&b, payload, sizeof b);
-    if (!pool_holds(&end->pool, b)) return refuse(end, "it named a block outside its pool");
-    return accept_message(end, &h, (PyObject *)parcel_new_block(end, b, h.kind ^ KIND_BLOCK), value);
+    PyObject *message;
+    if (h.kind & KIND_BLOCK) {
+        block b = {0};
+        if (h.size == sizeof b) memcpy(&b, payload, sizeof b);
+        if (!pool_holds(&end->pool, b)) return refuse(end, "it named a block outside its pool");
+        message = (PyObject *)parcel_new_block(end, b, h.kind ^ KIND_BLOCK);
+    } else {
+        message = unpack_inline(&h, payload);
+    }
+    if (message && h.kind & KIND_CARGO && !cargo_claim(end, (Parcel *)message)) {
+        const char *reason = strerror(errno);
+        PyErr_Clear();
+        Py_DECREF(message);
+        return refuse(end, reason);
+    }
+    return accept_message(end, &h, message, value);
+}
+
+void end_discard_unread(End *end) {
+    PyObject *type, *error, *traceback, *value;
+    PyErr_Fetch(&type, &error, &traceback); /* an end may be freed while an exception passes */
+    long long count = end->count;
+    while (!end->error && take_from_ring(end, &value)) Py_DECREF(value);
+    end->count = count;
+    PyErr_Restore(type, error, traceback);
 }
 
 /* Moves the buffered start of a large message to a block, where the rest will be received. */
 static int begin_large(End *end, const header *h) {
     stream *s = &end->stream;
-    if (end->pool.fd < 0) pool_init(&end->pool, memfd_create("cgraph", MFD_CLOEXEC), &end->returned, 0);
     block b = {.length = h->size};
-    if (end->pool.fd < 0 || !pool_take(&end->pool, &b, &end->committed)) return refuse(end, strerror(errno));
+    if ((!end->ring.memory && !end_open_pool(end)) || !pool_take(&end->pool, &b, &end->committed))
+        return refuse(end, strerror(errno));
     if (!(end->arriving = parcel_new_block(end, b, h->kind))) return accept_message(end, h, NULL, NULL);
     s->start += sizeof *h;
     end->arriving_header = *h;

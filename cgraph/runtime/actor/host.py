@@ -11,11 +11,12 @@ import ray
 
 from cgraph import accelerator, cluster, mock_nccl
 from cgraph.channels import links
-from cgraph.channels._native import Closed
+from cgraph.channels._native import Closed, End
 from cgraph.channels.control import Control
 from cgraph.channels.listener import Listener
 from cgraph.compiler.placement import Place
 from cgraph.runtime import handoff, protocol
+from cgraph.runtime.actor import blanks
 from cgraph.runtime.actor.loader import Loader
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.methods import Methods
@@ -107,7 +108,8 @@ class Host:
                 inbox = links.accept(connection, reads=True, timeout=timeout)
                 self._loop = loop = Loop(inbox, self._methods)
                 stack.callback(self._clear_out, loop)
-                self._serve(loop)
+                with blanks.pool() as pool:
+                    self._serve(loop, pool)
             except Exception as error:  # lest the driver take the hang-up for a death
                 self._control.send(
                     "quit", error.args[0] if isinstance(error, Closed) else repr(error)
@@ -115,7 +117,7 @@ class Host:
         self.ending = True
         del self._methods
 
-    def _serve(self, loop: Loop) -> None:
+    def _serve(self, loop: Loop, pool: End) -> None:
         reporter = Reporter(loop)
         while True:
             match self._control.receive(protocol.TICK_SECONDS):
@@ -134,6 +136,7 @@ class Host:
                     return
             self._watch_for_stuck_call()
             reporter.look()
+            links.tend(pool)
             links.tend(self._control.end)
             if links.tend(loop.inbox) or loop.inbox.error:
                 raise Closed(loop.inbox.error, loop.inbox)

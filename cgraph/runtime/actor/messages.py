@@ -5,10 +5,11 @@ from typing import Any
 
 from cgraph import plan
 from cgraph.channels import frames
-from cgraph.channels._native import Closed, Parcel, Port
+from cgraph.channels._native import CARGO_BYTES, Closed, Parcel, Port, unhook
+from cgraph.channels.frames import Frame
 from cgraph.codec import layout, values
 from cgraph.runtime import handoff
-from cgraph.runtime.actor.wiring import Action, Wiring
+from cgraph.runtime.actor.wiring import Action, Slots, Wiring
 from cgraph.runtime.failure import Failure
 
 
@@ -28,23 +29,44 @@ def opener(step: plan.Read, wiring: Wiring) -> Callable[[Parcel], Any]:
         except BaseException as error:
             return Failure.capture(error, where, unseen)
         finally:
+            parcel.cargo = None  # or the parcel would keep those blocks from moving on
             if kind & layout.HANDLES:
                 handoff.hold(None, wiring.graph, values.decode_handles(kind, parcel))
 
     return open_parcel
 
 
-def writer(
-    step: plan.Write, wiring: Wiring, port: Port, producer: plan.Call | plan.Collective
-) -> Action:
-    slot, where = wiring.slot[step.value], f"{wiring.name}.{producer.method}, sending its result,"
+def _stage_with_cargo(frame: Frame, port: Port, heir: int) -> list[Any]:
+    """One reader, the heir, gets the blocks that nothing here refers to. The rest get copies."""
+    end = port.ends[heir]
+    if not (consignment := end.consign(frame.parts)):
+        return frames.stage_all(frame, port)
+    manifest, moved = consignment
+    staged = [frames.stage(frame, e, port.limit) for i, e in enumerate(port.ends) if i != heir]
+    rest = frames.stage(layout.without(frame, moved, manifest), end, port.limit)
+    staged.insert(heir, (*rest, moved))
+    return staged
 
-    def stage(value: Any) -> list[Any]:
-        if type(value) is Failure:
-            return frames.stage_all(value.frame(), port)
+
+def writer(
+    step: plan.Write, wiring: Wiring, port: Port, method: str, spent: tuple[int, ...]
+) -> Action:
+    """`spent` has the slots that may refer to the value's memory, and that no later step uses."""
+    slot, where = wiring.slot[step.value], f"{wiring.name}.{method}, sending its result,"
+    rings = [index for index, end in enumerate(port.ends) if end.shared]
+    may_move = bool(rings) and slot in spent
+
+    def stage(slots: Slots) -> list[Any]:
+        if type(slots[slot]) is Failure:
+            return frames.stage_all(slots[slot].frame(), port)
         try:
-            frame = values.encode(value, step.device)
-            staged = frames.stage_all(frame, port)
+            frame = values.encode(slots[slot], step.device)
+            if may_move and frame.size >= CARGO_BYTES and unhook(frame.parts):
+                for each in spent:
+                    slots[each] = None
+                staged = _stage_with_cargo(frame, port, rings[0])
+            else:
+                staged = frames.stage_all(frame, port)
         except Closed:
             raise
         except BaseException as error:
@@ -53,4 +75,4 @@ def writer(
             wiring.hand_over(frame.handles, step.links)
         return staged
 
-    return lambda slots, number: frames.write(port, stage(slots[slot]))
+    return lambda slots, number: frames.write(port, stage(slots))

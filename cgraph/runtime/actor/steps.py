@@ -104,6 +104,7 @@ def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
     calls = (step for step in steps if isinstance(step, plan.Call | plan.Collective))
     producers = {value: call for call in calls for value in call.results}
     last_writes = _last_writes(steps)
+    last_use = {value: index for index, step in enumerate(steps) for value in plan.uses(step)}
     if wiring.assignment.groups or wiring.assignment.teams:
         from cgraph.runtime.actor.device_steps import DeviceSteps
 
@@ -116,7 +117,9 @@ def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
                 return [Op(_native.STEP_READ, messages.opener(step, wiring), end, slot)]
             case plan.Write():
                 port, slot = wiring.port(step.links), wiring.slot[step.value]
-                write = messages.writer(step, wiring, port, producers[step.value])
+                call = producers[step.value]
+                spent = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
+                write = messages.writer(step, wiring, port, call.method, wiring.slots(spent))
                 is_last = step is last_writes.get(step.value)
                 return [Op(_native.STEP_WRITE, write, port, slot, opens_gate=is_last)]
             case plan.Call():

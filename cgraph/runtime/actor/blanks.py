@@ -1,0 +1,54 @@
+"""`empty`, and the actor's pool of shared memory behind it."""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+from cgraph.channels import links
+from cgraph.channels._native import CARGO_BYTES, Closed, End
+from cgraph.codec import values
+
+_pool: End | None = None  # while the actor has graphs
+
+
+@contextlib.contextmanager
+def pool() -> Iterator[End]:
+    global _pool
+    _pool = opened = links.open_pool()
+    try:
+        yield opened
+    finally:
+        _pool = None
+        opened.close()
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+    except TypeError:
+        raise TypeError(f"empty() takes a shape of whole numbers, not {shape!r}.") from None
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"empty() takes a shape of sizes that are 0 or more, not {shape!r}.")
+    return sizes
+
+
+def empty(shape: int | Sequence[int], dtype: Any = None) -> Any:
+    """An uninitialised CPU tensor, which crosses a same-node edge with no copy.
+
+    Fill it in a graph method and return it. If the actor keeps it, or a view of it, it is copied
+    as any tensor is. Outside an actor that has graphs, this is `torch.empty`.
+    """
+    tensors, sizes = values.tensor_codec(), _as_shape(shape)
+    torch = tensors.torch
+    if not isinstance(dtype := torch.get_default_dtype() if dtype is None else dtype, torch.dtype):
+        raise TypeError(
+            f"empty() takes a torch dtype, not {dtype!r}. For an array, call .numpy() on it."
+        )
+    if (size := prod(sizes) * dtype.itemsize) >= CARGO_BYTES and (source := _pool):
+        try:
+            return tensors.over(source.loan(size), dtype, sizes)
+        except (Closed, OSError, OverflowError):
+            pass  # ordinary memory serves too, or torch says why it can't
+    return torch.empty(sizes, dtype=dtype, device="cpu")
