@@ -32,6 +32,7 @@ class Link:
     reader: int
     transport: str
     capacity: int  # in messages
+    team: int | None = None  # whose collectives it is kept for
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,9 @@ class Group:
 
 @dataclass(frozen=True)
 class Team:
-    """The ranks of some collectives, each with a link of its own to every other."""
+    """The ranks of some collectives. They have links of their own, laid out by `topology`."""
 
     members: tuple[int, ...]
-    links: tuple[tuple[int | None, ...], ...]  # by the writer's rank, then the reader's
     group: int | None  # for tensors that are on a device
 
 
@@ -58,9 +58,11 @@ class Team:
 class Read:
     link: int
     value: int
+    relays: tuple[int, ...] = ()  # links that take it on, unopened, to other actors of this node
 
     def __str__(self) -> str:
-        return f"{_name(self.value)} = read link {self.link}"
+        onward = f", relay to link {', '.join(map(str, self.relays))}" * bool(self.relays)
+        return f"{_name(self.value)} = read link {self.link}{onward}"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Write:
     value: int
     links: tuple[int, ...]
     device: str | None = None  # where its tensors arrive
+    beyond: tuple[int, ...] = ()  # the actors that get it by a relay
 
     def __str__(self) -> str:
         return f"write {_name(self.value)} to link {', '.join(map(str, self.links))}"
@@ -209,6 +212,8 @@ def messages_written(step: Step) -> tuple[tuple[int, int], ...]:
     match step:
         case Write():
             return tuple((link, step.value) for link in step.links)
+        case Read():
+            return tuple((link, step.value) for link in step.relays)
         case Send():
             return ((step.link, step.value),)
         case Report():

@@ -9,6 +9,8 @@ from typing import Any
 from cgraph.channels import links
 from cgraph.channels._native import Closed, Port
 
+TICK_SECONDS = 0.25  # how often a thread that listens stops to do its housekeeping
+
 _KIND = 1
 
 

@@ -20,6 +20,7 @@ from cgraph.devices import collectives, nccl
 from cgraph.devices.collectives import Operation
 from cgraph.devices.gloo import GlooGroup
 from cgraph.devices.group import Group, GroupClosed
+from cgraph.inplace import overwrite
 from cgraph.reduce_op import ReduceOp
 
 _DEVICE_TRIES, _DEVICE_SECONDS = 10, 0.1
@@ -41,26 +42,18 @@ def _write(target: Any, flat: Tensor) -> None:
     if isinstance(target, np.ndarray):
         np.copyto(target, flat.cpu().numpy().reshape(target.shape))
     else:
-        with torch.inference_mode(target.is_inference()):
-            target.detach().copy_(flat.view(target.shape))
+        overwrite(flat.view(target.shape), target)
 
 
 class Member:
     def __init__(
         self, identifier: bytes, name: str, size: int, rank: int, backend: str, timeout: float
     ) -> None:
-        self.identifier, self.name, self.size, self.rank, self.backend = (
-            identifier,
-            name,
-            size,
-            rank,
-            backend,
-        )
+        self.identifier, self.name, self.backend = identifier, name, backend
+        self.size, self.rank = size, rank
         self.group: Group | None = None
         self._others = [peer for peer in range(size) if peer != rank]
-        self._turns = [
-            threading.Lock() for _ in range(size)
-        ]  # one operation at a time with each peer
+        self._turns = [threading.Lock() for _ in range(size)]  # one operation at a time per peer
         self.peers = Peers(name, mesh.connect(identifier, rank, size), self._close_group)
         with self.transferring():
             self.group = self._join_gloo(timeout) if backend == "GLOO" else self._join_nccl()

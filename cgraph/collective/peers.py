@@ -7,10 +7,9 @@ from typing import Any
 
 from cgraph.channels import links
 from cgraph.channels._native import Closed
-from cgraph.channels.control import Control
+from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.errors import ClosedByDeathError, GraphClosedError
 
-_TICK_SECONDS = 0.25
 _LEAVING_SECONDS = 1.0
 
 
@@ -36,7 +35,7 @@ class Peers:
         control = self._controls[peer]
         try:
             while True:
-                message = control.receive(_TICK_SECONDS)
+                message = control.receive(TICK_SECONDS)
                 links.tend(control.end)
                 with self._changed:
                     match message:

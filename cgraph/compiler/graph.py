@@ -1,7 +1,7 @@
 """Numbers the actors and values of a sketch, and refuses what cannot be a graph."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any
@@ -64,10 +64,13 @@ class Graph:
         joints = groupby(range(len(self.operations)), lambda i: self.operations[i].joint or i)
         return [list(indices) for _, indices in joints]
 
-    def readers(self) -> dict[int, list[int]]:
-        """The other parties that need each value. The driver gets a copy for each output."""
+    def readers(self, order: Iterable[int] | None = None) -> dict[int, list[int]]:
+        """The other parties that need each value, by this order of operations or else bind order.
+
+        The driver comes last, and gets a copy for each output.
+        """
         actors: dict[int, dict[int, None]] = defaultdict(dict)
-        for operation in self.operations:
+        for operation in self.operations if order is None else (self.operations[i] for i in order):
             for value in self.reads(operation):
                 if self.owner(value) != operation.actor:
                     actors[value][operation.actor] = None

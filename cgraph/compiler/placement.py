@@ -53,18 +53,15 @@ class _Groups:
         self._pairs: list[dict[tuple[int, int], None]] = []
         self._collectives: set[int] = set()
 
-    def on_different_gpus(self, parties: Sequence[int]) -> bool:
-        return on_different_gpus([self._places[party] for party in parties])
-
     def could_serve(self, parties: Sequence[int]) -> bool:
         """Whether a collective that names no transport gets a group."""
         default = self._preferences.default_communicator
         if default is not None and not isinstance(default, str):
             return {self._party.get(actor) for actor in default.get_actor_handles()} == {*parties}
-        problems = any(self._places[party].nccl_problem for party in parties)
-        usable = bool(self._preferences.communicator_class) or not problems
-        return (
-            default is not None and len(parties) > 1 and usable and self.on_different_gpus(parties)
+        places = [self._places[party] for party in parties]
+        usable = self._preferences.communicator_class or not any(p.nccl_problem for p in places)
+        return bool(
+            default is not None and len(parties) > 1 and usable and on_different_gpus(places)
         )
 
     def _index(self, communicator: Any) -> int:
@@ -132,7 +129,9 @@ class _Groups:
         return tuple(groups)
 
 
-def _place_edges(graph: Graph, groups: _Groups) -> dict[tuple[int, int], int]:
+def _place_edges(
+    graph: Graph, places: tuple[Place, ...], groups: _Groups
+) -> dict[tuple[int, int], int]:
     group_of, readers = {}, graph.readers()
     for value, hint in graph.hints.items():
         writer, what = graph.owner(value), f"the edge marked at {hint.site}"
@@ -145,7 +144,7 @@ def _place_edges(graph: Graph, groups: _Groups) -> dict[tuple[int, int], int]:
         for reader in readers[value]:
             pair = writer, reader
             suits = hint.transport == "auto" and DRIVER not in pair and hint.device != "cpu"
-            if insists or (suits and groups.on_different_gpus(pair)):
+            if insists or (suits and on_different_gpus([places[writer], places[reader]])):
                 group_of[value, reader] = groups.join(hint.transport, pair, False, what)
     return group_of
 
@@ -155,7 +154,7 @@ def place(
 ) -> Placement:
     places = (*actors, driver)
     groups = _Groups(graph, places, preferences)
-    group_of = _place_edges(graph, groups)
+    group_of = _place_edges(graph, places, groups)
     teams: dict[tuple[tuple[int, ...], int | None], int] = {}
     team_of = {}
     for event in graph.events():

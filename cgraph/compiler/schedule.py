@@ -3,15 +3,17 @@
 The earliest unfinished event then always has its partners ready, so the plan cannot deadlock.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import networkx as nx
 
-from cgraph import plan
+from cgraph import plan, topology
+from cgraph.compiler.dealer import Dealer
 from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Placement
-from cgraph.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Read, Report, Step, Write
+from cgraph.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Report, Step
 
 
 def _rounds(graph: Graph) -> list[list[int]]:
@@ -30,52 +32,6 @@ def _rounds(graph: Graph) -> list[list[int]]:
         free |= dict.fromkeys(actors, when + 1)
         rounds[when] += event
     return [rounds[when] for when in sorted(rounds)]
-
-
-class _Dealer:
-    """Grows the parties' programs. A reader takes a link's values in the order written."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._hints = graph.hints
-        self.steps: dict[int, list[Step]] = defaultdict(list)
-        self.links: dict[tuple[int, int], int] = {}
-        self.messages: Counter[int] = Counter()
-        self._unread: dict[int, deque[int]] = defaultdict(deque)
-        self._present: set[tuple[int, int]] = set()
-
-    def post(self, writer: int, reader: int, value: int) -> int:
-        link = self.links.setdefault((writer, reader), len(self.links))
-        self._unread[link].append(value)
-        self.messages[link] += 1
-        return link
-
-    def write(self, writer: int, readers: list[int], value: int) -> None:
-        if readers:
-            links = tuple(self.post(writer, reader, value) for reader in readers)
-            hint = self._hints.get(value)
-            self.steps[writer].append(Write(value, links, hint.device if hint else None))
-
-    def transfer(self, writer: int, reader: int, value: int, group: int) -> None:
-        self.fetch_all(writer, reader)
-        link, hint = self.post(writer, reader, value), self._hints[value]
-        fields = value, link, group, hint.device, hint.static_shape, hint.direct_return
-        self.steps[writer].append(plan.Send(*fields))
-        self.steps[reader].append(plan.Receive(*fields))
-        self._present.add((reader, self._unread[link].popleft()))
-
-    def fetch(self, writer: int, reader: int, value: int) -> None:
-        while (reader, value) not in self._present:
-            self._read(self.links[writer, reader], reader)
-
-    def fetch_all(self, writer: int, reader: int) -> None:
-        link = self.links.get((writer, reader))
-        while link is not None and self._unread[link]:
-            self._read(link, reader)
-
-    def _read(self, link: int, reader: int) -> None:
-        value = self._unread[link].popleft()
-        self.steps[reader].append(Read(link, value))
-        self._present.add((reader, value))
 
 
 def _seen(graph: Graph) -> set[tuple[int, int]]:
@@ -108,27 +64,17 @@ def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
     return tuple(reversed(backwards))
 
 
-def _form_teams(placement: Placement, links: list[plan.Link]) -> tuple[plan.Team, ...]:
-    """Adds each team's links to `links`."""
-
-    def link(writer: int, reader: int) -> int | None:
-        if writer == reader:
-            return None
-        links.append(
-            plan.Link(writer, reader, placement.transport(writer, reader), plan.TEAM_MESSAGES)
-        )
-        return len(links) - 1
-
-    return tuple(
-        plan.Team(members, tuple(tuple(link(w, r) for r in members) for w in members), group)
-        for members, group in placement.teams
-    )
+def _team_links(placement: Placement) -> Iterator[plan.Link]:
+    for team, (members, _) in enumerate(placement.teams):
+        for pair in ((members[w], members[r]) for w, r in topology.pairs(len(members))):
+            yield plan.Link(*pair, placement.transport(*pair), plan.TEAM_MESSAGES, team)
 
 
 def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     actors = range(len(graph.actors))
     inputs = range(len(graph.signature.selectors))
-    readers, dealer = graph.readers(), _Dealer(graph)
+    rounds, dealer = _rounds(graph), Dealer(graph, placement)
+    readers = graph.readers(index for indices in rounds for index in indices)
 
     for value in inputs:
         dealer.write(DRIVER, readers[value], value)
@@ -136,7 +82,7 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     for actor in actors:
         dealer.fetch_all(DRIVER, actor)
 
-    for indices in _rounds(graph):
+    for indices in rounds:
         transfers = []  # these block both sides, so they wait until the round has computed
         for operation in (graph.operations[index] for index in indices):
             actor, step = operation.actor, operation.step
@@ -180,14 +126,13 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
         plan.Link(*pair, placement.transport(*pair), dealer.messages[link] * depth)
         for pair, link in dealer.links.items()
     ]
-    teams = _form_teams(placement, links)
     return Plan(
         Program("driver", tuple(dealer.steps[DRIVER]), (*inputs, TICKET)),
         tuple(map(program, actors)),
-        tuple(links),
+        (*links, *_team_links(placement)),
         graph.outputs,
         depth,
         placement.groups,
-        teams,
+        tuple(plan.Team(*team) for team in placement.teams),
         placement.communicators,
     )

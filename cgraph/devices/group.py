@@ -83,9 +83,8 @@ class Group(ABC):
 
     def alltoall(self, tensor: Tensor) -> Tensor:
         parts = list(tensor.tensor_split(self.size))
-        for (
-            peer
-        ) in self.others():  # all ranks take the pairs in one order, and the lower sends first
+        # All ranks take the pairs in one order, and the lower of a pair sends first.
+        for peer in self.others():
             if self.rank < peer:
                 self.send([parts[peer]], peer)()
             received = self._receive_one((tensor.dtype, parts[peer].shape), peer)

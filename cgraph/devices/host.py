@@ -1,15 +1,15 @@
 """CPU tensors, over a link from every rank to every other. Sending never waits."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cgraph.channels import frames, links
-from cgraph.channels._native import End, Port
+from cgraph.channels._native import End, Parcel, Port
 from cgraph.channels.frames import Frame
-from cgraph.codec import layout, tensors
+from cgraph.codec import layout, tensors, values
 from cgraph.devices import reductions
 from cgraph.devices.group import Group, Pending, Shape, done
 from cgraph.reduce_op import ReduceOp
@@ -20,37 +20,48 @@ _POOLED_BYTES = 256 << 10  # above this, malloc would give fresh pages
 
 class HostGroup(Group):
     def __init__(
-        self, rank: int, writers: dict[int, End], readers: dict[int, End], limit: int
+        self, rank: int, size: int, writers: dict[int, End], readers: dict[int, End], limit: int
     ) -> None:
         """The ends are by the other side's rank."""
-        self.rank, self.size, self.device = rank, len(writers) + 1, torch.device("cpu")
+        self.rank, self.size, self.device = rank, size, torch.device("cpu")
         self._ports = {peer: Port([end], limit) for peer, end in writers.items()}
         self._readers = readers
         self._others = self.others()
         self._pool = links.open_pool()
 
-    def post(self, peer: int, frame: Frame) -> None:
+    def _write(self, peer: int, frame: Frame) -> None:
         port = self._ports[peer]
         frames.write(port, frames.stage_all(frame, port))
 
-    def post_plain(self, peer: int, value: Any) -> bool:
-        return self._ports[peer].send(value) is not None
-
-    def take(self, peer: int) -> Any:
+    def _read(self, peer: int) -> Any:
         reader = self._readers[peer]
         return reader.expect(reader.count)
 
+    def _tell(self, peer: int, value: Any) -> None:
+        if self._ports[peer].send(value) is None:
+            self._write(peer, values.encode(value))
+
+    def _hear(self, peer: int) -> Any:
+        message = self._read(peer)
+        return values.decode(message.kind, message) if type(message) is Parcel else message
+
+    def share(self, note: Hashable) -> dict[int, Any]:
+        """Every rank learns every different note, by some rank that brought it."""
+        for peer in self._others:
+            self._tell(peer, note)
+        return {peer: note if peer == self.rank else self._hear(peer) for peer in range(self.size)}
+
     def _post(self, peer: int, tensor: Tensor) -> None:
-        self.post(peer, Frame(layout.TENSOR, [tensors.bytes_of(tensor)], tensor.nbytes))
+        self._write(peer, Frame(layout.TENSOR, [tensors.bytes_of(tensor)], tensor.nbytes))
 
     def _take(self, peer: int, like: Tensor) -> Tensor:
         """The result lies in the link's memory, and is this rank's to keep."""
-        return tensors.over(memoryview(self.take(peer)), like.dtype, like.shape)
+        return tensors.over(self._read(peer), like.dtype, like.shape)
 
     def _flat(self, count: int, dtype: torch.dtype) -> Tensor:
         if (size := count * dtype.itemsize) < _POOLED_BYTES:
             return self.empty(count, dtype)
-        return tensors.over(memoryview(self._pool.loan(size)), dtype, (count,))
+        return tensors.over(self._pool.loan(size), dtype, (count,))
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
         for tensor in tensors:
@@ -58,7 +69,7 @@ class HostGroup(Group):
         return done
 
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
-        return [tensors.over(memoryview(self.take(peer)), *shape) for shape in shapes], done
+        return [tensors.over(self._read(peer), *shape) for shape in shapes], done
 
     def _exchange(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """Gives each rank its part, and returns what each rank gave this one."""

@@ -26,8 +26,21 @@ def check(dtype: torch.dtype, op: ReduceOp) -> None:
         raise TypeError(f"{op.name} is not defined for {dtype}. Convert the tensor, or change op.")
 
 
-def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
-    """`out` may be the first or the second tensor. The average of integers rounds toward zero."""
+def _is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In a dtype that torch can compute in."""
+    return tensor.float() if _is_narrow(tensor.dtype) else tensor
+
+
+def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor, count: int = 0) -> Tensor:
+    """`out` may be the first or the second tensor. The average of integers rounds toward zero.
+
+    `count` is the number of ranks, if some of the tensors are sums over several.
+    """
+    count = count or len(tensors)
     in_torch, in_numpy = _FUNCTIONS[op.value]
     dtype, average = out.dtype, op is ReduceOp.AVG
     if len(tensors) == 1:
@@ -35,14 +48,14 @@ def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
     if dtype in _ONLY_IN_NUMPY:
         stacked = np.stack([tensor.cpu().numpy() for tensor in tensors])
         total = in_numpy.reduce(stacked, dtype=stacked.dtype)
-        return out.copy_(torch.from_numpy(total // len(tensors) if average else total))
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        wide = [tensor.float() for tensor in tensors]
-        return out.copy_(combine(wide, op, wide[0]))
+        return out.copy_(torch.from_numpy(total // count if average else total))
+    if _is_narrow(dtype):
+        wide = list(map(widened, tensors))
+        return out.copy_(combine(wide, op, wide[0], count))
     in_torch(tensors[0], tensors[1], out=out)
     for tensor in tensors[2:]:
         in_torch(out, tensor, out=out)
     if average:
         exact = dtype.is_floating_point or dtype.is_complex
-        out.div_(len(tensors), rounding_mode=None if exact else "trunc")
+        out.div_(count, rounding_mode=None if exact else "trunc")
     return out

@@ -15,6 +15,7 @@ class Edge:
     link: int
     transport: str  # "shm", "tcp", "nccl" or "communicator"
     receive: Receive | None
+    relay: int | None  # the actor that passes it on, after it has crossed to their node
 
 
 def group_transport(plan: Plan, group: int) -> str:
@@ -22,12 +23,16 @@ def group_transport(plan: Plan, group: int) -> str:
 
 
 def edges(plan: Plan) -> Iterator[Edge]:
+    owners = {value: party for party, step in calls(plan) for value in step.results}
     for party in (*range(len(plan.actors)), DRIVER):
         for step in plan.program(party).steps:
             if isinstance(step, Read | Receive) and step.value >= 0:
                 link, receive = plan.links[step.link], step if isinstance(step, Receive) else None
                 transport = group_transport(plan, receive.group) if receive else link.transport
-                yield Edge(step.value, link.writer, party, step.link, transport, receive)
+                if (writer := owners.get(step.value, DRIVER)) == link.writer:
+                    yield Edge(step.value, writer, party, step.link, transport, receive, None)
+                else:
+                    yield Edge(step.value, writer, party, step.link, "tcp", None, link.writer)
 
 
 def calls(plan: Plan) -> Iterator[tuple[int, Call | Collective]]:

@@ -40,6 +40,8 @@ def explain(
         route = f"{plan.program(edge.writer).name}{source} -> {plan.program(edge.reader).name}"
         hint, both = hints.get(edge.value), [places[edge.writer], places[edge.reader]]
         lines.append(f"  v{edge.value}, {route}: {edge.transport}, because {_reason(edge, hint)}")
+        if edge.relay is not None:
+            lines.append(f"    it crosses once, and {plan.program(edge.relay).name} passes it on")
         lines += [f"    slow path: {advice}" for advice in _advice(edge, both, hint, unshared)]
     for number, team in enumerate(plan.teams):
         how = "host links"

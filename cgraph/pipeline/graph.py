@@ -17,16 +17,9 @@ class Pipeline:
 
     def step(self, inputs: Any, targets: Any) -> float:
         """Trains on one batch, and returns its loss. If it raises, no stage has changed."""
-        if (
-            len(
-                rows := {
-                    len(b[0] if isinstance(b, tuple) else b)
-                    for b in (inputs, targets)
-                    if b is not None
-                }
-            )
-            > 1
-        ):
+        batches = [batch for batch in (inputs, targets) if batch is not None]
+        rows = {len(batch[0] if isinstance(batch, tuple) else batch) for batch in batches}
+        if len(rows) > 1:
             raise ValueError(f"The inputs and targets need the same number of rows: {rows}.")
         loss: float = self.graph.execute(inputs, targets).get()
         return loss

@@ -59,9 +59,7 @@ class Stage:
             self._generators.append(
                 torch.cuda.default_generators[self._device.index or torch.cuda.current_device()]
             )
-        self._saved: dict[
-            int, tuple[list[Any], list[Any]]
-        ] = {}  # by microbatch: inputs and outputs
+        self._saved: dict[int, tuple[list[Any], list[Any]]] = {}  # inputs, outputs of a microbatch
         self._undo: tuple[list[Any], list[Any]] | None = None  # while a step is unfinished
         self._inputs: list[tuple[Any, ...]] = []
         self._targets: list[tuple[Any, ...]] = []

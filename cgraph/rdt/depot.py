@@ -16,7 +16,7 @@ import ray
 from cgraph import accelerator, cluster
 from cgraph.channels import frames, links
 from cgraph.channels._native import Closed, Port
-from cgraph.channels.control import Control
+from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.channels.listener import Listener
 from cgraph.codec import tensors, values
 from cgraph.collective import local
@@ -27,7 +27,6 @@ from cgraph.rdt.descriptor import Source
 REQUESTS, ANSWERS = range(2)  # the second half of a connection's key
 ANSWERS_IN_FLIGHT = 4
 PROMPT_SECONDS = 0.05  # how long a pull waits for its device, before it goes by the host
-TICK_SECONDS = 0.25
 _IDLE_SECONDS = 2.0
 
 _lock = threading.Lock()

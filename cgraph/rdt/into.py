@@ -8,6 +8,8 @@ from typing import Any
 
 import ray
 
+from cgraph.inplace import overwrite
+
 
 @dataclass
 class Destination:
@@ -56,13 +58,6 @@ def pairs(value: Any, target: Any, path: str = "into") -> Iterator[tuple[Any, An
             yield from pairs(child, ours[key], f"{path}[{key!r}]")
 
 
-def copy(source: Any, target: Any) -> None:
-    import torch
-
-    with torch.inference_mode(target.is_inference()):
-        target.detach().copy_(source.detach())
-
-
 def get_into(ref: Any, target: Any, **options: Any) -> Any:
     """Works for any ObjectRef. Only a tensor ref is spared a second copy of its tensors."""
     if not isinstance(ref, ray.ObjectRef):
@@ -77,5 +72,5 @@ def get_into(ref: Any, target: Any, **options: Any) -> Any:
         destination.reset(reset)
     if not wanted.filled:
         for pair in list(pairs(value, target)):
-            copy(*pair)
+            overwrite(*pair)
     return target

@@ -12,7 +12,7 @@ import ray
 from cgraph import cluster
 from cgraph.channels import links
 from cgraph.channels._native import Parcel
-from cgraph.channels.control import Control
+from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.channels.listener import dial
 from cgraph.codec import values
 from cgraph.rdt import depot
@@ -45,7 +45,7 @@ class Line:
     def hear(self) -> Any:
         while True:
             try:
-                answer = self._answers.read(depot.TICK_SECONDS)
+                answer = self._answers.read(TICK_SECONDS)
                 break
             except TimeoutError:
                 self.tend()
@@ -63,7 +63,7 @@ class Line:
 def _sweep() -> None:
     global _sweeping
     while _sweeping:
-        time.sleep(depot.TICK_SECONDS)
+        time.sleep(TICK_SECONDS)
         with _lock:
             for line, until in list(_spare.items()):
                 with contextlib.suppress(Exception):

@@ -16,6 +16,7 @@ from cgraph.codec.tensors import DTYPES
 from cgraph.collective import local
 from cgraph.devices import nccl
 from cgraph.errors import ClosedByDeathError, task_error
+from cgraph.inplace import overwrite
 from cgraph.rdt import depot, into, shelf
 from cgraph.rdt.descriptor import Descriptor, TensorInfo
 from cgraph.rdt.line import Line, line_to
@@ -55,7 +56,7 @@ class _Pull:
         if self._targets is None:
             self._arrived[index] = tensor
         for target in self._targets[index] if self._targets else ():
-            into.copy(tensor, target.detach()[rows] if rows else target)
+            overwrite(tensor, target.detach()[rows] if rows else target)
 
     def _on_gpus(self) -> dict[int, TensorInfo]:
         return {index: info for index, info in self._wanted.items() if info.gpu}
@@ -169,7 +170,7 @@ def _fetch(descriptor: Descriptor, targets: Targets | None) -> list[Tensor] | No
     if entry := shelf.entries.get(descriptor.token.binary()):  # this process made it
         for index, places in (targets or {}).items():
             for place in places:
-                into.copy(entry.tensors[index], place)
+                overwrite(entry.tensors[index], place)
         return entry.tensors
     try:
         with line_to(descriptor.source) as line:

@@ -17,7 +17,6 @@ CONTROL_KEY = (0, 0)
 INBOX_KEY = (0, 1)
 
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
-TICK_SECONDS = 0.25  # how often both sides do their housekeeping
 
 
 @dataclass(frozen=True)

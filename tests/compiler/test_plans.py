@@ -1,8 +1,11 @@
 import pickle
 import textwrap
+from collections import Counter
 
 from cgraph import InputNode
-from cgraph.plan import Call
+from cgraph.collective import allreduce
+from cgraph.compiler.placement import Place
+from cgraph.plan import DRIVER, Call, messages_written
 from tests.compiler.sketching import call, plan_of
 
 
@@ -60,3 +63,42 @@ def test_a_long_chain_needs_no_recursion():
     plan = plan_of(node)
     assert len(plan.links) == 5
     assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+FAR = {name: Place("far") for name in "bcd"}
+
+
+def crossings(plan):
+    steps = [step for program in (plan.driver, *plan.actors) for step in program.steps]
+    written = [message for step in steps for message in messages_written(step)]
+    return [value for link, value in written if plan.links[link].transport == "tcp" and value >= 0]
+
+
+def test_a_value_crosses_to_a_node_once_and_its_earliest_reader_relays_it():
+    with InputNode() as inp:
+        x = call("a", "f", inp)
+        late = call("b", "g", x, call("b", "h", call("b", "i", call("b", "j"))))
+        plan = plan_of(call("d", "k", late, call("c", "l", x), x), places=FAR)
+    assert crossings(plan) == [1, plan.outputs[0]]
+    relays = [
+        (p.name, len(s.relays)) for p in plan.actors for s in p.steps if getattr(s, "relays", 0)
+    ]
+    assert relays == [("c", 2)]
+
+
+def test_an_input_crosses_to_a_node_once_and_starts_the_other_actors_there():
+    with InputNode() as inp:
+        plan = plan_of([call(actor, "f", inp) for actor in "abcd"], places=FAR)
+    assert crossings(plan).count(0) == 1
+    assert [bool(program.lead()) for program in plan.actors] == [False, False, True, True]
+
+
+def test_links_grow_with_edges_over_1024_actors_on_128_nodes():
+    places = {str(actor): Place(f"node {actor // 8}") for actor in range(1024)}
+    with InputNode() as inp:
+        sums = allreduce.bind([call(actor, "f", inp) for actor in places])
+        plan = plan_of(sums, places=places)
+    assert len(plan.links) < 5 * 1024
+    assert crossings(plan).count(0) == 128
+    links_of = Counter(link.reader for link in plan.links if link.reader != DRIVER)
+    assert max(links_of.values()) <= 7

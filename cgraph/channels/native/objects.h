@@ -118,10 +118,15 @@ void end_leave(End *end);
 void end_fail(End *end, const char *reason);
 PyObject *end_raise_closed(End *end);
 bool end_is_usable(End *end);
-PyObject *end_expect(End *end, uint64_t number);
+bool end_takes_blocks(End *end);
+PyObject *end_close(End *end, PyObject *ignored);
+void end_dealloc(End *end);
 void ends_disown(void);
 bool parse_deadline(PyObject *timeout, int64_t *deadline);
 int64_t next_slice(int64_t deadline);
+
+/* end_type.c */
+PyObject *end_expect(End *end, uint64_t number);
 
 /* receive.c. These return 1 on success, 0 at the deadline or on a dead link, -1 on an exception. */
 int end_read(End *end, int64_t deadline, PyObject **value);

@@ -2,73 +2,61 @@
 
 from typing import Any
 
-from cgraph import plan
+from cgraph import plan, topology
 from cgraph.channels import links
-from cgraph.channels._native import Parcel
-from cgraph.codec import values
 from cgraph.devices import collectives
 from cgraph.devices.group import Group
 from cgraph.devices.host import HostGroup
+from cgraph.devices.tree import TreeGroup
 from cgraph.runtime.actor.wiring import Action, Slots, Wiring
 from cgraph.runtime.failure import Failure, first_failure
 
 
-def _compare_notes(host: HostGroup, number: int, mine: Any) -> list[Any]:
+def _compare_notes(host: HostGroup, number: int, mine: Any) -> dict[int, Any]:
     """Every rank learns what every rank brings, so all run the collective or all skip it."""
-    others, everyones = host.others(), [mine] * host.size
-    for peer in others:
-        if not host.post_plain(peer, (number, mine)):
-            host.post(peer, values.encode((number, mine)))
-    for peer in others:
-        note = host.take(peer)
-        their_number, everyones[peer] = (
-            values.decode(note.kind, note) if type(note) is Parcel else note
-        )
+    notes = host.share((number, mine))
+    for rank, (their_number, _) in notes.items():
         if their_number != number:
-            raise RuntimeError(f"Rank {peer} is in execution {their_number}, not {number}.")
-    return everyones
+            raise RuntimeError(f"Rank {rank} is in execution {their_number}, not {number}.")
+    return {rank: brought for rank, (_, brought) in notes.items() if brought is not None}
 
 
-def _disagreement(step: plan.Collective, names: list[str], everyones: list[Any]) -> ValueError:
+def _disagreement(step: plan.Collective, names: list[str], everyones: dict[int, Any]) -> ValueError:
     def show(brought: Any) -> str:
         return " and ".join(f"{dtype} {[*shape]} ({where})" for dtype, shape, where in brought)
 
-    found = "; ".join(
-        f"{name} has {show(b)}" for name, b in zip(names, everyones, strict=True) if b
-    )
+    found = "; ".join(f"{names[rank]} has {show(brought)}" for rank, brought in everyones.items())
     return ValueError(
         f"{step.method} needs one shape, dtype and device type on all ranks: {found}."
     )
 
 
 def _host_group(number: int, wiring: Wiring) -> HostGroup:
-    team = wiring.assignment.teams[number]
     if not isinstance(group := wiring.groups.get(("team", number)), HostGroup):
-        rank = team.members.index(wiring.assignment.party)
-        writers = {p: wiring.ends[n] for p, n in enumerate(team.links[rank]) if n is not None}
-        readers = {
-            p: wiring.ends[n] for p, row in enumerate(team.links) if (n := row[rank]) is not None
-        }
+        me, members = wiring.assignment.party, wiring.assignment.teams[number].members
+        rank = {member: index for index, member in enumerate(members)}
+        own = [(k, wiring.ends[n]) for n, k in wiring.assignment.links.items() if k.team == number]
+        writers = {rank[link.reader]: end for link, end in own if link.writer == me}
+        readers = {rank[link.writer]: end for link, end in own if link.reader == me}
+        kind = HostGroup if len(members) <= topology.MOST_IN_A_MESH else TreeGroup
         limit = links.inline_limit(plan.TEAM_MESSAGES)
-        group = wiring.groups["team", number] = HostGroup(rank, writers, readers, limit)
+        group = wiring.groups["team", number] = kind(
+            rank[me], len(members), writers, readers, limit
+        )
     return group
 
 
 def build(step: plan.Collective, wiring: Wiring) -> Action:
-    team = wiring.assignment.teams[step.team]
-    host, names = (
-        _host_group(step.team, wiring),
-        [wiring.assignment.names[m] for m in team.members],
-    )
+    team, host = wiring.assignment.teams[step.team], _host_group(step.team, wiring)
+    names = [wiring.assignment.names[member] for member in team.members]
     on_host = on_device = collectives.Operation(
         step.method, step.op, step.root, (*range(host.size),)
     )
     devices: Group | None = None
     if team.group is not None:
         devices = wiring.groups["group", team.group]
-        ranks = tuple(
-            wiring.assignment.groups[team.group].members.index(member) for member in team.members
-        )
+        rank = {m: index for index, m in enumerate(wiring.assignment.groups[team.group].members)}
+        ranks = tuple(rank[member] for member in team.members)
         on_device = collectives.Operation(step.method, step.op, step.root, ranks)
     sources = [wiring.slot[value] for value in step.inputs]
     targets = [wiring.slot[value] for value in step.results]
@@ -103,8 +91,9 @@ def build(step: plan.Collective, wiring: Wiring) -> Action:
         everyones = _compare_notes(host, number, mine)
         if wiring.recording:
             wiring.recording.note_arrival()
-        agreed, failure = everyones[step.root], first_failure(everyones)
-        if not failure and any(theirs not in (agreed, None) for theirs in everyones):
+        agreed, *others = everyones.values()
+        failure = first_failure((agreed, *others))
+        if not failure and others.count(agreed) < len(others):
             failure = Failure.capture(_disagreement(step, names, everyones), where, unseen)
         results = [failure] * len(targets) if failure else compute(tensors, agreed)
         for target, result in zip(targets, results, strict=True):

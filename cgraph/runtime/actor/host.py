@@ -12,7 +12,7 @@ import ray
 from cgraph import accelerator, cluster, mock_nccl
 from cgraph.channels import links
 from cgraph.channels._native import Closed, End
-from cgraph.channels.control import Control
+from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.channels.listener import Listener
 from cgraph.compiler.placement import Place
 from cgraph.runtime import handoff, protocol
@@ -120,7 +120,7 @@ class Host:
     def _serve(self, loop: Loop, pool: End) -> None:
         reporter = Reporter(loop)
         while True:
-            match self._control.receive(protocol.TICK_SECONDS):
+            match self._control.receive(TICK_SECONDS):
                 case "load", args:
                     self._begin_loading(loop, *args)
                 case "unload", (request, tag, patience):

@@ -36,6 +36,26 @@ def opener(step: plan.Read, wiring: Wiring) -> Callable[[Parcel], Any]:
     return open_parcel
 
 
+def relay(step: plan.Read, wiring: Wiring) -> Callable[[Any], Any]:
+    """Like `opener`, but first passes the message on as it came."""
+    port, open_parcel = wiring.port(step.relays), opener(step, wiring)
+    where = f"{wiring.name}, passing a value on to other actors of its node,"
+
+    def pass_on(message: Any) -> Any:
+        if type(message) is not Parcel:
+            if port.send(message) is None:  # these rings may take less inline
+                frames.write(port, frames.stage_all(values.encode(message), port))
+            return message
+        try:
+            staged = frames.stage_all(Frame(message.kind, [message], message.size), port)
+        except (MemoryError, ValueError) as error:
+            staged = frames.stage_all(Failure.capture(error, where).frame(unsent=True), port)
+        frames.write(port, staged)
+        return open_parcel(message)
+
+    return pass_on
+
+
 def _stage_with_cargo(frame: Frame, port: Port, heir: int) -> list[Any]:
     """One reader, the heir, gets the blocks that nothing here refers to. The rest get copies."""
     end = port.ends[heir]
@@ -72,7 +92,7 @@ def writer(
         except BaseException as error:
             return frames.stage_all(Failure.capture(error, where).frame(unsent=True), port)
         if frame.handles:
-            wiring.hand_over(frame.handles, step.links)
+            wiring.hand_over(frame.handles, step.links, step.beyond)
         return staged
 
     return lambda slots, number: frames.write(port, stage(slots))

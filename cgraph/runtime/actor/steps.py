@@ -114,6 +114,8 @@ def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
         match step:
             case plan.Read():
                 end, slot = wiring.ends[step.link], wiring.slot[step.value]
+                if step.relays:
+                    return [Op(_native.STEP_RELAY, messages.relay(step, wiring), end, slot)]
                 return [Op(_native.STEP_READ, messages.opener(step, wiring), end, slot)]
             case plan.Write():
                 port, slot = wiring.port(step.links), wiring.slot[step.value]

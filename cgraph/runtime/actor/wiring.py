@@ -54,8 +54,11 @@ class Wiring:
     def is_unseen(self, *numbers: int) -> bool:
         return self.assignment.program.unseen.issuperset(numbers)
 
-    def hand_over(self, handles: values.Handles, numbers: tuple[int, ...]) -> None:
-        for reader in (self.assignment.links[number].reader for number in numbers):
+    def hand_over(
+        self, handles: values.Handles, numbers: tuple[int, ...], beyond: tuple[int, ...] = ()
+    ) -> None:
+        """To the readers of these links, and to the parties beyond them."""
+        for reader in (*(self.assignment.links[number].reader for number in numbers), *beyond):
             if reader == plan.DRIVER:
                 handoff.keep_for_driver(self.graph, handles)
             else:

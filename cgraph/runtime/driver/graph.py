@@ -92,15 +92,15 @@ class CompiledGraph:
         Returns a ref, or a list of refs if the graph ends in a MultiOutputNode.
         """
         inputs = args if len(args) == self._direct else self._select(args, kwargs)
-        if not self._ordinary:
-            echoes = self._prepare(inputs)
-            return self._refs(Submission(self._intake, inputs).submit(), echoes)
         try:
-            cells = self._send(*inputs)
+            cells = self._send(*inputs) if self._ordinary else None
         except Closed:
             cells = None
         if cells is None:
+            echoes = self._prepare(inputs)
             cells = Submission(self._intake, inputs).submit()
+            if not self._ordinary:
+                return self._refs(cells, echoes)
         if only := self._only:
             return GraphRef(only, cells[0], self)
         return [GraphRef(output, cells[index], self) for output, index in self._outputs]
@@ -111,8 +111,14 @@ class CompiledGraph:
         loop, turn = asyncio.get_running_loop(), self._turn
         if not turn or turn[0] is not loop:
             turn = self._turn = loop, asyncio.Lock()
-        echoes = self._prepare(inputs)
-        return self._refs(await Submission(self._intake, inputs).submit_async(turn[1]), echoes)
+        echoes = [] if self._ordinary else self._prepare(inputs)
+        try:
+            cells = None if turn[1].locked() else self._send(*inputs)
+        except Closed:
+            cells = None
+        if cells is None:
+            cells = await Submission(self._intake, inputs).submit_async(turn[1])
+        return self._refs(cells, echoes)
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         positions = self._signature.positions
@@ -133,12 +139,16 @@ class CompiledGraph:
                 f"{len(self._unread)} executions are unread, which is all that "
                 "_max_buffered_results and _max_inflight_executions allow. Get or drop some refs."
             )
+        if not self._echoed:
+            return []
         encoded = (
             values.encode(inputs[value], self._intake.devices[value]) for value in self._echoed
         )
         return [values.decode(frame.kind, frame.joined()) for frame in encoded]
 
     def _refs(self, replies: tuple[Cell, ...], echoes: list[Any]) -> Any:
+        if self._ordinary and self._only:
+            return GraphRef(self._only, replies[0], self)
         number = replies[0].number if replies else self._run.port.count - 1
         cells = [*replies, *(Filled(value, number) for value in echoes)]
         keeps: Any = self
@@ -240,7 +250,8 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
         devices = [
             hint.device if (hint := graph.hints.get(i)) else None for i in range(len(selectors))
         ]
-        intake = Intake(run, feeds, selectors, devices, replies, parsed.submit_timeout)
+        takers = {v: parties for v, parties in graph.readers().items() if v < len(selectors)}
+        intake = Intake(run, feeds, takers, selectors, devices, replies, parsed.submit_timeout)
         compiled = CompiledGraph(graph, parsed, intake, thread)
     except BaseException as error:
         try:

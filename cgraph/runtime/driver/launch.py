@@ -72,11 +72,12 @@ def _assignments(
     teams_of = _by_member((team.members, team) for team in made.teams)
     for party, (program, frame) in enumerate(zip(made.actors, constants, strict=True)):
         others = {end for link in links_of[party].values() for end in (link.writer, link.reader)}
+        teammates = (member for team in teams_of[party].values() for member in team.members)
         yield Assignment(
             party,
             program,
             links_of[party],
-            {other: made.program(other).name for other in others},
+            {other: made.program(other).name for other in (*others, *teammates)},
             {other: welcomes[other].address for other in others - {DRIVER}},
             (frame.kind, frame.joined()),
             groups_of[party],
@@ -110,8 +111,8 @@ def _join_groups(run: Run, ids: dict[int, Any]) -> None:
     _answers(run, [future for _, future in replies.values()])
 
 
-def _open_port(run: Run) -> tuple[Port, list[tuple[int, int]]]:
-    """Returns the port of `execute`, and the party and value of each message that it writes."""
+def _open_port(run: Run) -> tuple[Port, list[int]]:
+    """Returns the port of `execute`, and the value of each message that it writes."""
     made = run.plan
     written = (message for step in made.driver.steps for message in plan.messages_written(step))
     feeds = sorted(
@@ -135,7 +136,7 @@ def _open_port(run: Run) -> tuple[Port, list[tuple[int, int]]]:
         tag=run.tag,
         ordered=True,
     )
-    return port, feeds
+    return port, [value for _, value in feeds]
 
 
 def _inbox(session: Session) -> Any:
@@ -143,10 +144,8 @@ def _inbox(session: Session) -> Any:
     return session.inbox
 
 
-def launch(
-    run: Run, graph: Graph, constants: list[Frame], options: Options
-) -> list[tuple[int, int]]:
-    """Returns the party and value of each message that `run.port` writes."""
+def launch(run: Run, graph: Graph, constants: list[Frame], options: Options) -> list[int]:
+    """Returns the value of each message that `run.port` writes."""
     welcomes = meet(run, graph, constants, options)
     here = Place(ray.get_runtime_context().get_node_id())
     places, preferences = [welcome.place for welcome in welcomes], options.preferences

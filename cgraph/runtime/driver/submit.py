@@ -22,7 +22,8 @@ class Intake:
     """What is the same for all of a graph's submissions."""
 
     run: Run
-    feeds: list[tuple[int, int]]  # the party and value of each message
+    feeds: list[int]  # the value of each message
+    takers: dict[int, list[int]]  # the actors that get each input
     selectors: tuple[int | str, ...]
     devices: list[str | None]  # where each input's tensors arrive
     replies: list[tuple[End, int]]  # each link to the driver, and its messages per execution
@@ -55,15 +56,15 @@ class Submission:
             ) from error
 
     def _stage(self) -> list[Any]:
-        run, port, staged = self._run, self._port, []
-        for (party, value), end in zip(self._intake.feeds, port.ends, strict=True):
-            message = self._encoded[value]
-            if isinstance(message, Frame):
-                if message.handles:
-                    handoff.send_to_actor(run.sessions[party].actor, run.key, message.handles)
-                message = frames.stage(message, end, port.limit)
-            staged.append(message)
-        return staged
+        run, port = self._run, self._port
+        for value, parties in self._intake.takers.items():
+            if isinstance(frame := self._encoded[value], Frame) and frame.handles:
+                for party in parties:
+                    handoff.send_to_actor(run.sessions[party].actor, run.key, frame.handles)
+        messages = zip((self._encoded[v] for v in self._intake.feeds), port.ends, strict=True)
+        return [
+            frames.stage(m, end, port.limit) if isinstance(m, Frame) else m for m, end in messages
+        ]
 
     def _attempt(self) -> tuple[Cell, ...] | None:
         """Writes the execution if there is room, without waiting."""

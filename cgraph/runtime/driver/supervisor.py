@@ -15,8 +15,8 @@ import ray
 
 from cgraph.channels import links
 from cgraph.channels._native import Closed
+from cgraph.channels.control import TICK_SECONDS
 from cgraph.compat import handles
-from cgraph.runtime import protocol
 from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.inquest import Inquest
 from cgraph.runtime.driver.run import TEARDOWN_SECONDS, Run, logger
@@ -84,16 +84,14 @@ class Supervisor:
             del self._by_actor[session.actor_id]
 
     def _serve(self) -> None:
-        tick = Deadline(protocol.TICK_SECONDS)
+        tick = Deadline(TICK_SECONDS)
         while True:
             with _lock:
                 self._sessions = {session for session in self._sessions if not session.closed}
                 sessions, runs = list(self._sessions), list(self.runs.values())
-            self._listen(
-                sessions, 0.001 if self._winding or self._inquests else protocol.TICK_SECONDS
-            )
+            self._listen(sessions, 0.001 if self._winding or self._inquests else TICK_SECONDS)
             if due := tick.passed():
-                tick = Deadline(protocol.TICK_SECONDS)
+                tick = Deadline(TICK_SECONDS)
                 for session in sessions:
                     self._tend(session)
             for session in [s for s, inquest in self._inquests.items() if inquest.is_over()]:

@@ -1,0 +1,62 @@
+"""Teams too large for a mesh. Their ranks are threads here, on real rings."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from cgraph import plan, topology
+from cgraph.channels import links
+from cgraph.devices.tree import TreeGroup
+from cgraph.reduce_op import ReduceOp
+
+
+@pytest.fixture(params=[9, 23])
+def everywhere(request):
+    """Runs a function of the group on every rank, and gives the results."""
+    size = request.param
+    writers, readers = [{} for _ in range(size)], [{} for _ in range(size)]
+    for writer, reader in topology.pairs(size):
+        one, other = socket.socketpair()
+        writers[writer][reader] = links.offer(one, reads=False, messages=plan.TEAM_MESSAGES)
+        readers[reader][writer] = links.accept(other, reads=True)
+    limit = links.inline_limit(plan.TEAM_MESSAGES)
+    groups = [TreeGroup(rank, size, writers[rank], readers[rank], limit) for rank in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        yield lambda work: list(pool.map(work, groups))
+        for group in groups:
+            group.close()
+
+
+@pytest.mark.parametrize("each", [0, 2, 3001])
+def test_every_collective_gives_the_right_tensors(everywhere, each):
+    def make(group):
+        return torch.arange(each * group.size) * (group.rank + 1)
+
+    inputs = everywhere(make)
+    size, total = len(inputs), sum(inputs)
+    expected = {
+        lambda g: g.allreduce(make(g), ReduceOp.SUM): [total] * size,
+        lambda g: g.allreduce(make(g), ReduceOp.AVG): [total // size] * size,
+        lambda g: g.allgather(make(g)): [torch.cat(inputs)] * size,
+        lambda g: g.reducescatter(make(g), ReduceOp.SUM): total.tensor_split(size),
+        lambda g: g.reduce(make(g), ReduceOp.MAX, 1): [None, inputs[-1], *[None] * (size - 2)],
+        lambda g: g.broadcast(make(g) if g.rank % 2 else None, None, 7): [inputs[7]] * size,
+        lambda g: g.alltoall(make(g)): [
+            torch.cat([t.tensor_split(size)[rank] for t in inputs]) for rank in range(size)
+        ],
+    }
+    for work, results in expected.items():
+        torch.testing.assert_close(everywhere(work), list(results), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16], ids=str)
+def test_an_average_of_equal_values_is_that_value(everywhere, dtype):
+    results = everywhere(lambda g: g.allreduce(torch.tensor([256]).to(dtype), ReduceOp.AVG))
+    assert {(result.dtype, result.float().item()) for result in results} == {(dtype, 256)}
+
+
+def test_every_rank_learns_each_different_note(everywhere):
+    shared = everywhere(lambda group: group.share("odd one" if group.rank == 8 else "usual"))
+    assert all(notes == {0: "usual", 8: "odd one"} for notes in shared)
