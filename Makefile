@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard cgraph/channels/native/*)
 LOCAL := $(BIN)/python -m tools.local_only
 
-.PHONY: install demo test test-gpu lint bench chaos soak
+.PHONY: install demo test test-gpu lint bench bench-gpu chaos soak
 
 install: .venv/built
 
@@ -33,8 +33,16 @@ lint: install
 	$(BIN)/lint-imports
 
 # make bench ARGS="echo chain"
-bench: install
+bench: install .venv/peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks --gpu $(ARGS)
+
+# The benchmarks leave out any of these peers that won't install.
+.venv/peers: .venv/installed
+	-$(BIN)/pip install --quiet --editable '.[dev,bench]'
+	touch $@
 
 # make chaos ARGS="--rounds 20 --seed 7"
 chaos soak: install

@@ -9,30 +9,40 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import latency, memory, models, network, refs, tensors
-from benchmarks.harness import CGRAPH, Quantity, Timing
+from benchmarks import gpu, latency, memory, models, network, refs, scale, tensors
+from benchmarks.harness import CGRAPH, Quantity, Scaling, Timing
 
-CASES: list[Timing | Quantity] = [
+Case = Timing | Quantity | Scaling
+
+CASES: list[Case] = [
     *latency.CASES,
     *tensors.CASES,
     *network.CASES,
     *refs.CASES,
     *models.CASES,
+    *scale.CASES,
     *memory.CASES,
 ]
+MOST_GROWTH = 2  # in the time for each unit of work. Caches, and the collector, account for some
 
 
-def measure_here(case: Timing | Quantity, system: str) -> dict[str, float]:
+def measure_here(case: Case, system: str) -> dict[str, Any]:
+    """For a scaling, `system` is the size."""
     if isinstance(case, Quantity):
         return {"value": case.measure()}
-    samples = sorted(case.measure(system))
+    if isinstance(case, Scaling):
+        return {"value": case.measure(int(system))}
+    taken = case.measure(system)
+    samples = sorted(taken)
     tail = {f"p{p:g}": samples[int(len(samples) * p / 100)] for p in (99, 99.9)}
-    return {"median": statistics.median(samples), "samples": len(samples), **tail}
+    cpu = getattr(taken, "cpu", None)
+    return {"median": statistics.median(samples), "samples": len(samples), "cpu": cpu, **tail}
 
 
-def measure_apart(case: Timing | Quantity, system: str = CGRAPH) -> dict[str, float]:
+def measure_apart(case: Case, system: str = CGRAPH) -> dict[str, Any]:
     """A failure of cgraph ends the run. A peer, which may hang now and then, gets three tries."""
-    for _ in range(1 if system.startswith(CGRAPH) else 3):
+    is_ours = system.startswith(CGRAPH) or isinstance(case, Scaling)
+    for _ in range(1 if is_ours else 3):
         with tempfile.NamedTemporaryFile("r") as result:
             command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
             try:
@@ -43,7 +53,7 @@ def measure_apart(case: Timing | Quantity, system: str = CGRAPH) -> dict[str, fl
             if text := result.read():
                 return json.loads(text)
         print(f"  ({system} failed: {output.strip().rpartition(chr(10))[2][:60]})", flush=True)
-    if system.startswith(CGRAPH):
+    if is_ours:
         sys.exit(output)
     return {}
 
@@ -53,7 +63,7 @@ def verdict(met: bool) -> str:
 
 
 def report_timing(case: Timing) -> dict[str, Any]:
-    print(f"\n{case.name:<44}{'median µs':>12}{'p99':>12}{'p99.9':>12}{'ratio':>9}")
+    print(f"\n{case.name:<44}{'median µs':>12}{'p99':>12}{'p99.9':>12}{'CPU':>12}{'ratio':>9}")
     results: dict[str, dict[str, float]] = {}
     for system in case.systems:
         if not (result := measure_apart(case, system)):
@@ -61,6 +71,7 @@ def report_timing(case: Timing) -> dict[str, Any]:
         results[system] = result
         ratio = result["median"] / results[case.systems[0]]["median"]
         times = "".join(f"{result[key] * 1e6:>12,.1f}" for key in ("median", "p99", "p99.9"))
+        times += f"{result['cpu'] * 1e6:>12,.1f}" if result["cpu"] else " " * 12
         target = case.targets.get(system)
         remark = f"  target {target:.3g}x: {verdict(ratio >= target)}" if target else ""
         print(f"  {system:<42}{times}{ratio:>8.2f}x{remark}", flush=True)
@@ -69,30 +80,47 @@ def report_timing(case: Timing) -> dict[str, Any]:
 
 def report_quantity(case: Quantity) -> dict[str, Any]:
     value = (result := measure_apart(case))["value"]
-    limit = f"limit {case.limit:g}: {verdict(value <= case.limit)}"
+    limit = f"limit {case.limit:g}: {verdict(value <= case.limit)}" if case.limit else ""
     print(f"\n{case.name}: {value:.2f} {case.unit}  {limit}", flush=True)
     return result
+
+
+def report_scaling(case: Scaling) -> dict[str, Any]:
+    seconds = {size: measure_apart(case, str(size))["value"] for size in case.sizes}
+    small, large = (seconds[size] / size for size in case.sizes)
+    times = ", ".join(f"{size:,} in {taken * 1e3:,.3f} ms" for size, taken in seconds.items())
+    limit = f"limit {MOST_GROWTH}x: {verdict(large / small <= MOST_GROWTH)}"
+    print(f"\n{case.name}: {times}; each costs {large / small:.2f}x  {limit}", flush=True)
+    return {str(size): taken for size, taken in seconds.items()}
+
+
+REPORTS: dict[type, Any] = {
+    Timing: report_timing,
+    Quantity: report_quantity,
+    Scaling: report_scaling,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="run only cases whose name has one of these")
     parser.add_argument("--json", type=Path, help="also save the figures here")
+    parser.add_argument("--gpu", action="store_true", help="run the cases that need a GPU")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one:
         name, system, path = arguments.one
-        case = next(case for case in CASES if case.name == name)
+        case = next(case for case in (*CASES, *gpu.CASES) if case.name == name)
         Path(path).write_text(json.dumps(measure_here(case, system)))
         return
+    if arguments.gpu and not gpu.is_present():
+        parser.error("these cases need a GPU, and a build of torch for CUDA")
+    cases = gpu.CASES if arguments.gpu else CASES
     words = [word.lower() for word in arguments.words or [""]]
-    chosen = [case for case in CASES if any(word in case.name.lower() for word in words)]
+    chosen = [case for case in cases if any(word in case.name.lower() for word in words)]
     if not chosen:
-        parser.error("no case matches. The cases are: " + "; ".join(case.name for case in CASES))
-    results = {
-        case.name: report_timing(case) if isinstance(case, Timing) else report_quantity(case)
-        for case in chosen
-    }
+        parser.error("no case matches. The cases are: " + "; ".join(case.name for case in cases))
+    results = {case.name: REPORTS[type(case)](case) for case in chosen}
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -16,7 +16,7 @@ CGRAPH = "cgraph"
 RAY_GRAPH = "Ray Compiled Graph"
 RAY_CALLS = "Ray calls"
 
-NODE = {"num_cpus": 40, "num_gpus": 0, "object_store_memory": 256 << 20}
+NODE = {"num_cpus": 4, "num_gpus": 0, "object_store_memory": 256 << 20}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,37 @@ class Quantity:
     name: str
     measure: Callable[[], float]
     unit: str
-    limit: float
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`measure(size)` returns seconds. The second size is about ten times the first."""
+
+    name: str
+    measure: Callable[[int], float]
+    sizes: tuple[int, int]
+
+
+class Samples(list[float]):
+    cpu: float | None = None  # seconds for each sample, over all processes that take part
+
+    def each_of(self, count: int) -> "Samples":
+        """For samples that each hold this many executions."""
+        shares = Samples(seconds / count for seconds in self)
+        shares.cpu = self.cpu and self.cpu / count
+        return shares
+
+
+def cpu_seconds() -> float:
+    """Of this process, its actors and its forks, without Ray's daemons and spare workers."""
+    me, total = psutil.Process(), time.process_time()
+    for child in me.children(recursive=True):
+        with contextlib.suppress(psutil.Error, IndexError):
+            command = child.cmdline()
+            if command == me.cmdline() or (command[0][:5] == "ray::" and "IDLE" not in command[0]):
+                total += sum(child.cpu_times()[:2])
+    return total
 
 
 def await_quiet() -> None:
@@ -71,7 +101,9 @@ Shape = Callable[[Callable[..., Any], Any], Any]
 
 
 @contextlib.contextmanager
-def executor(system: str, shape: Shape, **options: Any) -> Iterator[Callable[[Any], Any]]:
+def executor(
+    system: str, shape: Shape, keep_actors: bool = False, **options: Any
+) -> Iterator[Callable[[Any], Any]]:
     """Yields a function from an input to refs. `shape(call, x)` uses `call(method, *args)`."""
     if system == RAY_CALLS:
         yield lambda value: shape(lambda method, *args: method.remote(*args), value)
@@ -80,23 +112,32 @@ def executor(system: str, shape: Shape, **options: Any) -> Iterator[Callable[[An
         dag = shape(lambda method, *args: method.bind(*args), inp)
     dag = api(system).MultiOutputNode(dag) if isinstance(dag, list) else dag
     graph = dag.experimental_compile(**options)
-    yield graph.execute
-    graph.teardown(kill_actors=system != CGRAPH)  # Ray's may otherwise hang
+    yield graph.execute_async if options.get("enable_asyncio") else graph.execute
+    graph.teardown(kill_actors=system != CGRAPH and not keep_actors)  # Ray's may otherwise hang
 
 
 def sample(
-    work: Callable[[int], Any], expected: Callable[[int], Any], seconds: float = 3.0
-) -> list[float]:
-    """Times `work(i)` after a warm-up, and checks every result off the clock."""
-    samples: list[float] = []
+    work: Callable[[int], Any],
+    expected: Callable[[int], Any],
+    seconds: float = 3.0,
+    pause: float = 0,
+) -> Samples:
+    """Times `work(i)` after a warm-up. Checks every result, and pauses, off the clock."""
     clock = time.perf_counter
     for duration in (seconds / 2, seconds):
-        samples, end = [], clock() + duration
+        samples, cpu, end = Samples(), cpu_seconds(), clock() + duration
         while len(samples) < 5 or clock() < end:
             index = len(samples)
+            if pause:
+                time.sleep(pause)
             start = clock()
             result = work(index)
             samples.append(clock() - start)
-            if result != expected(index):
-                raise AssertionError(f"Run {index} gave {result!r}, not {expected(index)!r}.")
+            check(result, expected(index))
+    samples.cpu = (cpu_seconds() - cpu) / len(samples)
     return samples
+
+
+def check(result: Any, expected: Any) -> None:
+    if result != expected:
+        raise AssertionError(f"A run gave {result!r}, not {expected!r}.")

@@ -1,16 +1,31 @@
 """Small values through graphs of several shapes."""
 
+import asyncio
 import contextlib
 import functools
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
-from benchmarks.harness import RAY_GRAPH, Timing, api, cluster, executor, sample
+from benchmarks import peers
+from benchmarks.harness import (
+    CGRAPH,
+    RAY_CALLS,
+    RAY_GRAPH,
+    Samples,
+    Timing,
+    api,
+    check,
+    cluster,
+    cpu_seconds,
+    executor,
+    sample,
+)
 
 
 class Worker:
@@ -38,6 +53,32 @@ def chain(
         return sample(lambda i: ray.get(execute(i)), lambda i: i + length)
 
 
+def echo(system: str) -> list[float]:
+    return peers.ECHOES[system]() if system in peers.ECHOES else chain(1, system)
+
+
+def after_idling(system: str) -> list[float]:
+    with cluster(), executor(system, chain_of(workers(system, 1))) as execute:
+        return sample(lambda i: ray.get(execute(i)), lambda i: i + 1, pause=0.01)
+
+
+def through_await(system: str) -> list[float]:
+    async def run() -> list[float]:
+        with executor(system, chain_of(workers(system, 1)), enable_asyncio=True) as execute:
+            for duration in (1.5, 3):
+                samples, cpu, end = Samples(), cpu_seconds(), time.perf_counter() + duration
+                while (start := time.perf_counter()) < end:
+                    ref = execute(len(samples))
+                    result = await (ref if system == RAY_CALLS else await ref)
+                    samples.append(time.perf_counter() - start)
+                    check(result, len(samples))
+            samples.cpu = (cpu_seconds() - cpu) / len(samples)
+            return samples
+
+    with cluster():
+        return asyncio.run(run())
+
+
 def in_flight(depth: int, system: str) -> list[float]:
     """Keeps the pipeline full, and gives the mean time per execution over each `depth` of them."""
     with cluster(), executor(system, chain_of(workers(system, 1))) as execute:
@@ -53,7 +94,7 @@ def in_flight(depth: int, system: str) -> list[float]:
         expected = list(range(1, depth + 1))
         samples = sample(turn_over, lambda index: expected)
         ray.get(list(refs))
-        return [seconds / depth for seconds in samples]
+        return samples.each_of(depth)
 
 
 def fan_out(width: int, system: str) -> list[float]:
@@ -76,16 +117,23 @@ def two_busy_processes() -> Iterator[None]:
 
 
 CASES = [
-    Timing("Echo a small value", functools.partial(chain, 1), targets={RAY_GRAPH: 10}),
-    Timing("8 in flight, per execution", functools.partial(in_flight, 8), targets={RAY_GRAPH: 10}),
-    Timing("Chain of 4 actors", functools.partial(chain, 4), targets={RAY_GRAPH: 15}),
-    Timing("Fan out to 4 and back", functools.partial(fan_out, 4), targets={RAY_GRAPH: 15}),
+    Timing(
+        "Echo a small value",
+        echo,
+        (CGRAPH, RAY_GRAPH, RAY_CALLS, *peers.installed(*peers.ECHOES)),
+        {RAY_GRAPH: 18, peers.MPI: 1},
+    ),
+    Timing("Echo after 10 ms of idling", after_idling),
+    Timing("Echo through await", through_await),
+    Timing("8 in flight, per execution", functools.partial(in_flight, 8), targets={RAY_GRAPH: 18}),
+    Timing("Chain of 4 actors", functools.partial(chain, 4), targets={RAY_GRAPH: 30}),
+    Timing("Fan out to 4 and back", functools.partial(fan_out, 4), targets={RAY_GRAPH: 30}),
     Timing(
         "Echo beside two busy processes",
         # At Ray's usual niceness, its own graph stalls here for over 10 s, and times out.
         functools.partial(
             chain, 1, beside=two_busy_processes, _system_config={"worker_niceness": 0}
         ),
-        targets={RAY_GRAPH: 3},
+        targets={RAY_GRAPH: 4},
     ),
 ]

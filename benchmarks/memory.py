@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
-from benchmarks.harness import CGRAPH, Quantity, cluster, executor
+from benchmarks.harness import CGRAPH, Quantity, check, cluster, executor
 from benchmarks.latency import chain_of, workers
 
 MIB = 1 << 20
@@ -39,14 +40,13 @@ def growth(actors: list[Any], work: Callable[[int], None], warm_up: int, count: 
     return (sum(process.memory_info().rss for process in watched) - before) / MIB
 
 
-def check(execute: Callable[[int], Any], value: int, added: int) -> None:
-    if (result := ray.get(execute(value))) != value + added:
-        raise AssertionError(f"{value} gave {result}.")
+def run_checked(execute: Callable[[int], Any], value: int, added: int) -> None:
+    check(ray.get(execute(value)), value + added)
 
 
 def over_executions() -> float:
     with cluster(), executor(CGRAPH, chain_of(actors := workers(CGRAPH, 2))) as execute:
-        return growth(actors, lambda i: check(execute, i, 2), 50_000, 1_000_000)
+        return growth(actors, lambda i: run_checked(execute, i, 2), 50_000, 1_000_000)
 
 
 def over_compiles() -> float:
@@ -55,7 +55,7 @@ def over_compiles() -> float:
 
         def compile_and_run(index: int) -> None:
             with executor(CGRAPH, chain_of(actors)) as execute:
-                check(execute, index, 2)
+                run_checked(execute, index, 2)
 
         return growth(actors, compile_and_run, 50, 200)
 
@@ -63,25 +63,37 @@ def over_compiles() -> float:
 def per_edge() -> float:
     with cluster(), executor(CGRAPH, chain_of(actors := workers(CGRAPH, 1))) as execute:
         for index in range(50_000):
-            check(execute, index, 1)
+            run_checked(execute, index, 1)
         return shared_bytes(actors) / 2 / MIB
 
 
-def idle_cpu() -> float:
-    """The whole of the busiest actor's process, Ray's own threads included."""
-    with cluster(), executor(CGRAPH, chain_of(actors := workers(CGRAPH, 2))) as execute:
-        watched = processes(actors)[1:]
-        check(execute, 0, 2)
+def idle_cpu(ours: bool) -> float:
+    """Of the busiest actor: the threads that a graph adds, or all others, which are Ray's own."""
+
+    def nanoseconds(process: psutil.Process) -> int:
+        tasks = (Path(f"/proc/{process.pid}/task/{t.id}") for t in process.threads())
+        return sum(
+            int((t / "schedstat").read_text().split()[0])
+            for t in tasks
+            if (t.name not in rays) == ours
+        )
+
+    with cluster():
+        watched = processes(actors := workers(CGRAPH, 2))[1:]
         time.sleep(2)
-        for process in watched:
-            process.cpu_percent()
-        time.sleep(10)
-        return max(process.cpu_percent() for process in watched)
+        rays = {str(thread.id) for process in watched for thread in process.threads()}
+        with executor(CGRAPH, chain_of(actors)) as execute:
+            run_checked(execute, 0, 2)
+            time.sleep(2)
+            before = list(map(nanoseconds, watched))
+            time.sleep(10)
+            return max(nanoseconds(p) - b for p, b in zip(watched, before, strict=True)) / 1e8
 
 
 CASES = [
     Quantity("Memory growth over a million executions", over_executions, "MiB", 2),
     Quantity("Memory growth over 200 compiles", over_compiles, "MiB", 8),
     Quantity("Memory of an edge of small values", per_edge, "MiB", 1),
-    Quantity("CPU of an idle actor", idle_cpu, "% of a core", 1),
+    Quantity("CPU of an idle actor, in cgraph's threads", lambda: idle_cpu(True), "% of a core", 1),
+    Quantity("CPU of an idle actor, in Ray's own threads", lambda: idle_cpu(False), "% of a core"),
 ]

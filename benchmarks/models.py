@@ -108,9 +108,8 @@ def train(system: str) -> list[float]:
     with cluster(), contextlib.ExitStack() as stack:
         if system == TORCH:
             path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-            return ray.get([ray.remote(train_with_torch).remote(r, path) for r in range(STAGES)])[
-                -1
-            ]
+            calls = [ray.remote(train_with_torch).remote(r, path) for r in range(STAGES)]
+            return ray.get(calls)[-1]
         parts, adam, loss, batch = setting()
         stages = [api(system).remote(num_cpus=1)(PeerStage).remote(p, adam, loss) for p in parts]
         ray.get([stage.__ray_ready__.remote() for stage in stages])

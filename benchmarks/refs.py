@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 import cgraph
-from benchmarks.harness import CGRAPH, Quantity, Timing, api, cluster, sample
+from benchmarks.harness import CGRAPH, Quantity, Timing, api, check, cluster, sample
 from benchmarks.memory import growth
 from benchmarks.tensors import KIB, MIB, Holder
 
@@ -85,15 +85,13 @@ def reader_peak() -> float:
     with cluster():
         actors = group_of(CGRAPH, 2, Model)
         before = ray.get(actors[1].peak.remote())
-        if [sync_once(CGRAPH, actors, version) for version in (2, 3)] != [[{2}], [{3}]]:
-            raise AssertionError("The weights did not arrive.")
+        check([sync_once(CGRAPH, actors, version) for version in (2, 3)], [[{2}], [{3}]])
         return ray.get(actors[1].peak.remote()) - before
 
 
 def over_refs() -> float:
     def work(index: int) -> None:
-        if hand_off_once(actors, index) != 2 * index:
-            raise AssertionError(f"Ref {index} had the wrong tensor.")
+        check(hand_off_once(actors, index), 2 * index)
 
     # Ray's own record of recent tasks would otherwise grow for the first 100,000 of them.
     with cluster(_system_config={"task_events_report_interval_ms": 0}):
@@ -103,7 +101,7 @@ def over_refs() -> float:
 
 SYSTEMS = CGRAPH, RAY_RDT
 CASES = [
-    Timing("Tensor ref, 4 KiB", functools.partial(hand_off, 4 * KIB), SYSTEMS, {RAY_RDT: 1}),
+    Timing("Tensor ref, 4 KiB", functools.partial(hand_off, 4 * KIB), SYSTEMS, {RAY_RDT: 1.5}),
     Timing("Tensor ref, 64 MiB", functools.partial(hand_off, 64 * MIB), SYSTEMS, {RAY_RDT: 3}),
     Timing("Tensor ref, distilgpt2 to two readers", weight_sync, SYSTEMS, {RAY_RDT: 3}),
     Quantity("Peak memory that into= adds, for 312 MiB", reader_peak, "MiB", 32),

@@ -11,12 +11,24 @@ from typing import Any
 import ray
 
 import cgraph
-from benchmarks.harness import CGRAPH, RAY_CALLS, RAY_GRAPH, Timing, api, cluster, executor, sample
+from benchmarks import peers
+from benchmarks.harness import (
+    CGRAPH,
+    RAY_CALLS,
+    RAY_GRAPH,
+    Timing,
+    api,
+    check,
+    cluster,
+    executor,
+    sample,
+)
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = {"4 KiB": 4 * KIB, "1 MiB": MIB, "64 MiB": 64 * MIB}
 MEMCPY, GLOO = "memcpy", "torch's gloo"
 STATIC, DYNAMIC = "cgraph, static and direct", "cgraph, dynamic"
+BY_SIZE = {"cgraph, 64 MiB": 64 * MIB, "cgraph, 4 KiB": 4 * KIB}
 ROOM = {"object_store_memory": 2 << 30}  # Ray's graph keeps ten buffers for each edge
 
 
@@ -32,6 +44,15 @@ class Holder:
     def produce(self, index: int) -> Any:
         self.array[0] = self.array[-1] = index
         return self.tensor
+
+    def produce_in_place(self, index: int) -> Any:
+        tensor = cgraph.empty(self.tensor.shape)
+        array = tensor.numpy()
+        array[0] = array[-1] = index
+        return tensor
+
+    def forward(self, tensor: Any) -> Any:
+        return tensor
 
     def consume(self, tensor: Any) -> float:
         array = tensor.numpy()
@@ -51,8 +72,7 @@ class Holder:
             tensor, start = self.produce(index), time.perf_counter()
             distributed.all_reduce(tensor)
             samples.append(time.perf_counter() - start)
-            if self.consume(tensor) != 4 * index:
-                raise AssertionError("gloo gave a wrong sum.")
+            check(self.consume(tensor), 4 * index)
         return samples[runs // 4 :]
 
 
@@ -78,7 +98,22 @@ def actor_to_actor(size: int, system: str) -> list[float]:
         return hand_over(system, size, holders(system, size))
 
 
+def zero_copy(system: str, forwarders: int) -> list[float]:
+    def shape(call: Any, index: Any) -> Any:
+        tensor = call(first.produce_in_place, index)
+        for actor in between:
+            tensor = call(actor.forward, tensor)
+        return call(last.consume, tensor)
+
+    with cluster():
+        first, *between, last = holders(CGRAPH, BY_SIZE[system], [{}] * (2 + forwarders))
+        with executor(CGRAPH, shape) as execute:
+            return sample(lambda i: ray.get(execute(i)), lambda i: 2 * i)
+
+
 def allreduce(size: int, system: str) -> list[float]:
+    if system == peers.MPI:
+        return peers.on_two_ranks("mpi_allreduce", size)
     with cluster():
         actors = holders(CGRAPH, size)
         if system == GLOO:
@@ -151,16 +186,22 @@ CASES = [
             f"{name} tensor, actor to actor",
             functools.partial(actor_to_actor, size),
             (CGRAPH, RAY_GRAPH, RAY_CALLS, MEMCPY),
-            {RAY_GRAPH: 10 if size < MIB else 5},
+            {RAY_GRAPH: {4 * KIB: 20, MIB: 8}.get(size, 5)},
         )
         for name, size in SIZES.items()
     ),
     *(
         Timing(
+            name, functools.partial(zero_copy, forwarders=n), (*BY_SIZE,), {"cgraph, 4 KiB": 0.5}
+        )
+        for n, name in enumerate(("Zero copy, actor to actor", "Zero copy, forwarded once"))
+    ),
+    *(
+        Timing(
             f"Allreduce on 2 CPU ranks, {name}",
             functools.partial(allreduce, size),
-            (CGRAPH, GLOO),
-            {GLOO: 5 if size < MIB else 2},
+            (CGRAPH, GLOO, *peers.installed(peers.MPI)),
+            {GLOO: 5} if size < MIB else {GLOO: 2, peers.MPI: 1},
         )
         for name, size in SIZES.items()
     ),
