@@ -1,5 +1,6 @@
 import collections
 import copyreg
+import gc
 
 import numpy as np
 import pytest
@@ -70,3 +71,14 @@ def test_no_global_serialiser_is_registered():
     round_trip(np.arange(3))
     assert (dict(cloudpickle.CloudPickler.dispatch_table), dict(copyreg.dispatch_table)) == before
     assert np.ndarray not in before[0]
+
+
+def test_a_value_of_many_buffers_arrives_whole_and_leaves_the_collector_as_it_was():
+    frame = values.encode([np.full(2, index) for index in range(1000)])
+    try:
+        for switch, enabled in ((gc.disable, False), (gc.enable, True)):
+            switch()
+            arrays = values.decode(frame.kind, frame.joined())
+            assert ([array[1] for array in arrays], gc.isenabled()) == ([*range(1000)], enabled)
+    finally:
+        gc.enable()

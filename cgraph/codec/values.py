@@ -4,6 +4,7 @@ This is Ray's cloudpickle, so serialisers registered with Ray apply and classes 
 identity between graphs and ordinary calls. Nothing is registered globally.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -23,6 +24,7 @@ from cgraph.compat.refs import reduce_unpinned
 # Pickled in place of a buffer that the reducer has already set aside.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 _RAY_HANDLES = (ray.ObjectRef, ray.actor.ActorHandle)
+_MANY_BUFFERS = 500  # rebuilding more sets off full collections, which cost more than the work
 _REBUILDERS = (arrays.__name__, f"{__package__}.tensors")
 
 # Says whether it takes a tensor, which then travels apart from the frame.
@@ -155,7 +157,13 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
     if diverted is not None:
         tensors = iter(diverted)
         buffers = [next(tensors) if buffer is None else buffer for buffer in buffers]
-    return pickle.loads(pickled, buffers=buffers)
+    if len(buffers) < _MANY_BUFFERS or not gc.isenabled():
+        return pickle.loads(pickled, buffers=buffers)
+    gc.disable()
+    try:
+        return pickle.loads(pickled, buffers=buffers)
+    finally:
+        gc.enable()
 
 
 def decode_handles(kind: int, data: Any) -> Handles:

@@ -12,8 +12,8 @@ class Dealer:
     """Grows the parties' programs. A reader takes a link's values in the order written.
 
     A value crosses to another node once. The actor there that needs it first relays it to the
-    others. The driver always gets its own copy, so no output waits for an actor that it doesn't
-    depend on.
+    others, when its loop comes to that read. The driver always gets its own copy, so a finished
+    output never waits for a relay.
     """
 
     def __init__(self, graph: Graph, placement: Placement) -> None:

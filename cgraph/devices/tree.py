@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cgraph import topology
 from cgraph.channels._native import End
+from cgraph.codec import tensors
 from cgraph.devices import reductions
 from cgraph.devices.group import Group, Shape
 from cgraph.devices.host import HostGroup
@@ -36,6 +37,8 @@ class TreeGroup(HostGroup):
 
     def _up(self, mine: Any, join: Callable[[list[Any]], T]) -> T:
         """Returns the join over this rank's subtree, whose parts come in rank order."""
+        if isinstance(mine, Tensor):  # pickling would also take its class and attributes
+            mine = tensors.over(tensors.bytes_of(mine), mine.dtype, mine.shape)
         joined = join([mine, *(self._hear(tree[0]) for tree in self._subtrees)])
         if self._parent is not None:
             self._tell(self._parent, joined)

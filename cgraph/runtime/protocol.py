@@ -63,11 +63,3 @@ class Assignment:
     communicators: dict[int, tuple[int, bytearray]]  # by group: the user's, and the members
     overlap: bool
     network: Network  # the driver's
-
-
-@dataclass(frozen=True)
-class Tickets:
-    """Comes with each assignment, and says which executions the actor starts without a ticket."""
-
-    lead: int | None  # the link that starts them, if they are this graph's
-    resume_at: int  # the execution of the actor's first graph from which tickets come again

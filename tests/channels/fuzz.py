@@ -42,7 +42,8 @@ def drain(end):
         try:
             while True:
                 if type(message := end.read(10)) is Parcel:
-                    bytes(message)
+                    for part in (message, *(message.cargo or {}).values()):
+                        bytes(part)
         except Closed as closed:
             return "other side" not in closed.args[0]
 
@@ -88,16 +89,27 @@ def ring():
     with mmap.mmap(channel.writer.fileno(), _native.RING_OVERHEAD + 256) as memory:
         start = generator.choice([0, _native.RING_OVERHEAD])  # the write cursor, or the records
         size = 8 if start == 0 else 256
-        memory[start : start + size] = mangle(memory[start : start + size]).ljust(size, b"\0")[
-            :size
-        ]
+        mangled = mangle(memory[start : start + size])
+        memory[start : start + size] = mangled[:size].ljust(size, b"\0")
     channel.writer.close()
     return drain(channel.reader)
+
+
+def manifest():
+    channel, pool = open_ring(), links.open_pool()
+    parts = [memoryview(pool.loan(_native.CARGO_BYTES))]
+    _native.unhook(parts)
+    text, moved = channel.writer.consign(parts)
+    channel.port.write([(1, [mangle(text)], moved)])
+    channel.writer.close()
+    with contextlib.closing(pool):
+        return drain(channel.reader)
 
 
 if __name__ == "__main__":
     before = psutil.Process().memory_info()
     resource.setrlimit(resource.RLIMIT_AS, (before.vms + (256 << 20),) * 2)
-    for parser, runs in ((plain, 30_000), (frame, 5000), (stream, 3000), (ring, 3000)):
+    plan = {plain: 30_000, frame: 5000, stream: 3000, ring: 3000, manifest: 1000}
+    for parser, runs in plan.items():
         print(sum(parser() for _ in range(runs)) / runs)
     assert psutil.Process().memory_info().rss < before.rss + (32 << 20)

@@ -1,8 +1,11 @@
 import os
 import stat
+import subprocess
+import sys
 
 from cgraph.channels._native import Port
 from tests.channels.conftest import open_ring
+from tests.support import ROOT
 
 
 def test_a_port_writes_to_every_ring_or_to_none():
@@ -22,3 +25,10 @@ def test_shared_memory_is_private_to_the_user_and_has_no_name():
     status = os.fstat(channel.reader.fileno())
     assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
     assert not os.get_inheritable(channel.reader.fileno())
+
+
+def test_a_reader_may_be_dropped_unclosed_with_a_large_message_unread():
+    code = "from tests.channels.conftest import open_ring\n"
+    code += "channel = open_ring(); channel.send(bytes(10**6)); del channel.reader"
+    environment = os.environ | {"PYTHONMALLOC": "debug"}
+    assert subprocess.call([sys.executable, "-c", code], cwd=ROOT, env=environment) == 0

@@ -8,6 +8,7 @@ import pytest
 import ray
 
 import cgraph
+from cgraph.channels.control import Control
 from tests.support import Unpicklable, await_entry, compiled, inside
 
 two_nodes = pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
@@ -89,3 +90,22 @@ def test_no_execution_is_lost_or_repeated_as_tickets_resume(workers):
             joined.set()
             thread.join()
         assert results == [*range(max(len(results), 50))]
+
+
+@pytest.mark.parametrize("at", ["tickets", "load"])
+def test_a_second_compile_that_is_interrupted_leaves_the_first_graph_running(a, b, monkeypatch, at):
+    send, interrupted = Control.send, []
+
+    def interrupt_once(control, name, *args):
+        if name == at and not interrupted:
+            interrupted.append(name)
+            raise KeyboardInterrupt
+        send(control, name, *args)
+
+    with compiled(lambda inp: chain([a, b], inp), _submit_timeout=10) as first:
+        assert first.execute(0).get() == 0
+        monkeypatch.setattr(Control, "send", interrupt_once)
+        with pytest.raises(KeyboardInterrupt):
+            compiled(b.echo.bind)
+        count = 20_000  # more tickets than an inbox holds
+        assert ray.get([first.execute(value) for value in range(count)]) == [*range(count)]

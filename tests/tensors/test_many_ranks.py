@@ -10,6 +10,7 @@ from cgraph import plan, topology
 from cgraph.channels import links
 from cgraph.devices.tree import TreeGroup
 from cgraph.reduce_op import ReduceOp
+from tests.support import Unpicklable
 
 
 @pytest.fixture(params=[9, 23])
@@ -60,3 +61,15 @@ def test_an_average_of_equal_values_is_that_value(everywhere, dtype):
 def test_every_rank_learns_each_different_note(everywhere):
     shared = everywhere(lambda group: group.share("odd one" if group.rank == 8 else "usual"))
     assert all(notes == {0: "usual", 8: "odd one"} for notes in shared)
+
+
+def test_only_the_values_of_a_tensor_travel(everywhere):
+    def work(group):
+        tensor = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+        tensor.note = Unpicklable()
+        return group.allreduce(tensor, ReduceOp.SUM), group.allgather(tensor)
+
+    results = everywhere(work)
+    for total, gathered in results:
+        assert (type(total), vars(total), vars(gathered)) == (torch.Tensor, {}, {})
+        assert total.tolist() == [len(results)] * 3

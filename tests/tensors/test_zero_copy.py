@@ -1,5 +1,6 @@
 """Large results cross a node's edges uncopied, unless that could let anybody change them."""
 
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -135,6 +136,30 @@ def test_of_several_readers_one_gets_the_block_and_none_can_change_another(worke
         *seen, one, other = cgraph.get(graph.execute(1))
     assert sorted(seen) == [(False, [2]), (False, [2]), (True, [2])]
     assert (look(one), look(other)) == ((False, [1]), (False, [1]))
+
+
+@pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
+def test_the_reader_that_gets_the_block_cannot_change_what_another_node_receives(workers):
+    far, near, _, heir = workers
+
+    def build(inp):
+        made = near.apply.bind(lambda value: cgraph.empty(16 * COUNT).fill_(value), inp)
+        spoilt = heir.apply.bind(lambda tensor: tensor[-COUNT:].zero_()[0].item(), made)
+        return [spoilt, far.apply.bind(lambda tensor: tensor.min().item(), made)]
+
+    with compiled(build) as graph:
+        for value in range(1, 10):
+            assert cgraph.get(graph.execute(value)) == [0, value]
+
+
+@one_node
+def test_a_tensor_larger_than_memory_fails_only_its_execution(a):
+    with compiled(a.apply.bind) as graph:
+        with pytest.raises(MemoryError, match="no shared memory"):
+            graph.execute(lambda: torch.zeros(1).expand(10**12)).get()
+        with contextlib.suppress(RuntimeError):  # torch's, unless the kernel overcommits
+            assert graph.execute(lambda: len(cgraph.empty(10**12))).get() == 10**12
+        assert graph.execute(lambda: filled(2)).get().unique().tolist() == [2]
 
 
 @one_node

@@ -163,6 +163,7 @@ void ends_disown(void) {
 }
 
 void end_dealloc(End *self) {
+    Py_SET_REFCNT(self, 1); /* discarding an unread block refers to the end for a moment */
     Py_DECREF(end_close(self, NULL));
     Py_XDECREF(self->error);
     Py_XDECREF(self->noted);

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #define FIRST_OFFSET (1 << 20)
+#define CHECKED_BYTES (32 << 20)
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, which older headers lack */
 
 struct spare {
@@ -106,8 +108,26 @@ void pool_untake(pool *p, block b) {
     }
 }
 
+/* The first number in a file that a line of `format` gives, or no limit. */
+static uint64_t read_limit(const char *path, const char *format, uint64_t unit) {
+    FILE *file = fopen(path, "re");
+    char line[128];
+    unsigned long long number;
+    bool found = false;
+    while (file && !found && fgets(line, sizeof line, file)) found = sscanf(line, format, &number) == 1;
+    if (file) fclose(file);
+    return found ? number * unit : UINT64_MAX;
+}
+
+/* A memfd is charged page by page, so asking for too much wakes the OOM killer instead of failing. */
+static bool could_fit(uint64_t size) {
+    return size < CHECKED_BYTES || (size <= read_limit("/proc/meminfo", "MemAvailable: %llu", 1024) &&
+                                    size <= read_limit("/sys/fs/cgroup/memory.max", "%llu", 1));
+}
+
 bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
     if (from >= to) return true;
+    if (!could_fit(to - from)) return errno = ENOMEM, false;
     from &= ~(uint64_t)(getpagesize() - 1);
     while (fallocate(p->fd, 0, b.offset + from, to - from))
         if (errno != EINTR) return false;

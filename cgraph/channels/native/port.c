@@ -137,14 +137,16 @@ static outcome write_all(Port *self, outgoing *messages, PyObject *cells, End **
     uint64_t number = self->count++;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(cells); i++)
         cell_enqueue((Cell *)PyTuple_GET_ITEM(cells, i), end_at(self->replies, i), number);
+    Py_ssize_t heir = -1; /* goes last, as other messages may be read from the blocks that it gets */
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->ends); i++) {
         End *end = *culprit = end_at(self->ends, i);
         if (number && self->sources[i] < 0 && end->quiet_tag && end->quiet_tag == self->tag) continue;
         messages[i].header.number = number;
         messages[i].header.tag = self->tag;
-        if (!write_one(end, &messages[i])) return LINK_CLOSED;
+        if (messages[i].moved && heir < 0) heir = i;
+        else if (!write_one(end, &messages[i])) return LINK_CLOSED;
     }
-    return WRITTEN;
+    return heir < 0 || write_one(*culprit = end_at(self->ends, heir), &messages[heir]) ? WRITTEN : LINK_CLOSED;
 }
 
 static PyObject *commit(Port *self, outgoing *messages) {

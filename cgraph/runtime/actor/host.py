@@ -22,7 +22,7 @@ from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.reports import Reporter
 from cgraph.runtime.actor.wiring import Wiring
-from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Tickets, Welcome
+from cgraph.runtime.protocol import Assignment, Invitation, Occupied, Welcome
 
 _lock = threading.RLock()
 _host: "Host | None" = None
@@ -123,6 +123,8 @@ class Host:
             match self._control.receive(TICK_SECONDS):
                 case "load", args:
                     self._begin_loading(loop, *args)
+                case "tickets", (number,):
+                    loop.expect_tickets_from(number)
                 case "unload", (request, tag, patience):
                     unclaimed = self._unload(loop, tag, patience, driver_lives=True)
                     self._watch_for_stuck_call()
@@ -144,10 +146,8 @@ class Host:
                 wiring.tend()
 
     def _begin_loading(
-        self, loop: Loop, request: int, tag: int, assignment: Assignment, tickets: Tickets
+        self, loop: Loop, request: int, tag: int, assignment: Assignment, lead: int | None
     ) -> None:
-        loop.expect_tickets_from(tickets.resume_at)
-
         def tell_driver(name: str, *args: Any) -> None:
             self._control.send(name, tag, *args)
 
@@ -158,7 +158,7 @@ class Host:
             self._graphs[tag] = wiring
             handoff.begin(wiring.graph)
             reply = functools.partial(self._control.send, "reply")
-            loader = Loader(wiring, loop, self.listener, invitation.secret, reply, tickets.lead)
+            loader = Loader(wiring, loop, self.listener, invitation.secret, reply, lead)
             threading.Thread(
                 target=loader.load, args=(request,), name="cgraph-load", daemon=True
             ).start()

@@ -19,6 +19,7 @@ class Loop(Dispatcher):
 
     def __init__(self, inbox: End, methods: Methods) -> None:
         self.inbox = inbox
+        self.follow_until = 2**64 - 1
         self._methods = methods
         self._routines: dict[int, Routine] = {}
         self.thread = threading.Thread(target=self._serve, name="cgraph-loop", daemon=True)
@@ -41,7 +42,7 @@ class Loop(Dispatcher):
                     lead.poke()
 
     def expect_tickets_from(self, number: int) -> None:
-        self.follow_until = number
+        self.follow_until = min(self.follow_until, number)
         if lead := self.lead:
             lead.poke()
 

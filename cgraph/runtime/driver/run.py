@@ -168,7 +168,7 @@ class Run:
         self._settle()
 
         patience = 0 if had_grace else protocol.GRACE_SECONDS
-        replies = {s: s.request("unload", self.tag, patience) for s in self.sessions if s.control}
+        replies = {s: s.unload(self.tag, patience) for s in self.sessions if s.control}
         yield from _until(lambda: all(s.closed or r.done() for s, r in replies.items()))
         for session, reply in replies.items():
             if not session.closed and (not reply.done() or reply.result()):

@@ -16,13 +16,12 @@ from cgraph.channels.control import Control
 from cgraph.channels.network import Network
 from cgraph.compat import handles
 from cgraph.runtime import protocol
-from cgraph.runtime.protocol import Assignment, Tickets, Welcome
+from cgraph.runtime.protocol import Assignment, Welcome
 
 DRIVER_ID = uuid.uuid4().hex
 SECRET = os.urandom(32)  # reaches actors only as an argument of a Ray call
 
 _INBOX_MESSAGES = 4096  # the least that an actor can have queued, over all of its graphs
-_NEVER = 2**64 - 1
 
 
 class Session:
@@ -42,7 +41,7 @@ class Session:
         self.closed = False
         self._lock = threading.Lock()
         self._unticketed: Callable[[], int] | None = None  # counts that graph's executions
-        self._tickets_resume_at = _NEVER
+        self._has_loaded = False
         self._numbers = count()
         self._requests: dict[int, Future[Any]] = {}
 
@@ -79,16 +78,24 @@ class Session:
         """Spares the actor's first graph its tickets, until a second graph needs their order."""
         assert self.inbox
         with self._lock:
-            lead = None
-            if self._unticketed:
-                self.inbox.quiet_tag = 0  # first, so that every execution after the count has one
-                self._tickets_resume_at, self._unticketed = self._unticketed(), None
-            elif self._tickets_resume_at == _NEVER:
-                if step := assignment.program.lead():
-                    lead, self.inbox.quiet_tag, self._unticketed = step.link, tag, submitted
-                else:
-                    self._tickets_resume_at = 0
-            return self.request("load", tag, assignment, Tickets(lead, self._tickets_resume_at))
+            lead, is_first, self._has_loaded = None, not self._has_loaded, True
+            if not is_first:
+                self.inbox.quiet_tag = 0
+                self._announce_tickets()
+            elif step := assignment.program.lead():
+                lead, self.inbox.quiet_tag, self._unticketed = step.link, tag, submitted
+            return self.request("load", tag, assignment, lead)
+
+    def unload(self, tag: int, patience: float) -> "Future[Any]":
+        self._announce_tickets()  # in case Ctrl-C cut `load` short
+        return self.request("unload", tag, patience)
+
+    def _announce_tickets(self) -> None:
+        """Counts after tickets have resumed, so that every later execution has one."""
+        assert self.inbox and self.control
+        if (submitted := self._unticketed) and not self.inbox.quiet_tag:
+            self.control.send("tickets", submitted())
+            self._unticketed = None
 
     def expect_reply(self) -> "tuple[int, Future[Any]]":
         number = next(self._numbers)
