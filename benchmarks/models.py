@@ -2,14 +2,26 @@
 
 import contextlib
 import functools
+import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 
 import cgraph
-from benchmarks.harness import CGRAPH, RAY_CALLS, RAY_GRAPH, Timing, api, cluster, executor, sample
+from benchmarks.harness import (
+    CGRAPH,
+    RAY_CALLS,
+    RAY_GRAPH,
+    Quantity,
+    Timing,
+    api,
+    cluster,
+    executor,
+    sample,
+)
 from cgraph.pipeline import Stage, schedules
 
 TORCH = "torch.distributed.pipelining"
@@ -47,37 +59,45 @@ def setting() -> tuple[list[Any], Any, Any, tuple[Any, Any]]:
     return parts, functools.partial(torch.optim.Adam, lr=1e-3), example.next_byte_loss, batch
 
 
-def time_steps(step: Any) -> list[float]:
-    samples, losses = [], []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        losses.append(step())
-        samples.append(time.perf_counter() - start)
-    if losses[0] is not None and not losses[-1] < losses[0] / 4:
-        raise AssertionError(f"The loss went from {losses[0]} only to {losses[-1]}.")
-    return samples[STEPS // 6 :]
+def time_steps(step: Any, count: int = STEPS) -> list[tuple[float, Any]]:
+    """The time and the loss of each step."""
+    steps = []
+    for _ in range(count):
+        start, loss = time.perf_counter(), step()
+        steps.append((time.perf_counter() - start, loss))
+    return steps
 
 
-def train_with_torch(rank: int, path: str) -> list[float]:
-    import torch
-    from torch.distributed import pipelining
+def if_it_learned(steps: list[tuple[float, Any]]) -> list[float]:
+    """The times, after a warm-up."""
+    if not steps[-1][1] < steps[0][1] / 4:
+        raise AssertionError(f"The loss went from {steps[0][1]} only to {steps[-1][1]}.")
+    return [seconds for seconds, _ in steps[len(steps) // 6 :]]
 
-    parts, adam, loss, (inputs, targets) = setting()
-    torch.distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=STAGES)
-    stage = pipelining.PipelineStage(parts[rank], rank, STAGES, torch.device("cpu"))
-    schedule, optimizer = (
-        pipelining.Schedule1F1B(stage, MICROBATCHES, loss),
-        adam(parts[rank].parameters()),
-    )
 
-    def step() -> float | None:
-        optimizer.zero_grad()
+class TorchStage:
+    def __init__(self, rank: int, path: str) -> None:
+        import torch
+        from torch.distributed import init_process_group, pipelining
+
+        parts, adam, loss, self.batch = setting()
+        init_process_group("gloo", f"file://{path}", rank=rank, world_size=STAGES)
+        stage = pipelining.PipelineStage(parts[rank], rank, STAGES, torch.device("cpu"))
+        self.schedule = pipelining.Schedule1F1B(stage, MICROBATCHES, loss)
+        self.optimizer, self.rank = adam(parts[rank].parameters()), rank
+
+    def step(self) -> float | None:
+        self.optimizer.zero_grad()
         losses: list[Any] = []
-        schedule.step(target=targets, losses=losses) if rank else schedule.step(inputs)
-        optimizer.step()
-        return sum(losses).item() if rank else None
+        if self.rank:
+            self.schedule.step(target=self.batch[1], losses=losses)
+        else:
+            self.schedule.step(self.batch[0])
+        self.optimizer.step()
+        return sum(losses).item() if self.rank else None
 
-    return time_steps(step)
+    def run(self, count: int) -> list[tuple[float, Any]]:
+        return time_steps(self.step, count)
 
 
 class PeerStage(Stage):
@@ -104,21 +124,38 @@ def training_step(stages: list[Any], call: Any, batch: Any) -> Any:
     return [call(stage.step, finished) for stage in stages]
 
 
+@contextlib.contextmanager
+def trainer(system: str) -> Iterator[Callable[[int], list[tuple[float, Any]]]]:
+    """Yields a function that runs and times some steps."""
+    if system == TORCH:
+        with tempfile.TemporaryDirectory() as folder:
+            actor = ray.remote(num_cpus=1)(TorchStage)
+            ranks = [actor.remote(rank, f"{folder}/store") for rank in range(STAGES)]
+            yield lambda count: ray.get([rank.run.remote(count) for rank in ranks])[-1]
+        return
+    parts, adam, loss, batch = setting()
+    stages = [api(system).remote(num_cpus=1)(PeerStage).remote(p, adam, loss) for p in parts]
+    ray.get([stage.__ray_ready__.remote() for stage in stages])
+    if system == CGRAPH:
+        with cgraph.pipeline.build(stages, MICROBATCHES) as pipeline:
+            yield functools.partial(time_steps, lambda: pipeline.step(*batch))
+        return
+    shape = functools.partial(training_step, stages)
+    with executor(system, shape, _max_inflight_executions=2) as execute:
+        yield functools.partial(time_steps, lambda: ray.get(execute(batch))[-1])
+
+
 def train(system: str) -> list[float]:
-    with cluster(), contextlib.ExitStack() as stack:
-        if system == TORCH:
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-            calls = [ray.remote(train_with_torch).remote(r, path) for r in range(STAGES)]
-            return ray.get(calls)[-1]
-        parts, adam, loss, batch = setting()
-        stages = [api(system).remote(num_cpus=1)(PeerStage).remote(p, adam, loss) for p in parts]
-        ray.get([stage.__ray_ready__.remote() for stage in stages])
-        if system == CGRAPH:
-            pipeline = stack.enter_context(cgraph.pipeline.build(stages, MICROBATCHES))
-            return time_steps(lambda: pipeline.step(*batch))
-        shape = functools.partial(training_step, stages)
-        execute = stack.enter_context(executor(system, shape, _max_inflight_executions=2))
-        return time_steps(lambda: ray.get(execute(batch))[-1])
+    with cluster(), trainer(system) as run:
+        return if_it_learned(run(STEPS))
+
+
+def train_in_turns() -> float:
+    """The two are closer than this machine's speed is steady, so they take turns of 8 steps."""
+    with cluster(), trainer(CGRAPH) as ours, trainer(TORCH) as theirs:
+        turns = [(ours(8), theirs(8)) for _ in range(60)]
+    first, second = (if_it_learned([s for turn in turns for s in turn[side]]) for side in (0, 1))
+    return statistics.median(first) / statistics.median(second)
 
 
 CASES = [
@@ -127,6 +164,7 @@ CASES = [
         "Train with 1F1B, per step",
         train,
         (CGRAPH, RAY_GRAPH, RAY_CALLS, TORCH),
-        dict.fromkeys((RAY_GRAPH, RAY_CALLS, TORCH), 1),
+        {RAY_GRAPH: 1, RAY_CALLS: 1},
     ),
+    Quantity(f"Train in turns with {TORCH}", train_in_turns, "of its time", 1),
 ]

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from itertools import pairwise
 
-import networkx as nx
-
 from cgraph import plan as steps
 from cgraph.compiler.events import Events, events_of
+from cgraph.compiler.ranking import Ranking
 from cgraph.plan import Await, Call, Collective, Flush, Plan, Program, Read, Receive, Step, Transfer
 
 
@@ -21,7 +20,7 @@ def _previous_call(program: Program, order: list[int], place: int, link: int) ->
     return None
 
 
-def _hoist(program: Program, party: int, events: Events) -> list[Step]:
+def _hoist(program: Program, party: int, events: Events, ranking: Ranking) -> list[Step]:
     order = list(range(len(program.steps)))
 
     def reorder(start: int, indices: list[int]) -> None:
@@ -42,7 +41,7 @@ def _hoist(program: Program, party: int, events: Events) -> list[Step]:
             passed = order[start:place]
             reorder(start, [place, *passed])
             call, transfer = events.event_of[party, passed[0]], events.event_of[party, place]
-            if nx.has_path(events.order, call, transfer):  # the sender needs that call first
+            if not ranking.put_before(transfer, call):  # the sender needs that call first
                 reorder(start, [*passed, place])
     return [program.steps[index] for index in order]
 
@@ -68,8 +67,9 @@ def _without_waiting(hoisted: list[Step]) -> tuple[Step, ...]:
 
 def overlap(plan: Plan) -> Plan:
     events = events_of(plan)
+    ranking = Ranking(events.order)
     actors = (
-        replace(program, steps=_without_waiting(_hoist(program, party, events)))
+        replace(program, steps=_without_waiting(_hoist(program, party, events, ranking)))
         for party, program in enumerate(plan.actors)
     )
     return replace(plan, actors=tuple(actors))

@@ -104,10 +104,8 @@ class Stage:
         self._roll_back()
         if is_last and (self._loss is None or targets is None):
             raise ValueError("The last stage needs a loss function, and each step needs targets.")
-        self._inputs, self._targets = (
-            self._split(inputs, microbatches),
-            self._split(targets, microbatches),
-        )
+        self._inputs = self._split(inputs, microbatches)
+        self._targets = self._split(targets, microbatches)
         buffers = [buffer.detach().clone() for buffer in self.module.buffers()]
         self._undo = buffers, [generator.get_state() for generator in self._generators]
         self.module.zero_grad()
@@ -136,9 +134,14 @@ class Stage:
         inputs, outputs = self._saved.pop(index)
         if self._targets:
             torch.autograd.backward(outputs)
-        elif pairs := [(x, g) for x, g in zip(outputs, gradients, strict=True) if g is not None]:
-            torch.autograd.backward([x for x, _ in pairs], [self._here(g) for _, g in pairs])
-        return None if self._inputs else [x.grad for x in inputs]
+        else:
+            pairs = zip(outputs, _as_tuple(gradients), strict=True)
+            if given := [(x, self._here(g)) for x, g in pairs if g is not None]:
+                torch.autograd.backward([x for x, _ in given], [g for _, g in given])
+        if self._inputs:
+            return None
+        # A lone tensor crosses without a pickle.
+        return inputs[0].grad if len(inputs) == 1 else tuple(x.grad for x in inputs)
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
