@@ -87,14 +87,18 @@ static void release(outgoing *out) {
 
 typedef enum { WRITTEN, NOT_YET, TOO_LARGE, LINK_CLOSED } outcome;
 
+/* The oldest result that holds the next execution back, if it comes by this end. */
+static Cell *overdue(Port *self, End *end) {
+    Cell *oldest = end->first_cell;
+    return oldest && self->count - (long long)oldest->number >= self->depth ? oldest : NULL;
+}
+
 static outcome check_room(Port *self, outgoing *messages, End **culprit) {
     uint64_t wanted = 0;
     self->full = NULL;
     if (self->stopped) return NOT_YET;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->replies); i++) {
-        Cell *oldest = end_at(self->replies, i)->first_cell;
-        if (oldest && self->count - (long long)oldest->number >= self->depth) return NOT_YET;
-    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->replies); i++)
+        if (overdue(self, end_at(self->replies, i))) return NOT_YET;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->ends); i++) {
         End *end = *culprit = end_at(self->ends, i);
         if (!end_is_usable(end) || (end->shared && ring_is_closed(&end->ring))) return LINK_CLOSED;
@@ -178,7 +182,18 @@ static void *scratch(void *few, size_t count, size_t size) {
     return memory ? memory : PyErr_NoMemory();
 }
 
+/* Takes in overdue results that have come already. Fails only on a signal. */
+static bool make_room(Port *self) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->replies); i++) {
+        End *end = end_at(self->replies, i);
+        Cell *cell = overdue(self, end);
+        if (cell && end_collect(end, cell->index, 0) < 0) return false;
+    }
+    return true;
+}
+
 static PyObject *send_packed(Port *self, PyObject **packed) {
+    if (!make_room(self)) return NULL;
     Py_ssize_t count = PyTuple_GET_SIZE(self->ends);
     outgoing few[FEW], *messages = scratch(few, count, sizeof *few);
     if (!messages) return NULL;
