@@ -189,6 +189,15 @@ class ValueNode(Node):
             "num_returns, and select inputs with inp[0], inp[1] and so on."
         )
 
+    def __add__(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "A node only stands for a value, so it takes no arithmetic. Do that inside a method, "
+            "and bind the method."
+        )
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __add__
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __add__
+
     def __repr__(self) -> str:
         origin = self._value.origin
         what = "input" if isinstance(origin, Input) else origin.method
@@ -229,10 +238,10 @@ class InputNode(ValueNode):
 class MultiOutputNode(Node):
     """Makes `execute` return a list, with one ref for each of these nodes."""
 
-    def __init__(self, outputs: Sequence[ValueNode]) -> None:
+    def __init__(self, outputs: Sequence[ValueNode], *stray: NoReturn) -> None:
         site = caller_site()
-        if not isinstance(outputs, list | tuple) or not outputs:
-            raise ValueError(f"MultiOutputNode at {site} needs a list or tuple of nodes.")
+        if stray or not isinstance(outputs, list | tuple) or not outputs:
+            raise ValueError(f"MultiOutputNode at {site} needs one list or tuple of nodes.")
         for output in outputs:
             if not isinstance(output, ValueNode):
                 raise ValueError(
@@ -261,8 +270,8 @@ def bind(
         if type(argument).__module__.startswith("ray.dag."):
             raise ValueError(
                 f"{method}.bind() at {site} got a node of Ray's ({type(argument).__name__}). "
-                "Bind methods of cgraph handles only: remote functions cannot be in a graph, "
-                "and cgraph.adopt() turns a Ray handle into a cgraph one."
+                "Use cgraph.InputNode, and bind methods of cgraph handles only: remote functions "
+                "cannot be in a graph, and cgraph.adopt() turns a Ray handle into a cgraph one."
             )
         return None
 

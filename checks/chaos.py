@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 import cgraph
-from checks.common import add_node, digest, digest_by_ref, payload, two_nodes
+from checks.common import add_node, digest, digest_by_ref, into_empty, payload, two_nodes
 from tests.support import Worker, at, compiled, footprint, inside, wait_until
 
 NODES = ["near", "near", "far", "far"]  # of the driver, then of the three stages
@@ -31,6 +31,7 @@ FAULTS = {
     "kill node": 0.5,
 }
 LINK_TIMEOUT = 3
+EXECUTIONS, RESULTS = 40, 120
 REFS_EVERY = 20  # rounds. More often would spend the time importing torch into new actors
 
 
@@ -51,10 +52,12 @@ class Fault:
         os.system(f"sleep {self.delay:f}; {script}")
 
 
-def build(stages: list[Any], inp: Any) -> list[Any]:
+def build(stages: list[Any], inp: Any, with_torch: bool = False) -> list[Any]:
+    """The middle stage relays `first` within its node, and hands `second` on uncopied."""
     first = stages[0].apply.bind(payload, inp[0], inp[1])
-    second = stages[1].echo.bind(first)
-    return [stages[2].echo.bind(second), stages[0].apply.bind(digest, second)]
+    second = stages[1].apply.bind(into_empty, first) if with_torch else stages[1].echo.bind(first)
+    last = stages[2].echo.bind(second)
+    return [last, stages[0].apply.bind(digest, second), stages[2].apply.bind(digest, first)]
 
 
 def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
@@ -70,7 +73,7 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
 
     def settle(arguments: tuple[int, int], refs: list[Any]) -> None:
         nonlocal right
-        for ref, check in zip(refs, (digest, tuple), strict=True):
+        for ref, check in zip(refs, (digest, tuple, tuple), strict=True):
             try:
                 assert check(ref.get(timeout=30)) == digest(payload(*arguments)), "wrong data"
                 right += 1
@@ -83,13 +86,13 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
         ray.get(digest_by_ref(stages[0], stages[1], 0, 1))
     enter("compile")
     try:
-        graph = compiled(lambda inp: build(stages, inp), _max_inflight_executions=4)
+        graph = compiled(lambda inp: build(stages, inp, uses_refs), _max_inflight_executions=4)
     except (ray.exceptions.RayActorError, cgraph.RayChannelError) as error:
         errors.add((isinstance(error, ray.exceptions.RayActorError), str(error)))
     else:
         enter("execute")
         with contextlib.suppress(cgraph.RayChannelError):
-            for index in range(40):
+            for index in range(EXECUTIONS):
                 arguments = index, generator.choice([0, 100, 20_000, 1 << 20])
                 pending.append((arguments, graph.execute(*arguments)))
                 if uses_refs and index % 4 == 0:
@@ -151,7 +154,7 @@ class Arena:
             right, errors = 0, set()
         assert len(errors) <= 1, f"several causes after {fault}: {errors}"
         if fault.name.startswith("pause"):
-            assert (right, errors) == (80, set()), (fault, right, errors)
+            assert (right, errors) == (RESULTS, set()), (fault, right, errors)
         if fault.name.startswith("kill"):
             assert all(is_death for is_death, _ in errors), (fault, errors)
             self.replace(fault, hit)
@@ -159,7 +162,7 @@ class Arena:
         wait_until(lambda: not any(inside(actor, footprint, True) for actor in self.actors), 45)
         with compiled(lambda inp: build(self.actors[1:], inp)) as graph:
             assert graph.execute(seed, 100)[1].get(timeout=30) == digest(payload(seed, 100))
-        return f"{fault.name}, {'felt' if right < 80 else 'unfelt'}"
+        return f"{fault.name}, {'felt' if right < RESULTS else 'unfelt'}"
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import ray
 from ray.cluster_utils import Cluster
 
+import cgraph
+
 
 @contextlib.contextmanager
 def two_nodes() -> Iterator[Cluster]:
@@ -38,6 +40,15 @@ def payload(seed: int, size: int) -> np.ndarray:
 
 def digest(array: np.ndarray) -> tuple[int, int]:
     return len(array), zlib.adler32(array)
+
+
+def into_empty(array: np.ndarray) -> np.ndarray:
+    """A copy that the next edge hands on, if it stays within the node."""
+    import torch
+
+    copy = cgraph.empty(len(array), torch.uint8).numpy()
+    copy[:] = array
+    return copy
 
 
 def tensor_payload(seed: int, size: int) -> Any:

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import psutil
 import ray
 
 import cgraph
-from checks.common import digest, digest_by_ref, payload, two_nodes
+from checks.common import digest, digest_by_ref, into_empty, payload, two_nodes
 from tests.support import Worker, at, compiled, footprint, inside, shared_bytes, wait_until
 
 MIB = 1 << 20
@@ -108,8 +109,8 @@ def main() -> None:
 
         def through(*stages: Any) -> Any:
             def build(value: Any) -> list[Any]:
-                for stage in stages:
-                    value = stage.echo.bind(value)
+                for index, stage in enumerate(stages):
+                    value = stage.apply.bind(into_empty if index == 1 else np.asarray, value)
                 return [value, stages[0].apply.bind(digest, value)]
 
             return compiled(build, _max_inflight_executions=4)

@@ -9,6 +9,7 @@ import ray
 
 from cgraph import accelerator, mesh, mock_nccl
 from cgraph.collective import local
+from cgraph.extras import need_torch
 
 _GLOO_SECONDS = 1800.0
 
@@ -38,6 +39,7 @@ def _groups() -> dict[str, CollectiveGroup]:
 
 def _prepare(instance: Any, name: str, backend: str, mocked: bool) -> None:
     """Raises whatever would make one rank fail to join while the others wait for it."""
+    need_torch("A collective group")
     local.check_name_is_free(name)
     if mocked:
         mock_nccl.install()

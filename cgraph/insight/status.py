@@ -17,7 +17,8 @@ class ActorStatus:
         state = "busy in another graph" if self.state == "elsewhere" else self.state
         execution = f" in execution {self.execution}" * (self.execution is not None)
         doing = f"{state} {self.detail}".strip()
-        return f"{self.name} is {doing}{execution}, for {self.seconds:.1f} s"
+        time = f"{self.seconds:.1f} s" if self.seconds >= 0.25 else "under half a second"
+        return f"{self.name} is {doing}{execution}, for {time}"
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ def build(
     actors = [adopt(stage) for stage in stages]
     if not actors or len(set(actors)) < len(actors):
         raise ValueError("A pipeline needs a list of one or more stages, each a different actor.")
+    if strangers := [actor for actor in actors if not hasattr(actor, "begin")]:
+        raise ValueError(
+            f"{strangers[0]} is no stage. Make each with cgraph.remote(cgraph.pipeline.Stage), or "
+            "from a subclass of Stage."
+        )
     if not isinstance(microbatches, int) or microbatches < 1:
         raise ValueError(f"microbatches must be a whole number, 1 or more, not {microbatches!r}.")
     if (schedule := str(schedule).lower()) not in ("gpipe", "1f1b"):

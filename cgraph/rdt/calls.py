@@ -11,6 +11,7 @@ import ray
 from cgraph import gate, mock_nccl
 from cgraph.collective import get_collective_groups
 from cgraph.compat import handles, refs
+from cgraph.extras import need_torch
 
 _TRANSPORTS = ("AUTO", "CUDA_IPC", "GLOO", "NCCL")
 
@@ -24,14 +25,18 @@ def parse_transport(transport: Any) -> str:
     return name
 
 
+def _park(value: Any, transport: str, snapshot: bool, name: str) -> Any:
+    need_torch("A tensor_transport")
+    from cgraph.rdt.producer import park
+
+    return park(value, transport, snapshot, name)
+
+
 def put(value: Any, *, tensor_transport: str | None = None, snapshot: bool = False) -> Any:
     """Like `ray.put`. With a transport, the value's tensors stay in this process."""
     if tensor_transport is None:
         return ray.put(value)
-    transport = parse_transport(tensor_transport)
-    from cgraph.rdt.producer import park
-
-    return ray.put(park(value, transport, snapshot, "cgraph.put"))
+    return ray.put(_park(value, parse_transport(tensor_transport), snapshot, "cgraph.put"))
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,8 @@ class Order:
         )
 
     def park(self, instance: Any, value: Any) -> Any:
-        from cgraph.rdt.producer import park
-
-        return park(
-            value, self.transport, self.snapshot, f"{type(instance).__name__}.{self.method}"
-        )
+        name = f"{type(instance).__name__}.{self.method}"
+        return _park(value, self.transport, self.snapshot, name)
 
 
 async def produce_async(self: Any, order: Order, /, *arguments: Any) -> Any:

@@ -1,16 +1,18 @@
-"""Teams too large for a mesh. Their ranks are threads here, on real rings."""
+"""Teams too large for a mesh. In most tests their ranks are threads, on real rings."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from cgraph import plan, topology
 from cgraph.channels import links
+from cgraph.collective import allreduce
 from cgraph.devices.tree import TreeGroup
 from cgraph.reduce_op import ReduceOp
-from tests.support import Unpicklable
+from tests.support import Unpicklable, Worker, at, compiled
 
 
 @pytest.fixture(params=[9, 23])
@@ -73,3 +75,20 @@ def test_only_the_values_of_a_tensor_travel(everywhere):
     for total, gathered in results:
         assert (type(total), vars(total), vars(gathered)) == (torch.Tensor, {}, {})
         assert total.tolist() == [len(results)] * 3
+
+
+def test_nine_actors_on_two_nodes_allreduce_and_survive_a_rank_that_raises(cluster):
+    ranks = [Worker.options(**at("near" if rank < 5 else "far")).remote() for rank in range(9)]
+
+    def make(rank, failing):
+        return np.full(100_000, rank + 0 / (rank != failing))
+
+    def build(inp):
+        return allreduce.bind([actor.apply.bind(make, i, inp) for i, actor in enumerate(ranks)])
+
+    with compiled(build) as graph:
+        failed, summed = graph.execute(7), graph.execute(None)
+        for ref in failed:
+            with pytest.raises(ZeroDivisionError):
+                ref.get()
+        assert [np.unique(ref.get()).tolist() for ref in summed] == [[36]] * 9

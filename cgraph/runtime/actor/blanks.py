@@ -9,6 +9,7 @@ from typing import Any
 from cgraph.channels import links
 from cgraph.channels._native import CARGO_BYTES, Closed, End
 from cgraph.codec import values
+from cgraph.extras import need_torch
 
 _pool: End | None = None  # while the actor has graphs
 
@@ -40,6 +41,7 @@ def empty(shape: int | Sequence[int], dtype: Any = None) -> Any:
     Fill it in a graph method and return it. If the actor keeps it, or a view of it, it is copied
     as any tensor is. Outside an actor that has graphs, this is `torch.empty`.
     """
+    need_torch("cgraph.empty")
     tensors, sizes = values.tensor_codec(), _as_shape(shape)
     torch = tensors.torch
     if not isinstance(dtype := torch.get_default_dtype() if dtype is None else dtype, torch.dtype):

@@ -7,6 +7,7 @@ from typing import Any
 from cgraph import cluster, plan
 from cgraph.channels import links, listener
 from cgraph.codec import values
+from cgraph.extras import need_torch
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.routine import Joining, Routine
 from cgraph.runtime.actor.wiring import Wiring
@@ -39,6 +40,8 @@ class Loader:
     def _load(self) -> Any:
         wiring, tag = self.wiring, self.wiring.graph[1]
         self._connect(tag)
+        if wiring.assignment.groups or wiring.assignment.teams:
+            need_torch("A graph with collectives or device edges")
         if not wiring.assignment.groups:
             self._install(tag)
             return None

@@ -125,7 +125,9 @@ class CompiledGraph:
         if len(args) not in positions:
             wanted = " to ".join(map(str, sorted({positions[0], positions[-1]})))
             raise ValueError(
-                f"execute() takes {wanted} positional arguments here, but got {len(args)}."
+                f"execute() takes {wanted} positional arguments here, but got {len(args)}. "
+                "inp[i] is the ith of them, and inp.name is a keyword argument: neither looks "
+                "inside a value. To pass one list or dict, bind inp itself."
             )
         try:
             return [args[k] if isinstance(k, int) else kwargs[k] for k in self._signature.selectors]

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Coroutine
 from typing import Any
 
 import ray
@@ -23,7 +24,9 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
         return get_into(refs, into, timeout=options.seconds("timeout", timeout), **ray_options)
     if type(refs) is GraphRef:
         return refs.get(timeout)
-    if not isinstance(refs, list) or not any(type(ref) is GraphRef for ref in refs):
+    if isinstance(refs, Coroutine):
+        raise ValueError("get() needs a ref. Await execute_async() for one, or call execute().")
+    if not isinstance(refs, list | tuple) or not any(type(ref) is GraphRef for ref in refs):
         return ray.get(refs, timeout=options.seconds("timeout", timeout), **ray_options)
     deadline = Deadline(options.seconds("timeout", timeout))
 
