@@ -144,6 +144,9 @@ class Arena:
         for index in dead:
             self.pids[index] = ray.get(self.actors[index].pid.remote(), timeout=120)
 
+    def footprints(self) -> list[list[str]]:
+        return [inside(actor, footprint, True) for actor in self.actors]
+
     def play(self, seed: int) -> str:
         fault, hit = self.draw(random.Random(seed))
         call = self.actors[0].apply.remote(drive, self.actors[1:], fault, seed)
@@ -159,7 +162,9 @@ class Arena:
             assert all(is_death for is_death, _ in errors), (fault, errors)
             self.replace(fault, hit)
         assert ray.get([actor.pid.remote() for actor in self.actors], timeout=60) == self.pids
-        wait_until(lambda: not any(inside(actor, footprint, True) for actor in self.actors), 45)
+        with contextlib.suppress(AssertionError):  # the next line says what is left
+            wait_until(lambda: not any(self.footprints()), 45)
+        assert not any(left := self.footprints()), f"leaked after {fault}: {left}"
         with compiled(lambda inp: build(self.actors[1:], inp)) as graph:
             assert graph.execute(seed, 100)[1].get(timeout=30) == digest(payload(seed, 100))
         return f"{fault.name}, {'felt' if right < RESULTS else 'unfelt'}"

@@ -52,6 +52,7 @@ class End:
     tag: int  # of the last message read
     number: int  # of the last message read
     quiet_tag: int  # the graph whose tickets, after the first, are left out
+    duplex: bool  # a write to a peer that has left does not keep its last messages from being read
     count: int  # messages read
     sent: int  # messages written
     expected: int  # cells made

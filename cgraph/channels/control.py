@@ -17,6 +17,7 @@ _KIND = 1
 class Control:
     def __init__(self, connection: socket.socket, timeout: float = 0) -> None:
         self.end = links.open_stream(connection, timeout)
+        self.end.duplex = True
         self._port = Port([self.end], 0)
 
     def send(self, name: str, *args: Any) -> None:

@@ -18,6 +18,7 @@ from cgraph.channels.network import PORTS_VARIABLE, Network
 HANDSHAKE_SECONDS = 10.0
 _CONNECT_SECONDS = 5.0
 _MOST_UNPROVEN = 128
+_STARVED_SECONDS = 0.05  # between tries, while there is no descriptor to be had
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ def dial(
     return connection
 
 
+def _is_starved(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+
+
 def _hang_up(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, which must stay on
@@ -88,16 +93,19 @@ class Listener:
             self.address = Address(
                 f"cgraph-{os.urandom(12).hex()}", network.host, tcp.getsockname()[1]
             )
-            local = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            local.bind("\0" + self.address.local)
-            local.listen(1024)
+            tcp.setblocking(False)
+            self._tcp, self._local = tcp, on_failure.enter_context(self._listen_locally())
             self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            self._sockets = tcp, local
-            for server in self._sockets:
-                server.setblocking(False)
             self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
             self._thread.start()
             on_failure.pop_all()
+
+    def _listen_locally(self) -> socket.socket:
+        server = socket.create_server(
+            "\0" + self.address.local, family=socket.AF_UNIX, backlog=1024
+        )
+        server.setblocking(False)
+        return server
 
     def take(self, key: Key, give_up: Callable[[], bool]) -> socket.socket:
         """Waits for the connection with this key."""
@@ -120,8 +128,7 @@ class Listener:
 
     def close(self) -> None:
         self._closed = True
-        for server in self._sockets:
-            _hang_up(server)
+        _hang_up(self._tcp)  # which wakes the thread
         self._thread.join()
         with self._changed:
             threads = list(self._unproven.values())
@@ -130,31 +137,48 @@ class Listener:
         for thread in threads:
             thread.join()
         self.discard(lambda key: True)
-        for server in (*self._sockets, self._spare):
+        for server in (self._tcp, self._local, self._spare):
             server.close()
 
     def _serve(self) -> None:
-        poller = select.poll()
-        for server in self._sockets:
-            poller.register(server, select.POLLIN)
         while not self._closed:
-            poller.poll()
-            for server in self._sockets:
+            is_whole = self._reopen()
+            servers = [server for server in (self._tcp, self._local) if server.fileno() >= 0]
+            poller = select.poll()
+            for server in servers:
+                poller.register(server, select.POLLIN)
+            poller.poll(None if is_whole else 1000 * _STARVED_SECONDS)
+            for server in servers:
                 try:
                     self._admit(server.accept()[0])
                 except (OSError, RuntimeError) as error:
-                    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                    if _is_starved(error):
                         self._turn_away(server)
 
-    def _turn_away(self, server: socket.socket) -> None:
-        """Without a descriptor to accept it, a caller would wait for ever. So one is kept spare."""
-        self._spare.close()
-        with contextlib.suppress(OSError):
-            server.accept()[0].close()
+    def _reopen(self) -> bool:
+        """Makes again what `_turn_away` gave up. Returns whether it could."""
         try:
-            self._spare = socket.socket(socket.AF_UNIX)
+            if self._local.fileno() < 0:
+                self._local = self._listen_locally()
+            if self._spare.fileno() < 0:
+                self._spare = socket.socket(socket.AF_UNIX)
         except OSError:
-            time.sleep(0.05)  # another thread took it
+            return False
+        return True
+
+    def _turn_away(self, server: socket.socket) -> None:
+        """Without a descriptor to accept it, a local caller would wait for ever. One is kept spare.
+
+        If another thread takes that first, only closing the socket gets rid of its callers.
+        """
+        self._spare.close()
+        try:
+            server.accept()[0].close()
+        except OSError as error:
+            if _is_starved(error) and server is self._local:
+                server.close()
+            elif _is_starved(error):
+                time.sleep(_STARVED_SECONDS)  # a caller by TCP has a timeout
 
     def _admit(self, connection: socket.socket) -> None:
         if connection.family != socket.AF_UNIX:

@@ -201,11 +201,7 @@ def materialise(descriptor: Descriptor) -> Any:
     try:
         return _materialise(descriptor)
     except Exception as error:
-        where = f"Pulling the result of {descriptor.name}"
-        return task_error(
-            where,
-            traceback.format_exc(),
-            error.with_traceback(None),
-            os.getpid(),
-            cluster.address(),
-        )
+        where, text = f"Pulling the result of {descriptor.name}", traceback.format_exc()
+        # Their frames hold what has arrived, in a cycle that an idle actor would never collect.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        return task_error(where, text, error, os.getpid(), cluster.address())

@@ -5,6 +5,8 @@ import os
 import pickle
 import socket
 import ssl
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -13,7 +15,7 @@ from cgraph.channels import handshake, links, network
 from cgraph.channels.listener import Listener, dial
 from cgraph.channels.network import Network
 from tests.channels.conftest import LOOPBACK, SECRET, Channel
-from tests.support import tls_variables
+from tests.support import ROOT, tls_variables
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def test_silent_strangers_crowd_nobody_out_and_are_dropped(door, monkeypatch):
 
 
 def test_it_listens_only_on_the_nodes_address_and_within_the_port_range(door):
-    assert door._sockets[0].getsockname()[0] == "127.0.0.1"
+    assert door._tcp.getsockname()[0] == "127.0.0.1"
     taken = Network("127.0.0.1", range(door.address.port, door.address.port + 1))
     with pytest.raises(OSError, match="widen CGRAPH_PORT_RANGE"):
         Listener(SECRET, taken)
@@ -134,3 +136,26 @@ def test_with_tls_nothing_is_said_in_plain_text_or_to_another_authority(
             monkeypatch.setenv(name, value)
         with pytest.raises(ConnectionError, match="CERTIFICATE"):
             dial(door.address, SECRET, (1, 2), LOOPBACK, False)
+
+
+STARVED = """
+import contextlib, resource, socket
+from cgraph.channels.listener import Listener, dial
+from tests.channels.conftest import LOOPBACK, SECRET
+from tests.support import wait_until
+
+door, caller = Listener(SECRET, LOOPBACK), socket.socket(socket.AF_UNIX)
+usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))  # so giving up the spare is no help
+caller.settimeout(30)
+caller.connect("\\0" + door.address.local)
+with contextlib.suppress(ConnectionResetError):
+    assert not caller.recv(1)
+resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+wait_until(lambda: dial(door.address, SECRET, (1, 2), LOOPBACK, True).family == socket.AF_UNIX)
+door.close()
+"""
+
+
+def test_a_listener_with_no_descriptor_at_all_hangs_up_and_later_recovers():
+    assert subprocess.call([sys.executable, "-c", STARVED], cwd=ROOT) == 0

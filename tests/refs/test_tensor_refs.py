@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import warnings
 
@@ -22,6 +23,7 @@ from tests.support import (
     Worker,
     await_entry,
     compiled,
+    footprint,
     inside,
     is_clean,
     shared_bytes,
@@ -158,10 +160,10 @@ def test_a_change_in_place_is_an_error_unless_there_is_a_snapshot(a, b):
 
 
 def test_a_change_in_the_middle_of_a_transfer_is_an_error(a, monkeypatch):
-    from cgraph.rdt import into
+    from cgraph.rdt import reader
 
-    ref, real_copy = kept_ref(a, 8 << 20), into.copy
-    monkeypatch.setattr(into, "copy", lambda *pair: (real_copy(*pair), change(a)))
+    ref, real_copy = kept_ref(a, 8 << 20), reader.overwrite
+    monkeypatch.setattr(reader, "overwrite", lambda *pair: (real_copy(*pair), change(a)))
     with pytest.raises(RuntimeError, match=r"changed in place.*mixture"):
         cgraph.get(ref, into=torch.empty(8 << 20))
 
@@ -254,27 +256,33 @@ def test_calls_that_cannot_work_fail_at_once(a, layout):
             mistake()
 
 
-def test_a_dead_or_restarted_producer_is_an_error_and_its_reader_lives(layout, b):
+def test_a_dead_or_restarted_producer_is_an_error_and_its_reader_lives_and_keeps_nothing(layout, b):
     def die_when_asked():
         from cgraph.rdt import depot
 
-        depot._Server._rows = lambda *args: os._exit(1)
-        return torch.ones(1)
+        depot._Server._changed = lambda *args: os._exit(1)  # the last request, after the tensor
+        return torch.ones(1 << 18)
 
     producer = cgraph.adopt(ray.remote(PlainWorker).options(**layout(), max_restarts=1).remote())
     ref, pid = produce(producer, die_when_asked), ray.get(b.pid.remote())
-    for _ in ("in mid-transfer", "after the restart"):
-        with pytest.raises(cgraph.ActorDiedError, match="died, restarted"):
-            ray.get(b.echo.remote(ref))
-        ray.get(producer.pid.options(max_task_retries=-1).remote())
+    inside(b, lambda: (gc.collect(), gc.disable()))  # an idle actor might never collect
+    try:
+        before = set(inside(b, footprint, True))
+        for _ in ("in mid-transfer", "after the restart"):
+            with pytest.raises(cgraph.ActorDiedError, match="died, restarted"):
+                ray.get(b.echo.remote(ref))
+            ray.get(producer.pid.options(max_task_retries=-1).remote())
+        wait_until(lambda: set(inside(b, footprint, True)) <= before)
+    finally:
+        inside(b, gc.enable)
     assert ray.get(b.pid.remote()) == pid
 
 
 def test_a_reader_that_dies_in_mid_transfer_spares_the_producer(a, layout):
     def die_while_reading(refs):
-        from cgraph.rdt import into
+        from cgraph.rdt import reader
 
-        into.copy = lambda *args: os._exit(1)
+        reader.overwrite = lambda *args: os._exit(1)
         cgraph.get(refs[0], into=torch.empty(8 << 20))
 
     ref = produce(a, torch.ones, 8 << 20)

@@ -138,6 +138,7 @@ PyTypeObject End_Type = {
     .tp_members = (PyMemberDef[]){
         {"shared", T_BOOL, offsetof(End, shared), READONLY, NULL},
         {"closed", T_BOOL, offsetof(End, closed), READONLY, NULL},
+        {"duplex", T_BOOL, offsetof(End, duplex), 0, NULL},
         {"error", T_OBJECT, offsetof(End, error), READONLY, NULL},
         {"tag", T_UINT, offsetof(End, tag), READONLY, NULL},
         {"quiet_tag", T_UINT, offsetof(End, quiet_tag), 0, NULL},

@@ -77,6 +77,7 @@ struct End {
     PyObject *noted;
 
     /* Streams only. */
+    char duplex; /* so the last messages of a peer that has left stay readable after a failed write */
     uint64_t size_limit;
     int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
     uint64_t heard;                        /* bytes received by the last check */

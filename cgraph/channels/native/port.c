@@ -129,7 +129,8 @@ static bool write_one(End *end, outgoing *out) {
     Py_BEGIN_ALLOW_THREADS
     error = stream_send(&end->stream, out->parts, out->count + 1);
     Py_END_ALLOW_THREADS
-    if (error) end_fail(end, strerror(error));
+    bool peer_left = error == EPIPE || error == ECONNRESET;
+    if (error && !(peer_left && end->duplex)) end_fail(end, strerror(error));
     end_leave(end);
     return !error;
 }

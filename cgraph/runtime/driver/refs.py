@@ -82,10 +82,6 @@ class GraphRef(GraphRefBase):
     def run(self) -> Run:
         return self._output.run
 
-    @property
-    def default_timeout(self) -> float | None:
-        return self._output.timeout
-
     def settle(self, deadline: Deadline) -> None:
         """Waits until `result` can answer."""
         run = self._output.run
