@@ -9,25 +9,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import gpu, latency, memory, models, network, refs, scale, tensors
-from benchmarks.harness import CGRAPH, Quantity, Scaling, Timing
-
-Case = Timing | Quantity | Scaling
-
-CASES: list[Case] = [
-    *latency.CASES,
-    *tensors.CASES,
-    *network.CASES,
-    *refs.CASES,
-    *models.CASES,
-    *scale.CASES,
-    *memory.CASES,
-]
-MOST_GROWTH = 2  # in the time for each unit of work. Caches, and the collector, account for some
+from benchmarks import gpu
+from benchmarks.cases import CASES, Case
+from benchmarks.harness import CGRAPH, MOST_GROWTH, Breakdown, Quantity, Scaling, Timing
 
 
 def measure_here(case: Case, system: str) -> dict[str, Any]:
     """For a scaling, `system` is the size."""
+    if isinstance(case, Breakdown):
+        return case.measure()
     if isinstance(case, Quantity):
         return {"value": case.measure()}
     if isinstance(case, Scaling):
@@ -86,18 +76,26 @@ def report_quantity(case: Quantity) -> dict[str, Any]:
 
 
 def report_scaling(case: Scaling) -> dict[str, Any]:
-    seconds = {size: measure_apart(case, str(size))["value"] for size in case.sizes}
-    small, large = (seconds[size] / size for size in case.sizes)
-    times = ", ".join(f"{size:,} in {taken * 1e3:,.3f} ms" for size, taken in seconds.items())
-    limit = f"limit {MOST_GROWTH}x: {verdict(large / small <= MOST_GROWTH)}"
-    print(f"\n{case.name}: {times}; each costs {large / small:.2f}x  {limit}", flush=True)
-    return {str(size): taken for size, taken in seconds.items()}
+    seconds = {size: measure_apart(case, size)["value"] for size in map(str, case.sizes)}
+    times = ", ".join(f"{size} in {taken * 1e3:,.3f} ms" for size, taken in seconds.items())
+    limit = f"limit {MOST_GROWTH}x: {verdict(case.growth(seconds) <= MOST_GROWTH)}"
+    print(f"\n{case.name}: {times}; each costs {case.growth(seconds):.2f}x  {limit}", flush=True)
+    return seconds
+
+
+def report_breakdown(case: Breakdown) -> dict[str, Any]:
+    parts = measure_apart(case)
+    print(f"\n{case.name:<44}{'µs':>12}")
+    for part, seconds in parts.items():
+        print(f"  {part:<42}{seconds * 1e6:>12.2f}", flush=True)
+    return parts
 
 
 REPORTS: dict[type, Any] = {
     Timing: report_timing,
     Quantity: report_quantity,
     Scaling: report_scaling,
+    Breakdown: report_breakdown,
 }
 
 

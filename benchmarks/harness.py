@@ -16,6 +16,8 @@ CGRAPH = "cgraph"
 RAY_GRAPH = "Ray Compiled Graph"
 RAY_CALLS = "Ray calls"
 
+MOST_GROWTH = 2  # in the time for each unit of work. Caches, and the collector, account for some
+
 NODE = {"num_cpus": 4, "num_gpus": 0, "object_store_memory": 256 << 20}
 
 
@@ -46,6 +48,19 @@ class Scaling:
     name: str
     measure: Callable[[int], float]
     sizes: tuple[int, int]
+
+    def growth(self, seconds: dict[str, float]) -> float:
+        """Of the time for each unit of work, given the times by size."""
+        small, large = (seconds[str(size)] / size for size in self.sizes)
+        return large / small
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """`measure()` returns the seconds that each part of a whole takes."""
+
+    name: str
+    measure: Callable[[], dict[str, float]]
 
 
 class Samples(list[float]):

@@ -1,0 +1,67 @@
+"""Where an echo's time goes, found by timing it with one layer after another left out."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from benchmarks.harness import CGRAPH, Breakdown, check, cluster, executor
+from benchmarks.latency import chain_of, workers
+from cgraph.channels import links
+from cgraph.channels._native import Port, pack, unpack
+
+EXTRA_CALLS = 10
+
+
+def in_turns(works: dict[str, Callable[[int], Any]]) -> dict[str, float]:
+    """Median seconds for each. They alternate, so that the machine's drift falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(100):
+        for name, work in works.items():
+            samples = []
+            for index in range(1000):
+                start = time.perf_counter()
+                work(index)
+                samples.append(time.perf_counter() - start)
+            times[name].append(statistics.median(samples))
+    return {name: statistics.median(medians) for name, medians in times.items()}
+
+
+def of_an_echo() -> dict[str, float]:
+    one, other = socket.socketpair()
+    writer, reader = links.offer(one, reads=False, messages=10), links.accept(other, reads=True)
+    send, read = Port([writer], 100).send, reader.read
+    with (
+        cluster(),
+        executor(CGRAPH, chain_of(workers(CGRAPH, 1))) as execute,
+        executor(CGRAPH, chain_of(workers(CGRAPH, 1) * (1 + EXTRA_CALLS))) as longer,
+    ):
+        check((ray.get(execute(1)), ray.get(longer(1))), (2, 2 + EXTRA_CALLS))
+        submit = execute.__self__._run.port.send
+        took = in_turns(
+            {
+                "whole": lambda i: ray.get(execute(i)),
+                "own get": lambda i: execute(i).get(),
+                "more calls": lambda i: longer(i).get(),
+                "no refs": lambda i: submit(i)[0].wait(None),
+                "one thread": lambda i: (send(i), read(None), send(i), read(None)),
+                "codec": lambda i: unpack(pack(unpack(pack(i, 100)), 100)),
+                "nothing": lambda i: i,
+            }
+        )
+    call = (took["more calls"] - took["own get"]) / EXTRA_CALLS
+    return {
+        "ray.get, on its way to the ref": took["whole"] - took["own get"],
+        "Driver: execute, the ref and its get": took["own get"] - took["no refs"],
+        "Codec, both ways": took["codec"] - took["nothing"],
+        "Rings, both ways": took["one thread"] - took["codec"],
+        "Loop and method": call,
+        "Two wake-ups, with the GIL and the caches": took["no refs"] - took["one thread"] - call,
+        "The timer": took["nothing"],
+    }
+
+
+CASES = [Breakdown("Where an echo's time goes", of_an_echo)]

@@ -1,0 +1,106 @@
+"""Puts one whole run into the manual: `python -m benchmarks.publish FILE`, from `--json FILE`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib import pyplot
+
+from benchmarks.cases import CASES
+from benchmarks.harness import (
+    CGRAPH,
+    MOST_GROWTH,
+    RAY_CALLS,
+    RAY_GRAPH,
+    Breakdown,
+    Quantity,
+    Scaling,
+    Timing,
+)
+
+DOCS = Path(__file__).parent.parent / "docs"
+Rows = Iterator[tuple[str, ...]]
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
+
+
+def against(goal: str, met: bool) -> str:
+    return goal if met else f"{goal}, **missed**"
+
+
+def timing_rows(case: Timing, results: dict[str, Any]) -> Rows:
+    for index, (system, result) in enumerate(results.items()):
+        ratio = result["median"] / results[case.systems[0]]["median"]
+        times = (result[key] for key in ("median", "p99", "p99.9", "cpu"))
+        target = case.targets.get(system)
+        yield (
+            "" if index else case.name,
+            system,
+            *(figure(seconds * 1e6) if seconds else "" for seconds in times),
+            f"{figure(ratio)}x" if index else "",
+            against(f"{target:g}x" if target >= 1 else f"{target:.2f}x", ratio >= target)
+            if target
+            else "",
+        )
+
+
+def quantity_rows(case: Quantity, result: dict[str, float]) -> Rows:
+    limit = against(f"{case.limit:g}", result["value"] <= case.limit) if case.limit else ""
+    yield case.name, f"{result['value']:.2f} {case.unit}", limit
+
+
+def scaling_rows(case: Scaling, seconds: dict[str, float]) -> Rows:
+    sizes = (f"{int(size):,} in {figure(taken * 1e3)} ms" for size, taken in seconds.items())
+    growth = against(f"{case.growth(seconds):.2f}x", case.growth(seconds) <= MOST_GROWTH)
+    yield case.name.removeprefix("Scale: ").capitalize().replace("nccl", "NCCL"), *sizes, growth
+
+
+def breakdown_rows(case: Breakdown, parts: dict[str, float]) -> Rows:
+    for part, seconds in (parts | {"**In all**": sum(parts.values())}).items():
+        yield part, f"{seconds * 1e6:.2f}"
+
+
+# Each table follows its header in the page.
+TABLES: dict[str, tuple[type, Any]] = {
+    "| Case | System |": (Timing, timing_rows),
+    "| Case | Measured |": (Quantity, quantity_rows),
+    "| Work | Small |": (Scaling, scaling_rows),
+    "| Part | µs |": (Breakdown, breakdown_rows),
+}
+
+
+def fill_tables(page: str, results: dict[str, Any]) -> str:
+    for header, (kind, rows_of) in TABLES.items():
+        rows = (row for c in CASES if type(c) is kind for row in rows_of(c, results[c.name]))
+        body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        table = re.search(rf"{re.escape(header)}.*\n.*\n((?:\|.*\n)*)", page)
+        assert table, f"The page has no table that starts with {header}"
+        page = page[: table.start(1)] + body + page[table.end(1) :]
+    return page
+
+
+def plot(results: dict[str, Any]) -> None:
+    names = [name for name, result in results.items() if RAY_GRAPH in result]
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cgraph"})
+    _, axes = pyplot.subplots(figsize=(9, 6), layout="constrained")
+    for system, marker in ((RAY_CALLS, "x"), (RAY_GRAPH, "s"), (CGRAPH, "o")):
+        rows = [row for row, name in enumerate(names) if system in results[name]]
+        times = [results[names[row]][system]["median"] * 1e6 for row in rows]
+        axes.plot(times, rows, marker, label=system)
+    axes.set(xscale="log", xlabel="Median time in µs: further left is faster")
+    axes.set_yticks(range(len(names)), names)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    pyplot.savefig(DOCS / "images" / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    run, path = json.loads(Path(sys.argv[1]).read_text()), DOCS / "performance.md"
+    path.write_text(fill_tables(path.read_text(), run))
+    plot(run)
