@@ -101,8 +101,8 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
                     settle(*pending.popleft())
         enter("teardown")
         graph.teardown()
-        for item in pending:
-            settle(*item)
+        while pending:  # an error from `ray.get` may keep this frame, and any results still in it
+            settle(*pending.popleft())
     for arguments, pull in pulls.items():
         try:
             assert ray.get(pull, timeout=30) == digest(payload(*arguments)), "wrong tensor"
