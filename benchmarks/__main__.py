@@ -118,9 +118,11 @@ def main() -> None:
     chosen = [case for case in cases if any(word in case.name.lower() for word in words)]
     if not chosen:
         parser.error("no case matches. The cases are: " + "; ".join(case.name for case in cases))
-    results = {case.name: REPORTS[type(case)](case) for case in chosen}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    results = {}
+    for case in chosen:
+        results[case.name] = REPORTS[type(case)](case)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
