@@ -26,7 +26,7 @@ Rows = Iterator[tuple[str, ...]]
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
 
 
 def against(goal: str, met: bool) -> str:
