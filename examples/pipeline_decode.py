@@ -121,6 +121,8 @@ def main() -> None:
     name, count = arguments.model, arguments.tokens
     try:
         tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), load_model(name)
+        if not tokenizer.encode("a"):  # transformers makes an empty one when its files don't come
+            raise OSError("The tokenizer's files are missing.")
         to_tokens, to_text = tokenizer.encode, tokenizer.decode
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]

@@ -30,6 +30,13 @@ def test_pipeline_decode_falls_back_to_a_random_model(cluster):
     assert re.search(r"(?s)small random model.*\none.*\nand two.*tokens match", output)
 
 
+def test_pipeline_decode_falls_back_if_only_the_tokenizer_is_missing(cluster, tmp_path):
+    save = "import sys, pipeline_decode as p; p.load_model(None).save_pretrained(sys.argv[1])"
+    finish(start_python(cluster, ["-c", save, tmp_path], cwd=ROOT / "examples"))
+    output = run(cluster, "pipeline_decode", f"--model={tmp_path}", "--stages=1", "--tokens=2")
+    assert re.search(r"(?s)small random model.*tokenizer's files.*tokens match", output)
+
+
 @pytest.mark.parametrize("device", ["cpu", "mock", pytest.param("cuda", marks=needs_gpu)])
 def test_tensor_parallel_matches_the_whole_model(cluster, device):
     assert "matches the unsharded model" in run(cluster, "tensor_parallel", f"--device={device}")
