@@ -1,26 +1,38 @@
-"""The one seam between cgraph and a GPU: NCCL's binding, streams and IPC. The mock replaces it."""
+"""The one seam between cgraph and a GPU. No other module names a type of device."""
 
+import contextlib
 import warnings
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
 
 
-@cache
-def _uuid(index: int) -> str:
-    import torch
+class Accelerator:
+    """CUDA. Another kind needs a module like `torch.cuda`, and its own last five methods."""
 
-    return str(torch.cuda.get_device_properties(index).uuid)
+    kind = "cuda"
+    queues_kernels = True  # so a kernel waits for the transfers before it on its stream
 
+    def __init__(self) -> None:
+        self._uuids: dict[int, str] = {}
+        self._streams: dict[tuple[Any, int], Any] = {}
 
-class Cuda:
-    """Streams and events are torch's. The binding is `cupy.cuda.nccl`."""
-
-    def is_available(self) -> bool:
+    @property
+    def module(self) -> Any:
         import torch
 
-        return torch.cuda.is_available()
+        return getattr(torch, self.kind)
+
+    def is_available(self) -> bool:
+        try:
+            return bool(self.module.is_available())
+        except ImportError:
+            return False
+
+    def holds(self, tensor: Any) -> bool:
+        return bool(tensor.device.type == self.kind)
 
     def device(self) -> Any:
         import torch
@@ -30,43 +42,76 @@ class Cuda:
                 "A tensor is meant for a GPU, and this process has none. Give the actor a GPU "
                 'with num_gpus, or mark the sending node with_tensor_transport(device="cpu").'
             )
-        return torch.device("cuda", torch.cuda.current_device())
+        return torch.device(self.kind, self.module.current_device())
+
+    def chosen_device(self) -> Any:
+        """This thread's device, or None if the process has not used one yet."""
+        return self.device() if self.module.is_initialized() else None
 
     def use(self, device: Any) -> None:
         """Makes the device current, which every new thread must do for itself."""
-        import torch
-
-        torch.cuda.set_device(device)
+        self.module.set_device(device)
 
     def current_stream(self, device: Any) -> Any:
-        import torch
+        return self.module.current_stream(device)
 
-        return torch.cuda.current_stream(device)
+    def on_stream(self, stream: Any) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = self.module.stream(stream)
+        return context
 
-    def new_stream(self, device: Any) -> Any:
-        import torch
+    def _own_stream(self, device: Any, priority: int) -> Any:
+        # torch hands out each priority's 32 streams in turn, so only a priority keeps two apart.
+        if (key := (device, priority)) not in self._streams:
+            self._streams.setdefault(key, self.module.Stream(device, priority=priority))
+        return self._streams[key]
 
-        return torch.cuda.Stream(device)
+    def transfer_stream(self, device: Any) -> Any:
+        """For the transfers of graphs that overlap them with kernels."""
+        return self._own_stream(device, -1)
+
+    @contextlib.contextmanager
+    def aside(self, devices: Iterable[Any]) -> Iterator[None]:
+        """Moves this thread to streams that never wait for a graph's transfers."""
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                stack.enter_context(self.on_stream(self._own_stream(device, -2)))
+            yield
+
+    def record_stream(self, tensor: Any, stream: Any) -> None:
+        """Keeps the tensor's memory from reuse, once freed, until this stream is done with it."""
+        tensor.record_stream(stream)
+
+    def _uuid(self, index: int) -> str:
+        if index not in self._uuids:
+            self._uuids[index] = str(self.module.get_device_properties(index).uuid)
+        return self._uuids[index]
 
     def gpu_of(self, tensor: Any) -> str | None:
         """Names a tensor's GPU in a way that all processes agree on, as they don't on indices."""
-        return _uuid(tensor.device.index) if tensor.is_cuda else None
+        return self._uuid(tensor.device.index) if self.holds(tensor) else None
 
     def find_gpu(self, name: str) -> Any:
         """The device by which this process knows that GPU, or None."""
         import torch
 
-        indices = (i for i in range(torch.cuda.device_count()) if _uuid(i) == name)
-        return next((torch.device("cuda", index) for index in indices), None)
+        indices = (i for i in range(self.module.device_count()) if self._uuid(i) == name)
+        return next((torch.device(self.kind, index) for index in indices), None)
 
-    def export(self, tensor: Any) -> Any:
-        """Shares a tensor with one other process, which pins its memory until that lets go."""
+    def reclaim_exports(self) -> None:
+        """Frees the exported memory that neither this process nor its readers hold any more."""
+        self.module.ipc_collect()
+
+    def pinned(self, size: int) -> Any:
+        """Bytes of host memory that the device can copy to and from by itself."""
         import torch
+
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def export(self, memory: Any) -> Any:
+        """Shares a storage's bytes with one other process, which pins them until it lets go."""
         from torch.multiprocessing.reductions import reduce_tensor
 
-        with torch.cuda.device(tensor.device):
-            torch.cuda.ipc_collect()  # reclaims what earlier readers have let go of
-            return reduce_tensor(tensor)[1]
+        return reduce_tensor(memory)[1]
 
     def open_export(self, export: Any, device: Any) -> Any:
         from torch.multiprocessing.reductions import rebuild_cuda_tensor
@@ -75,31 +120,34 @@ class Cuda:
         return rebuild_cuda_tensor(*arguments)
 
     def withdraw(self, export: Any) -> None:
-        """Lets go on behalf of a reader that will never open the export."""
+        """Lets go on behalf of a reader that never will."""
         import torch
 
         storage: Any = torch.UntypedStorage
         storage._release_ipc_counter_cuda(export[11], export[12])
 
     def nccl(self) -> Any:
-        """Raises RuntimeError, saying what to install."""
-        advice = f"To test without a GPU, set {MOCK_VARIABLE}=1."
+        """`cupy.cuda.nccl`. Raises RuntimeError, saying what to install."""
+        advice, major = f"To test without a GPU, set {MOCK_VARIABLE}=sim.", "12"
         try:
-            import torch  # noqa: F401  # first, so that CuPy shares its copy of libnccl
+            import torch  # first, so that CuPy shares its copy of libnccl
 
+            major = (torch.version.cuda or major).partition(".")[0]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 from cupy.cuda import nccl
         except ImportError as error:
             raise RuntimeError(
-                f"NCCL needs torch and CuPy ({error}). Install cgraph's `cuda` extra, or run "
-                f"`pip install torch cupy-cuda12x`. {advice}"
+                f"NCCL needs torch and CuPy ({error}). Install cgraph's `cuda{major}` extra, or "
+                f"run `pip install torch cupy-cuda{major}x`. {advice}"
             ) from error
         if not nccl.available:
-            raise RuntimeError(f"CuPy found no NCCL. Run `pip install nvidia-nccl-cu12`. {advice}")
+            raise RuntimeError(
+                f"CuPy found no NCCL. Run `pip install nvidia-nccl-cu{major}`. {advice}"
+            )
         if not self.is_available():
             raise RuntimeError(f"torch sees no GPU. Install a CUDA build of torch. {advice}")
         return nccl
 
 
-current: Cuda = Cuda()
+current = Accelerator()

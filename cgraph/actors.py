@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import ray
 
-from cgraph import gate, nodes
+from cgraph import gate, mock_nccl, nodes
 from cgraph.compat import handles
 from cgraph.rdt import calls
 
@@ -175,7 +175,7 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
     async def produce(self: Any, /, *args: Any) -> Any:
         return await calls.produce_async(self, *args)
 
-    return {"__cgraph_declare__": declare} | (
+    return {"__cgraph_declare__": declare, "__cgraph_mock__": mock_nccl._Carrier()} | (
         {"__cgraph_produce__": produce} if gate.is_async(cls) else {}
     )
 

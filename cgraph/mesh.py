@@ -3,6 +3,7 @@
 import contextlib
 import marshal
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def _patience() -> Callable[[], bool]:
     return lambda: time.monotonic() > deadline
 
 
-def _hear(control: Control) -> tuple[Any, ...]:
+def hear(control: Control) -> tuple[Any, ...]:
     if not (message := control.receive(PATIENCE_SECONDS)):
         raise TimeoutError("not all ranks joined")
     return message[1]
@@ -36,12 +37,12 @@ def _introduce_ranks(listener: Listener, give_up: Callable[[], bool]) -> None:
         while not joined or len(joined) < joined[0][1]:
             control = Control(listener.take((0, len(joined)), give_up))
             stack.callback(control.end.close)
-            joined.append((control, *_hear(control)))
+            joined.append((control, *hear(control)))
         for control, *_ in joined:
             control.send("table", *((size, address) for _, size, address in joined))
         for control, *_ in joined:
             with contextlib.suppress(Closed):
-                _hear(control)  # until it hangs up
+                hear(control)  # until it hangs up
 
 
 def make_id() -> bytes:
@@ -52,25 +53,28 @@ def make_id() -> bytes:
     return marshal.dumps((astuple(listener.address), secret)).ljust(ID_BYTES, b"\0")
 
 
-def connect(identifier: bytes, rank: int, size: int) -> dict[int, Control]:
-    """Waits for all ranks, and returns a connection to each other one."""
+def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int, socket.socket]]:
+    """Waits for all ranks, and connects to every other one, `each` times."""
     root, secret = marshal.loads(identifier)
     network = cluster.network_here()
 
-    def call(address: Address, purpose: int) -> Control:
-        return Control(
-            dial(address, secret, (purpose, rank), network, address.host == network.host),
-            network.timeout,
-        )
+    def call(address: Address, purpose: int) -> socket.socket:
+        return dial(address, secret, (purpose, rank), network, address.host == network.host)
 
     with contextlib.closing(Listener(secret, network)) as listener:
-        control = call(Address(*root), 0)
+        control = Control(call(Address(*root), 0), network.timeout)
         with contextlib.closing(control.end):
             control.send("join", size, listener.address)
-            sizes, addresses = zip(*_hear(control), strict=True)
+            sizes, addresses = zip(*hear(control), strict=True)
         if len(set(sizes)) > 1:
             raise ValueError(f"the ranks disagree about their number: {sizes}")
-        peers = {p: call(addresses[p], 1) for p in range(rank + 1, size)}
-        return peers | {
-            p: Control(listener.take((1, p), _patience()), network.timeout) for p in range(rank)
-        }
+        return [
+            {p: call(addresses[p], purpose) for p in range(rank + 1, size)}
+            | {p: listener.take((purpose, p), _patience()) for p in range(rank)}
+            for purpose in range(1, each + 1)
+        ]
+
+
+def controls(connections: dict[int, socket.socket]) -> dict[int, Control]:
+    timeout = cluster.network_here().timeout
+    return {peer: Control(connection, timeout) for peer, connection in connections.items()}

@@ -43,7 +43,7 @@ class Hint:
     """How a value's tensors should cross."""
 
     transport: Any  # "auto", "shm", "nccl" or a communicator
-    device: str | None  # "cpu", "cuda", or None to keep the sender's kind
+    device: str | None  # "cpu", "gpu", or None to keep the sender's kind
     static_shape: bool
     direct_return: bool
     site: str
@@ -162,7 +162,7 @@ class ValueNode(Node):
         _direct_return: bool = False,
     ) -> "ValueNode":
         """Says how this value's tensors cross, and where they arrive. Changes this node."""
-        devices = {"default": None, "cpu": "cpu", "gpu": "cuda", "cuda": "cuda"}
+        devices = {"default": None, "cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
         if not isinstance(device, str) or device not in devices:
             raise ValueError(
                 f"Invalid device {device!r} at {caller_site()}. Choose from "

@@ -33,17 +33,23 @@ class Link:
     transport: str
     capacity: int  # in messages
     team: int | None = None  # whose collectives it is kept for
+    group: int | None = None  # whose shared buffers it is kept for
 
 
 @dataclass(frozen=True)
 class Group:
     """Actors that share a device transport. A rank is a position among the members."""
 
-    kind: str  # "nccl", or a communicator's "instance" or "class"
+    kind: str  # "nccl", "ipc", or a communicator's "instance" or "class"
     communicator: int | None  # an index into the plan's
     members: tuple[int, ...]
     pairs: tuple[tuple[int, int], ...]  # the ranks of each sender and receiver
     collectives: bool
+
+    def peers(self, rank: int) -> set[int]:
+        """The ranks that take part in an operation with this one."""
+        ends = (end for pair in self.pairs if rank in pair for end in pair)
+        return {*(range(len(self.members)) if self.collectives else ends)} - {rank}
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ class Transfer:
     device: str | None = None
     static_shape: bool = False
     direct_return: bool = False
-    waits: bool = True  # else it runs on while the actor computes
+    waits: bool = True  # else it runs beside the actor's kernels
 
     def _show(self, verb: str) -> str:
         flags = "static " * self.static_shape + "direct " * self.direct_return
@@ -136,11 +142,14 @@ class Await:
 
 
 @dataclass(frozen=True)
-class Flush:
-    """Waits for every transfer that was only started."""
+class Prefetch:
+    """Starts the next execution's receive of a value, if its sender is ready and says it may."""
+
+    value: int
+    link: int
 
     def __str__(self) -> str:
-        return "flush"
+        return f"prefetch the next {_name(self.value)}"
 
 
 @dataclass(frozen=True)
@@ -181,7 +190,7 @@ class Drop:
         return f"drop {_names(self.values)}"
 
 
-Step = Read | Write | Call | Send | Receive | Await | Flush | Collective | Report | Drop
+Step = Read | Write | Call | Send | Receive | Await | Prefetch | Collective | Report | Drop
 
 
 def uses(step: Step) -> tuple[int, ...]:
@@ -234,7 +243,9 @@ class Program:
         """The step that an actor waits in first, if a ticket alone gives it nothing to do."""
         first, second = self.steps[:2]
         has_ticket = isinstance(first, Read) and first.value == TICKET
-        return second if has_ticket and isinstance(second, Read | Receive) else None
+        if not (has_ticket and isinstance(second, Read | Receive)):
+            return None
+        return None if Prefetch(second.value, second.link) in self.steps else second
 
     def __str__(self) -> str:
         return "\n".join([f"{self.name}:", *(f"  {step}" for step in self.steps)])

@@ -1,12 +1,17 @@
-"""Actors with GPUs: mocked ones, and real ones where the machine has any."""
+"""Actors with GPUs: simulated ones, and real ones where the machine has any."""
 
+import contextlib
+import threading
 import uuid
+from types import SimpleNamespace
 
 import pytest
 import ray
 import torch
 
 from cgraph import accelerator, mock_nccl
+from cgraph.devices.lifelines import Lifelines
+from cgraph.devices.queue import transfers
 from tests.support import Worker, inside
 
 needs_gpu = [
@@ -20,36 +25,54 @@ def on_device(data, dtype=None):
     return torch.as_tensor(data, dtype=dtype).to(accelerator.current.device())
 
 
+_holding = contextlib.ExitStack()
+
+
+def hold_device():
+    """Leaves a transfer unfinished, as far as cgraph can tell, until `release_device`."""
+    ended = threading.Event()
+    event = SimpleNamespace(query=ended.is_set)
+    stream = SimpleNamespace(record_event=lambda: event)
+    transfers.launch(Lifelines(), stream, tuple, None, "a test")
+    _holding.callback(ended.set)
+
+
+def release_device():
+    _holding.close()
+
+
 def to_host(node):
     return node.with_tensor_transport(device="cpu")
 
 
-def real_gpu(index):
+def real_gpu(index, apart):
     """The cluster's GPUs are only numbers, so pick a real one. Ranks may have to share it."""
     variables = {
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "CUDA_VISIBLE_DEVICES": str(index % torch.cuda.device_count()),
     }
-    if torch.cuda.device_count() < 4:
+    if apart and torch.cuda.device_count() < 4:  # NCCL, and so cgraph, then takes them for two
         variables |= {"NCCL_HOSTID": uuid.uuid4().hex, "NCCL_NET": "Socket", "NCCL_MAX_CTAS": "2"}
     return {"runtime_env": {"env_vars": variables}}
 
 
-@pytest.fixture(params=["mock", pytest.param("cuda", marks=needs_gpu)])
+def start_on_gpu(backend, where, index, gpus=1):
+    """The backend "mock" is the one on CPU tensors."""
+    options = where | (real_gpu(index, apart=gpus == 1) if backend == "cuda" else {})
+    actor = Worker.options(**options, num_gpus=gpus).remote()
+    if backend != "cuda":
+        actor.apply.remote(mock_nccl.install, backend == "sim")
+    return actor
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=needs_gpu)])
 def backend(request):
     return request.param
 
 
 @pytest.fixture
 def start_rank(backend, layout):
-    def start(index):
-        options = layout(index) | (real_gpu(index) if backend == "cuda" else {})
-        actor = Worker.options(**options, num_gpus=1).remote()
-        if backend == "mock":
-            actor.apply.remote(mock_nccl.install)
-        return actor
-
-    return start
+    return lambda index: start_on_gpu(backend, layout(index), index)
 
 
 @pytest.fixture

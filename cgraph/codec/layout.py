@@ -15,6 +15,7 @@ from cgraph.channels.frames import Frame, Part
 PICKLE = 0x01
 BUFFERS = 0x02
 FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
+FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a GPU, and as what
 TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_NOTED  # the last buffer is a pickle of the Ray refs and handles in the value
 CARGO = KIND_CARGO  # some buffers are not in the frame, but in blocks that came with it

@@ -1,6 +1,7 @@
 """torch tensors, as their bytes and a spec. Importing this imports torch."""
 
-from collections.abc import Callable
+import marshal
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from cgraph import accelerator
 from cgraph.channels._native import INLINE_LIMIT, borrow, pack, unpack
 from cgraph.channels.frames import Frame, Part
-from cgraph.codec import layout
+from cgraph.codec import bundles, layout, staging
 
 # A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
 Spec = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
+FOR_GPU = 3
 
 DTYPES = {str(item)[6:]: item for item in vars(torch).values() if isinstance(item, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -47,7 +49,7 @@ def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Te
 
 
 class _Scattered:
-    """A tensor that is strided, lazily conjugated, or on a GPU."""
+    """A tensor that is strided or lazily conjugated."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach()
@@ -62,6 +64,11 @@ class _Scattered:
         return bytes_of(packed(self._tensor).cpu())
 
 
+class _OnGpu(_Scattered):
+    def __init__(self, dense: Tensor) -> None:
+        self.bytes = self._tensor = bundles.as_bytes(dense.detach())
+
+
 def _is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill their memory in some order, as a transposed matrix's do."""
     expected = 1
@@ -73,18 +80,18 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
-    """`device` is the reader's: "cpu", "cuda", or None for the kind that the tensor is on."""
+    """`device` is the reader's: "cpu", "gpu", or None for the kind that the tensor is on."""
     on_cpu, strides = tensor.is_cpu, None
     part: Part
-    if not on_cpu or tensor.is_conj() or tensor.is_neg():
-        part = _Scattered(tensor)
-    elif tensor.is_contiguous():
-        part = bytes_of(tensor)
-    elif _is_dense(tensor):
-        part, strides = bytes_of(tensor), tensor.stride()
+    dense = bytes_of if on_cpu else _OnGpu
+    lazy = tensor.is_conj() or tensor.is_neg()
+    if not lazy and tensor.is_contiguous():
+        part = dense(tensor)
+    elif not lazy and _is_dense(tensor):
+        part, strides = dense(tensor), tensor.stride()
     else:
-        part = _Scattered(tensor)
-    for_gpu = device == "cuda" if device else not on_cpu
+        part = _Scattered(tensor) if on_cpu else _OnGpu(packed(tensor))
+    for_gpu = device == "gpu" if device else not on_cpu
     return part, (
         DTYPE_NAMES[tensor.dtype],
         (*tensor.shape,),
@@ -94,17 +101,68 @@ def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
     )
 
 
+def download(parts: list[Any], indices: Sequence[int]) -> None:
+    """Replaces those of these parts that are on a GPU by pinned copies, as far as that goes."""
+    chosen, room = [], staging.MOST_PINNED_BYTES
+    for index in indices:
+        if type(parts[index]) is _OnGpu and len(parts[index]) <= room:
+            chosen.append(index)
+            room -= len(parts[index])
+    if chosen:
+        for index, view in zip(
+            chosen, staging.download([parts[i].bytes for i in chosen]), strict=True
+        ):
+            parts[index] = view
+
+
+def _upload(buffers: Sequence[Any], specs: Sequence[Spec]) -> list[Tensor]:
+    device = staging.arrival_device()
+    targets = [
+        torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=device)
+        if strides
+        else torch.empty(shape, dtype=DTYPES[dtype], device=device)
+        for dtype, shape, strides, *_ in specs
+    ]
+    staging.upload(buffers, targets)
+    return targets
+
+
+def upload(buffers: list[Any], table: Any) -> None:
+    """Replaces the buffers that the table lists by tensors on this process's GPU."""
+    specs = marshal.loads(table)
+    uploaded = _upload([buffers[index] for index in specs], [*specs.values()])
+    for index, tensor in zip(specs, uploaded, strict=True):
+        buffers[index] = tensor
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Takes contiguous tensors, and waits once for all of them."""
+    parts = [tensor if tensor.is_cpu else _OnGpu(tensor) for tensor in tensors]
+    download(parts, range(len(parts)))
+    return [
+        over(bytearray(part), t.dtype, t.shape) if isinstance(part, memoryview) else t.cpu()
+        for part, t in zip(parts, tensors, strict=True)
+    ]
+
+
+def to_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Takes dense tensors, and waits once for all of them."""
+    targets = [torch.empty_like(tensor, device=device) for tensor in tensors]
+    staging.upload([*map(bytes_of, tensors)], targets)
+    return targets
+
+
 def rebuild(buffer: Any, spec: Spec) -> Tensor:
     dtype, shape, strides, for_gpu, requires_grad = spec
-    tensor = over(buffer, DTYPES[dtype], shape, strides)
     if for_gpu:
-        tensor = tensor.to(accelerator.current.device())
+        [tensor] = _upload([buffer], [spec])
+    else:
+        tensor = over(buffer, DTYPES[dtype], shape, strides)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def adopt(tensor: Tensor, to_cpu: bool, requires_grad: bool) -> Tensor:
-    """Finishes a tensor that came by another way than the frame."""
-    tensor = tensor.cpu() if to_cpu else tensor
+def adopt(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Finishes a tensor that came by another way than the pickle."""
     return tensor.requires_grad_() if requires_grad else tensor
 
 
@@ -116,7 +174,7 @@ def is_simple(value: Any) -> bool:
 def _has_plain_memory(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
-        and (tensor.is_cpu or tensor.is_cuda)
+        and (tensor.is_cpu or accelerator.current.holds(tensor))
         and not (tensor.is_quantized or tensor.is_nested)
     )
 
@@ -134,8 +192,10 @@ _parse_spec = lru_cache(1024)(unpack)
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:
     """A lone tensor needs no pickle: its bytes, its spec, and the spec's length."""
     part, spec = describe(tensor, device)
-    trailer = _trailer(spec)
-    return Frame(layout.TENSOR, [part, trailer], len(part) + len(trailer))
+    parts = [part, trailer := _trailer(spec)]
+    if type(part) is _OnGpu:
+        download(parts, [0])
+    return Frame(layout.TENSOR, parts, len(part) + len(trailer))
 
 
 def decode_simple(data: Any, cargo: Any = None) -> Tensor:
@@ -178,15 +238,20 @@ def _pickles_as_torch_does(cls: type[Tensor]) -> bool:
 def reduce(
     tensor: Tensor,
     device: str | None,
-    out_of_band: Callable[[Part], Any],
+    out_of_band: Callable[[Part, Spec | None], Any],
     divert: Callable[[Tensor], Any],
 ) -> Any:
-    """`divert` gives a placeholder for a tensor that goes another way, and else None."""
+    """`divert` gives a placeholder for a tensor that goes another way, and else None.
+
+    `out_of_band` also gets the spec of a tensor that leaves a GPU or goes to one.
+    """
     if is_simple(tensor):
         if (placeholder := divert(tensor)) is not None:
-            return adopt, (placeholder, device == "cpu", tensor.requires_grad)
+            return adopt, (placeholder, tensor.requires_grad)
         part, spec = describe(tensor, device)
-        return rebuild, (out_of_band(part), spec)
+        if spec[FOR_GPU]:
+            return adopt, (out_of_band(part, spec), tensor.requires_grad)
+        return rebuild, (out_of_band(part, None if tensor.is_cpu else spec), spec)
     cls = type(tensor)
     sparse = tensor.layout is torch.sparse_coo or tensor.layout in _COMPRESSED
     if not _pickles_as_torch_does(cls) or not (sparse or _has_plain_memory(tensor)):

@@ -5,6 +5,7 @@ identity between graphs and ordinary calls. Nothing is registered globally.
 """
 
 import gc
+import marshal
 import os
 import pickle
 import sys
@@ -17,6 +18,8 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
+from cgraph.channels import frames
+from cgraph.channels._native import Parcel, Port
 from cgraph.channels.frames import Frame, Part
 from cgraph.codec import arrays, layout
 from cgraph.compat.refs import reduce_unpinned
@@ -66,6 +69,7 @@ class _Pickler(cloudpickle.CloudPickler):
         self._buffers: list[Part | None] = []
         self._device: str | None = None
         self._divert: Divert | None = None
+        self._staged: dict[int, Any] = {}  # the specs of the buffers that a GPU has or gets
         self._handles: list[tuple[Any, _Reduced]] = []
         # Large bytes objects reach `write` as they are, with no copy.
         file = SimpleNamespace(write=self._chunks.append)
@@ -75,8 +79,10 @@ class _Pickler(cloudpickle.CloudPickler):
         if buffer is not _PLACEHOLDER:
             self._buffers.append(buffer.raw())
 
-    def _out_of_band(self, part: Part | None) -> pickle.PickleBuffer:
+    def _out_of_band(self, part: Part | None, spec: Any = None) -> pickle.PickleBuffer:
         """The result must be the first buffer that the reduction pickles."""
+        if spec:
+            self._staged[len(self._buffers)] = spec
         self._buffers.append(part)
         return _PLACEHOLDER
 
@@ -104,6 +110,8 @@ class _Pickler(cloudpickle.CloudPickler):
         try:
             self.dump(value)
             kind, handles = layout.PICKLE, None
+            if self._staged:
+                kind |= self._stage()
             if self._handles:
                 kind |= layout.HANDLES
                 handles = Handles(os.urandom(12), [handle for handle, _ in self._handles])
@@ -112,6 +120,15 @@ class _Pickler(cloudpickle.CloudPickler):
             return layout.join(kind, self._chunks.copy(), self._buffers, handles)
         finally:
             self._forget()
+
+    def _stage(self) -> int:
+        """All of a value's tensors leave a GPU together, and reach one together."""
+        tensors = tensor_codec()
+        tensors.download(self._buffers, self._staged)
+        table = {index: spec for index, spec in self._staged.items() if spec[tensors.FOR_GPU]}
+        if table:
+            self._buffers.append(marshal.dumps(table))
+        return layout.FOR_GPU if table else 0
 
     def _forget(self) -> None:
         if self._chunks and len(self._chunks[0]) < 4096:
@@ -122,6 +139,7 @@ class _Pickler(cloudpickle.CloudPickler):
         self.globals_ref.clear()
         self._chunks.clear()
         self._buffers.clear()
+        self._staged.clear()
         self._handles.clear()
 
 
@@ -131,7 +149,7 @@ _idle: list[_Pickler] = []
 
 
 def encode(value: Any, device: str | None = None, divert: Divert | None = None) -> Frame:
-    """`device` is where tensors arrive: "cpu", "cuda", or None for the kind they are on."""
+    """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on."""
     if type(value) is _tensor_class() and not divert and tensor_codec().is_simple(value):
         return tensor_codec().encode_simple(value, device)  # type: ignore[no-any-return]
     try:
@@ -157,6 +175,8 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
     if diverted is not None:
         tensors = iter(diverted)
         buffers = [next(tensors) if buffer is None else buffer for buffer in buffers]
+    if kind & layout.FOR_GPU:
+        tensor_codec().upload(buffers, buffers[-2 if kind & layout.HANDLES else -1])
     if len(buffers) < _MANY_BUFFERS or not gc.isenabled():
         return pickle.loads(pickled, buffers=buffers)
     gc.disable()
@@ -164,6 +184,17 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
         return pickle.loads(pickled, buffers=buffers)
     finally:
         gc.enable()
+
+
+def send(port: Port, value: Any, device: str | None = None) -> None:
+    """Writes a value that holds no handles, waiting for room."""
+    if port.send(value) is None:
+        frames.write(port, frames.stage_all(encode(value, device), port))
+
+
+def opened(message: Any) -> Any:
+    """The value of what an end has read."""
+    return decode(message.kind, message) if type(message) is Parcel else message
 
 
 def decode_handles(kind: int, data: Any) -> Handles:

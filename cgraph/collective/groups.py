@@ -37,12 +37,11 @@ def _groups() -> dict[str, CollectiveGroup]:
     return _by_job.setdefault(job, {})
 
 
-def _prepare(instance: Any, name: str, backend: str, mocked: bool) -> None:
+def _prepare(instance: Any, name: str, backend: str, mock: str) -> None:
     """Raises whatever would make one rank fail to join while the others wait for it."""
     need_torch("A collective group")
     local.check_name_is_free(name)
-    if mocked:
-        mock_nccl.install()
+    mock_nccl._install_as(mock)
     if backend == "NCCL":
         accelerator.current.nccl()
     import cgraph.collective.member  # noqa: F401
@@ -77,8 +76,8 @@ def create_collective_group(
             )
     if name in _groups():
         raise ValueError(f"A group named {name!r} exists. Destroy it, or choose another name.")
-    calls, mocked = [actor.__ray_call__ for actor in actors], mock_nccl._install_if_asked()
-    ray.get([call.remote(_prepare, name, backend, mocked) for call in calls])
+    calls, mock = [actor.__ray_call__ for actor in actors], mock_nccl._install_if_asked()
+    ray.get([call.remote(_prepare, name, backend, mock) for call in calls])
     identifier = ray.get(calls[0].remote(_make_id))
     try:
         ray.get(

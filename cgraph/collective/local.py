@@ -133,7 +133,7 @@ def alltoall(output_list: list[Any], input_list: list[Any], group_name: str = "d
 
 
 def send(tensor: Any, dst_rank: int, group_name: str = "default") -> None:
-    """Waits for the receiver."""
+    """Waits for the receiver to call `recv`."""
     _member(group_name).transfer(tensor, dst_rank, sending=True)
 
 

@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 from cgraph import cluster, mesh
+from cgraph.channels.control import TICK_SECONDS
 from cgraph.collective.by_notes import ByNotes
 from cgraph.collective.peers import Peers
 from cgraph.devices import collectives, nccl
 from cgraph.devices.collectives import Operation
 from cgraph.devices.gloo import GlooGroup
-from cgraph.devices.group import Group, GroupClosed
+from cgraph.devices.group import Group, NoRoom
+from cgraph.devices.lifelines import GroupClosed, Lifelines
+from cgraph.devices.queue import transfers
 from cgraph.inplace import overwrite
 from cgraph.reduce_op import ReduceOp
 
@@ -54,7 +57,10 @@ class Member:
         self.group: Group | None = None
         self._others = [peer for peer in range(size) if peer != rank]
         self._turns = [threading.Lock() for _ in range(size)]  # one operation at a time per peer
-        self.peers = Peers(name, mesh.connect(identifier, rank, size), self._close_group)
+        self._closed = threading.Event()
+        controls, *lifelines = mesh.sockets(identifier, rank, size, 1 + (backend == "NCCL"))
+        self._lifelines = Lifelines(*lifelines)
+        self.peers = Peers(name, mesh.controls(controls), self._close_group)
         with self.transferring():
             self.group = self._join_gloo(timeout) if backend == "GLOO" else self._join_nccl()
 
@@ -73,17 +79,27 @@ class Member:
             self.peers.publish("nccl", nccl.unique_id())
         identifier = self.peers.await_key("nccl")
         self.group = group = nccl.NcclGroup(
-            identifier, self.rank, self.size, False, self.peers.is_broken
+            identifier, self.rank, self.size, False, self.peers.is_broken, self._lifelines
         )
+        threading.Thread(target=self._tend, args=(group,), name="cgraph-tend", daemon=True).start()
         ranks = range(self.size)
         group.warm_up([(one, other) for one in ranks for other in ranks if one != other], True)
         return group
 
+    def _tend(self, group: Group) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            try:
+                group.tend()
+            except Exception as error:
+                self.peers.lose(f"NCCL failed on rank {self.rank} ({error})")
+
     def _close_group(self) -> None:
-        if self.group:
-            self.group.close()
+        self._closed.set()
+        (self.group or self._lifelines).close()
 
     def leave(self) -> None:
+        if isinstance(self.group, nccl.NcclGroup):
+            self.group.drain(self.peers.is_broken)
         self.peers.leave()
         self._close_group()
 
@@ -92,6 +108,8 @@ class Member:
         """After a failure in mid-transfer the ranks no longer agree, so it breaks the group."""
         try:
             yield
+        except NoRoom as full:
+            raise full.error from None
         except BaseException as error:
             self.peers.lose("it was closed" if isinstance(error, GroupClosed) else str(error))
             if isinstance(error, Exception):
@@ -110,7 +128,7 @@ class Member:
                 yield self.group
                 return
             for _ in range(_DEVICE_TRIES):
-                with nccl.device_lock.if_free(_DEVICE_SECONDS) as free:
+                with transfers.if_free(_DEVICE_SECONDS) as free:
                     if all([free, *self.peers.swap(free, peers).values()]):
                         yield self.group
                         return
@@ -172,7 +190,14 @@ class Member:
             note = f"{kind}({what}, {operation.op.name}, root {root})"
         except Exception as error:
             problem = error
-        with self._turn_with(range(self.size)):
+        assert self.group
+        with self._turn_with(range(self.size)), contextlib.ExitStack() as stack:
+            stack.callback(self.group.unreserve)
+            try:
+                if not problem:
+                    self.group.reserve(kind, len(flat), flat.dtype)
+            except torch.OutOfMemoryError as error:
+                problem = error
             self._agree(self._others, note, note, problem)
             with self._transport_to(self._others) as group:
                 result = collectives.run(
@@ -202,7 +227,8 @@ class Member:
             self._agree([peer], notes[not sending], notes[sending], problem)
             with self._transport_to([peer]) as group:
                 if sending:
-                    return group.send([flat], peer)()
+                    group.send([flat], peer)
+                    return
                 [received], wait = group.receive([(flat.dtype, flat.shape)], peer)
                 wait()
         _write(tensor, received)

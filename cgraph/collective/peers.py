@@ -55,9 +55,9 @@ class Peers:
         with self._changed:
             self._loss = self._loss or reason
             self._changed.notify_all()
-        self._on_loss()
         for control in self._controls.values():
             control.end.close()
+        self._on_loss()
 
     def is_broken(self) -> bool:
         return bool(self._loss or self._closed or self._left)

@@ -17,7 +17,7 @@ class Dealer:
     """
 
     def __init__(self, graph: Graph, placement: Placement) -> None:
-        self._hints, self._places = graph.hints, placement.places
+        self._hints, self._places, self._groups = graph.hints, placement.places, placement.groups
         self.steps: dict[int, list[Step]] = defaultdict(list)
         self.links: dict[tuple[int, int], int] = {}
         self.messages: Counter[int] = Counter()
@@ -52,7 +52,9 @@ class Dealer:
     def transfer(self, writer: int, reader: int, value: int, group: int) -> None:
         self.fetch_all(writer, reader)
         link, hint = self.post(writer, reader, value), self._hints[value]
-        fields = value, link, group, hint.device, hint.static_shape, hint.direct_return
+        binding = self._groups[group].kind != "ipc"  # which may yet fall back to the host
+        promises = hint.static_shape and binding, hint.direct_return and binding
+        fields = value, link, group, hint.device, *promises
         self.steps[writer].append(plan.Send(*fields))
         self.steps[reader].append(plan.Receive(*fields))
         self._present.add((reader, self._unread[link].popleft()))

@@ -1,12 +1,24 @@
 """Starts each receive before the computation that precedes it, where that cannot deadlock."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from cgraph import plan as steps
 from cgraph.compiler.events import Events, events_of
 from cgraph.compiler.ranking import Ranking
-from cgraph.plan import Await, Call, Collective, Flush, Plan, Program, Read, Receive, Step, Transfer
+from cgraph.plan import (
+    Await,
+    Call,
+    Collective,
+    Plan,
+    Prefetch,
+    Program,
+    Read,
+    Receive,
+    Step,
+    Transfer,
+)
 
 
 def _previous_call(program: Program, order: list[int], place: int, link: int) -> int | None:
@@ -46,30 +58,53 @@ def _hoist(program: Program, party: int, events: Events, ranking: Ranking) -> li
     return [program.steps[index] for index in order]
 
 
-def _without_waiting(hoisted: list[Step]) -> tuple[Step, ...]:
+def _without_waiting(hoisted: list[Step]) -> list[Step]:
     result: list[Step] = []
     arriving: set[int] = set()
-    unflushed = False
     for step in hoisted:
         for value in steps.uses(step):
             if value in arriving:
                 arriving.remove(value)
                 result.append(Await(value))
-        if unflushed and isinstance(step, Collective):  # communicators need one order among them
-            result.append(Flush())
-            unflushed = False
         if isinstance(step, Transfer):
-            step, unflushed = replace(step, waits=False), True
+            step = replace(step, waits=False)
             arriving.update(steps.defines(step))
         result.append(step)
-    return (*result, Flush()) if unflushed else tuple(result)
+    return result
+
+
+def _first_work(program: Sequence[Step]) -> int:
+    return next(i for i, step in enumerate(program) if isinstance(step, Call | Collective))
+
+
+def _is_feed_forward(plan: Plan) -> bool:
+    """Whether every actor has all of its inputs before it starts to work.
+
+    Otherwise a sender's kernels might wait, in a collective of the user's own, for an actor that
+    is waiting for what a prefetch holds up.
+    """
+    later = (program.steps[_first_work(program.steps) :] for program in plan.actors)
+    return not any(isinstance(step, Read | Receive) for some in later for step in some)
+
+
+def _with_prefetches(program: list[Step], plan: Plan) -> list[Step]:
+    """Only a link's first message follows this execution's last."""
+    firsts: dict[int, Step] = {}
+    for step in program:
+        if isinstance(step, Read | Receive):
+            firsts.setdefault(step.link, step)
+    early = [s for s in firsts.values() if isinstance(s, Receive)]
+    added = [Prefetch(s.value, s.link) for s in early if plan.groups[s.group].kind == "nccl"]
+    place = _first_work(program)
+    return [*program[:place], *added, *program[place:]]
 
 
 def overlap(plan: Plan) -> Plan:
     events = events_of(plan)
-    ranking = Ranking(events.order)
-    actors = (
-        replace(program, steps=_without_waiting(_hoist(program, party, events, ranking)))
-        for party, program in enumerate(plan.actors)
-    )
+    ranking, prefetches = Ranking(events.order), _is_feed_forward(plan)
+    actors = []
+    for party, program in enumerate(plan.actors):
+        started = _without_waiting(_hoist(program, party, events, ranking))
+        started = _with_prefetches(started, plan) if prefetches else started
+        actors.append(replace(program, steps=tuple(started)))
     return replace(plan, actors=tuple(actors))

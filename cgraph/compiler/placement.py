@@ -14,11 +14,21 @@ class Place:
     node: str  # Ray's node id
     gpus: tuple[str, ...] = ()  # as Ray assigned them
     nccl_problem: str | None = None  # why NCCL won't work there
+    nccl_host: str | None = None  # NCCL_HOSTID, by which ranks on one GPU can pose as apart
+    can_share: bool = False  # whether it has a GPU's IPC
+
+    def gpu_names(self) -> list[tuple[str, str | None, str]]:
+        return [(self.node, self.nccl_host, gpu) for gpu in self.gpus]
 
 
 def on_different_gpus(places: Sequence[Place]) -> bool:
-    gpus = [(place.node, gpu) for place in places for gpu in place.gpus]
+    gpus = [gpu for place in places for gpu in place.gpu_names()]
     return all(place.gpus for place in places) and len(set(gpus)) == len(gpus)
+
+
+def on_one_gpu(first: Place, second: Place) -> bool:
+    shared = len(first.gpus) == 1 and first.gpu_names() == second.gpu_names()
+    return shared and first.can_share and second.can_share
 
 
 @dataclass(frozen=True)
@@ -42,13 +52,14 @@ class Placement:
 
 
 class _Groups:
-    """All edges of one communicator share a group, so that they share its one queue."""
+    """Edges share a group, unless that would put two ranks on one GPU, which NCCL refuses."""
 
     def __init__(self, graph: Graph, places: tuple[Place, ...], preferences: Preferences) -> None:
         self._graph, self._places, self._preferences = graph, places, preferences
         self._party = {actor: party for party, actor in enumerate(graph.actors)}
         self.communicators: list[Any] = []
-        self._numbers: dict[tuple[str, int | None, tuple[int, ...]], int] = {}
+        self._numbers: dict[tuple[str, int | None, Any], int] = {}
+        self._gpu_owners: list[dict[Any, int]] = []  # for each group of edges, parties by GPU
         self._members: list[dict[int, None]] = []
         self._pairs: list[dict[tuple[int, int], None]] = []
         self._collectives: set[int] = set()
@@ -82,6 +93,16 @@ class _Groups:
                 raise RuntimeError(f"{what} needs NCCL on {name}. {where.nccl_problem}")
         return ("class", self._index(cls)) if cls else ("nccl", None)
 
+    def _first_with_room(self, pair: tuple[int, ...]) -> Any:
+        wanted = [(gpu, party) for party in pair for gpu in self._places[party].gpu_names()]
+        if len(dict(wanted)) < len(wanted):  # asked for by name, so it is NCCL's to refuse
+            return frozenset(pair)
+        for index, owners in enumerate([*self._gpu_owners, {}]):
+            if all(owners.get(gpu, party) == party for gpu, party in wanted):
+                owners.update(wanted)
+                self._gpu_owners[index : index + 1] = [owners]
+                return index
+
     def _members_of(self, instance: Any, what: str) -> tuple[int, ...]:
         handles = instance.get_actor_handles()
         if strangers := [actor for actor in handles if actor not in self._party]:
@@ -100,7 +121,8 @@ class _Groups:
                 'its transport, or compile with _default_communicator="create".'
             )
         if isinstance(transport, str):
-            key = (*self._created(parties, what), parties if collective else ())
+            which = parties if collective else self._first_with_room(parties)
+            key: tuple[str, int | None, Any] = (*self._created(parties, what), which)
             members = parties
         else:
             key, members = (
@@ -109,15 +131,21 @@ class _Groups:
             )
             if not {*parties} <= {*members} or (collective and len(parties) < len(members)):
                 raise ValueError(f"The actors of {what} do not match those of its communicator.")
+        return self._add(key, members, None if collective else parties)
+
+    def share_memory(self, pair: tuple[int, int]) -> int:
+        return self._add(("ipc", None, pair), pair, pair)
+
+    def _add(self, key: Any, members: tuple[int, ...], pair: tuple[int, ...] | None) -> int:
         number = self._numbers.setdefault(key, len(self._numbers))
         if number == len(self._members):
             self._members.append({})
             self._pairs.append({})
         self._members[number] |= dict.fromkeys(members)
-        if collective:
-            self._collectives.add(number)
+        if pair:
+            self._pairs[number][pair[0], pair[1]] = None
         else:
-            self._pairs[number][parties[0], parties[1]] = None
+            self._collectives.add(number)
         return number
 
     def finish(self) -> tuple[Group, ...]:
@@ -146,6 +174,8 @@ def _place_edges(
             suits = hint.transport == "auto" and DRIVER not in pair and hint.device != "cpu"
             if insists or (suits and on_different_gpus([places[writer], places[reader]])):
                 group_of[value, reader] = groups.join(hint.transport, pair, False, what)
+            elif suits and on_one_gpu(places[writer], places[reader]):
+                group_of[value, reader] = groups.share_memory(pair)
     return group_of
 
 

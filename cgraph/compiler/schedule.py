@@ -70,6 +70,16 @@ def _team_links(placement: Placement) -> Iterator[plan.Link]:
             yield plan.Link(*pair, placement.transport(*pair), plan.TEAM_MESSAGES, team)
 
 
+def _ipc_links(placement: Placement, dealer: Dealer, depth: int) -> Iterator[plan.Link]:
+    """One says which buffer is full, and one which is free again."""
+    for number, group in enumerate(placement.groups):
+        if group.kind == "ipc":
+            writer, reader = group.members
+            capacity = dealer.messages[dealer.links[writer, reader]] * depth + 1
+            for pair in ((writer, reader), (reader, writer)):
+                yield plan.Link(*pair, "shm", capacity, group=number)
+
+
 def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     actors = range(len(graph.actors))
     inputs = range(len(graph.signature.selectors))
@@ -129,7 +139,7 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     return Plan(
         Program("driver", tuple(dealer.steps[DRIVER]), (*inputs, TICKET)),
         tuple(map(program, actors)),
-        (*links, *_team_links(placement)),
+        (*links, *_team_links(placement), *_ipc_links(placement, dealer, depth)),
         graph.outputs,
         depth,
         placement.groups,

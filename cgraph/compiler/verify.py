@@ -2,34 +2,34 @@
 
 A party finishes one execution before it starts the next, so every wait that spans executions
 points at an earlier one. A cycle can therefore only lie within one execution. A transfer counts
-as blocking even if it is only started, since it holds up its communicator's one queue.
+as blocking even if it is only started, since it holds up its actor's one queue of transfers. A
+prefetch is left out: it goes ahead only when its send is waiting for nothing else.
 """
 
 import networkx as nx
 
 from cgraph import plan as steps
 from cgraph.compiler.events import PlanError, Position, events_of, step_at
-from cgraph.plan import DRIVER, Await, Call, Collective, Drop, Flush, Plan, Read, Transfer
+from cgraph.plan import DRIVER, Await, Call, Collective, Drop, Plan, Read, Transfer
 
 
 def _check_program(plan: Plan, party: int) -> None:
     program = plan.program(party)
-    present, unflushed = set(program.given), False
+    present = set(program.given)
     arriving: set[int] = set()
+    awaited: set[int] = set()
     for step in program.steps:
         if missing := set(steps.uses(step)) - (arriving if isinstance(step, Await) else present):
             raise PlanError(f"{program.name} runs `{step}` without v{min(missing)}.")
-        if unflushed and isinstance(step, Collective):
-            raise PlanError(f"{program.name} runs `{step}` while transfers are under way.")
         started = isinstance(step, Transfer) and not step.waits
-        unflushed = started or (unflushed and not isinstance(step, Flush))
         (arriving if started else present).update(steps.defines(step))
         if isinstance(step, Await):
             present.add(step.value)
+            awaited.add(step.value)
         if isinstance(step, Drop):
             present.difference_update(step.values)
-    if unflushed:
-        raise PlanError(f"{program.name} ends while transfers are under way.")
+    if unfinished := arriving - awaited:
+        raise PlanError(f"{program.name} ends while v{min(unfinished)} is still arriving.")
     first = program.steps[0] if program.steps else None
     starts = isinstance(first, Read) and plan.links[first.link].writer == DRIVER
     if party != DRIVER and not starts:

@@ -1,1 +1,1 @@
-"""Tensors between the ranks of a group. Importing any module here imports torch."""
+"""Tensors between the ranks of a group. Every module here but `lifelines` imports torch."""

@@ -1,6 +1,7 @@
 """Collectives on whole tensors: checking one rank's input, and running on any group."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgraph.codec import tensors
+from cgraph.codec import staging, tensors
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
 from cgraph.devices import reductions
-from cgraph.devices.group import Group, inverse, reordered
+from cgraph.devices.group import Group, NoRoom, inverse, reordered
 from cgraph.reduce_op import ReduceOp
 
 # What a rank brings, as a plain value: a dtype's name, a shape, and where the tensor is.
+# That is "numpy", "cpu", "device" if a group carries it, or else "gpu".
 Brought = tuple[str, tuple[int, ...], str]
 
 REDUCING = ("allreduce", "reduce", "reducescatter")
@@ -37,7 +39,8 @@ def examine(operation: Operation, value: Any, devices: Group | None) -> tuple[Te
         tensor, where = torch.from_numpy(np.require(value, requirements=["C", "W"])), "numpy"
     elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta:
         tensor = value
-        where = "device" if devices and devices.carries(value) else value.device.type
+        carried = devices and devices.carries(value)
+        where = "device" if carried else "cpu" if value.is_cpu else "gpu"
     else:
         raise TypeError(
             f"{kind} takes a dense tensor or a numpy array, not {type(value).__name__}."
@@ -78,35 +81,51 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, brought: Brou
     """Only a broadcast may go without a tensor, away from its root."""
     dtype, shape, where = brought
     flat = tensor if tensor is None or len(shape) == 1 else tensor.view(-1)
-    if flat is not None and where == "cuda":  # no device transport serves it
-        flat = flat.cpu()
-    if operation.kind == "broadcast":
-        root = operation.ranks[operation.root]
-        result = group.broadcast(flat, (DTYPES[dtype], (prod(shape),)), root)
-    else:
-        assert flat is not None
-        result = _run_flat(group, operation, flat)
+    if flat is not None and where == "gpu":
+        [flat] = tensors.to_host([flat])
+    try:
+        if operation.kind == "broadcast":
+            root = operation.ranks[operation.root]
+            result = group.broadcast(flat, (DTYPES[dtype], (prod(shape),)), root)
+        else:
+            assert flat is not None
+            result = _run_flat(group, operation, flat)
+        if where == "gpu":
+            home = staging.arrival_device() if tensor is None else tensor.device
+            [result] = tensors.to_device([result], home)
+    except torch.OutOfMemoryError as error:
+        if group.launches_once or where == "gpu":
+            raise NoRoom(error) from None
+        raise
     if len(shape) != 1:
         result = result.view(_result_shape(operation, shape))
-    if where == "cuda":
-        return result.to("cuda" if tensor is None else tensor.device)
     return result.numpy() if where == "numpy" else result
 
 
-def run_fused(
-    ways: list[tuple[Group, Operation]], inputs: list[Tensor], brought: list[Brought]
-) -> list[Any]:
-    """One allreduce for all the tensors of each dtype and place."""
+Batch = tuple[list[int], Tensor | None, Brought]  # some inputs, as one
+
+
+def fuse(inputs: Sequence[Tensor], brought: Sequence[Brought]) -> list[Batch]:
+    """One batch for all the tensors of each dtype and place."""
+    if len(inputs) == 1:
+        return [([0], inputs[0], brought[0])]
     alike = defaultdict(list)
     for index, (dtype, _, where) in enumerate(brought):
         alike[dtype, where].append(index)
-    results: list[Any] = [None] * len(inputs)
+    batches: list[Batch] = []
     for (dtype, where), indices in alike.items():
         joined = torch.cat([inputs[index].view(-1) for index in indices])
-        total = run(*ways[indices[0]], joined, (dtype, (len(joined),), where))
+        batches.append((indices, joined, (dtype, (len(joined),), where)))
+    return batches
+
+
+def unfuse(batches: list[Batch], totals: list[Any], brought: Sequence[Brought]) -> list[Any]:
+    if len(brought) == 1:
+        return totals
+    results: list[Any] = [None] * len(brought)
+    for (indices, *_), total in zip(batches, totals, strict=True):
         start = 0
         for index in indices:
             shape = brought[index][1]
-            results[index] = total[start : start + prod(shape)].reshape(shape)
-            start += prod(shape)
+            results[index] = total[start : (start := start + prod(shape))].reshape(shape)
     return results

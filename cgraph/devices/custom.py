@@ -1,6 +1,7 @@
 """A user's communicator, as a group."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,40 +9,63 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerator
-from cgraph.devices.group import Group, GroupClosed, Pending, Shape, done, inverse, reordered
+from cgraph.codec.tensors import packed
+from cgraph.devices.group import Group, Pending, Sender, Shape, copies_of, inverse, reordered
+from cgraph.devices.lifelines import Lifelines
+from cgraph.devices.queue import transfers
 from cgraph.reduce_op import ReduceOp
 
 
 def _own_device() -> Any:
-    cuda = accelerator.current
-    return cuda.device() if cuda.is_available() else torch.device("cpu")
+    gpu = accelerator.current
+    return gpu.device() if gpu.is_available() else torch.device("cpu")
 
 
-class CustomGroup(Group):
+def _current_stream() -> Any:
+    """None in a process that has no GPU."""
+    gpu = accelerator.current
+    return gpu.current_stream(gpu.device()) if gpu.is_available() else None
+
+
+class CustomGroup(Group, Sender):
     """Ranks here are positions among `actors`. The communicator may number them otherwise."""
 
-    def __init__(self, communicator: Any, actors: list[Any], rank: int, own_streams: bool) -> None:
+    blocks = True
+
+    def __init__(
+        self,
+        communicator: Any,
+        actors: list[Any],
+        rank: int,
+        own_streams: bool,
+        lifelines: Lifelines,
+    ) -> None:
         self.rank, self.size = rank, len(actors)
         self._communicator = communicator
         self._theirs = [communicator.get_rank(actor) for actor in actors]
-        self._own_streams = own_streams
+        self._own_streams, self._lifelines = own_streams, lifelines
         self._kind: str = _own_device().type
-        self._closed = False
+        self._destroyed = False
 
     @staticmethod
-    def of_instance(instance: Any, rank: int, own_streams: bool) -> "CustomGroup":
+    def of_instance(
+        instance: Any, rank: int, own_streams: bool, lifelines: Lifelines
+    ) -> "CustomGroup":
         actors = list(instance.get_actor_handles())
         instance.initialize(instance.get_rank(actors[rank]))
-        return CustomGroup(instance, actors, rank, own_streams)
+        return CustomGroup(instance, actors, rank, own_streams, lifelines)
 
     @staticmethod
     def of_class(
-        cls: Any, identifier: Any, actors: list[Any], rank: int, own_streams: bool
+        cls: Any,
+        identifier: Any,
+        actors: list[Any],
+        rank: int,
+        own_streams: bool,
+        lifelines: Lifelines,
     ) -> "CustomGroup":
-        cuda = accelerator.current
-        stream = cuda.current_stream(cuda.device()) if cuda.is_available() else None
-        instance = cls(len(actors), identifier, rank, actors, stream, own_streams)
-        return CustomGroup(instance, actors, rank, own_streams)
+        instance = cls(len(actors), identifier, rank, actors, _current_stream(), own_streams)
+        return CustomGroup(instance, actors, rank, own_streams, lifelines)
 
     @property
     def device(self) -> Any:  # type: ignore[override]
@@ -51,47 +75,56 @@ class CustomGroup(Group):
     def carries(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._kind
 
-    def _synchronize(self) -> None:
-        if self._kind == "cuda":
-            accelerator.current.current_stream(self.device).synchronize()
-        self._check_open()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise GroupClosed
-
-    def send(self, tensors: list[Tensor], peer: int) -> Pending:
-        self._check_open()
-        if self._own_streams:
-            self._synchronize()  # the sending stream knows nothing of the computing one
-        with self._communicator.send_stream if self._own_streams else nullcontext():
-            for tensor in tensors:
-                self._communicator.send(tensor, self._theirs[peer])
-        held = list(tensors)
+    def _launch(self, enqueue: Callable[[], Any], buffers: Any, peer: int | None = None) -> Pending:
+        self._lifelines.check(peer)
+        event = None
+        if stream := _current_stream():
+            event = transfers.launch(self._lifelines, stream, enqueue, buffers, "peers")
+        else:
+            enqueue()
 
         def finish() -> None:
-            with self._communicator.send_stream:
-                self._synchronize()
-            held.clear()
+            if event:
+                event.synchronize()
+                transfers.retire()
+            self._lifelines.check(peer)
 
-        # On the computing stream, later kernels and the allocator keep order by themselves.
-        return finish if self._own_streams else done
+        return finish
+
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
+        outgoing = [*map(packed, tensors)]
+        if snapshot or self._own_streams:
+            outgoing = copies_of(tensors, outgoing)
+        return functools.partial(self.send, outgoing)
+
+    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+        def enqueue() -> None:
+            for tensor in tensors:
+                self._communicator.send(tensor, self._theirs[peer])
+
+        computing = _current_stream()
+        with self._communicator.send_stream if self._own_streams else nullcontext():
+            if (sending := _current_stream()) != computing:
+                sending.wait_stream(computing)
+            return self._launch(enqueue, tensors, peer)
 
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
-        self._check_open()
-        receive, rank = self._communicator.recv, self._theirs[peer]
+        tensors: list[Tensor] = []
+
+        def enqueue() -> None:
+            receive, rank = self._communicator.recv, self._theirs[peer]
+            tensors.extend(receive(torch.Size(s), dtype, rank, self.empty) for dtype, s in shapes)
+
         with self._communicator.recv_stream if self._own_streams else nullcontext():
-            tensors = [
-                receive(torch.Size(shape), dtype, rank, self.empty) for dtype, shape in shapes
-            ]
-        self._check_open()
-        return tensors, done
+            pending = self._launch(enqueue, tensors, peer)
+        if self._own_streams and (computing := _current_stream()):
+            for tensor in filter(accelerator.current.holds, tensors):
+                accelerator.current.record_stream(tensor, computing)
+        return tensors, pending
 
     def _run(self, name: str, tensor: Tensor, count: int, *op: ReduceOp) -> Tensor:
-        self._check_open()
         result = self.empty(count, tensor.dtype)
-        getattr(self._communicator, name)(tensor, result, *op)
-        self._synchronize()
+        self._launch(lambda: getattr(self._communicator, name)(tensor, result, *op), None)()
         return result
 
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
@@ -104,7 +137,12 @@ class CustomGroup(Group):
         theirs = reordered(tensor, inverse(self._theirs))
         return self._run("reducescatter", theirs, len(tensor) // self.size, op)
 
+    def tend(self) -> None:
+        transfers.retire()
+
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+        self._lifelines.close()
+        if not self._destroyed:
+            self._destroyed = True
             self._communicator.destroy()
+            transfers.forget(self._lifelines)

@@ -3,13 +3,14 @@
 A header goes first, over an ordinary link, and only once the value is known to be sendable. So
 the two ends never disagree about whether tensors follow. The header is:
 
-- with `direct_return`, the tensor's shape and requires_grad, as a plain value;
-- otherwise the value's frame, then the shapes of the tensors left out of it, then their length.
+- with `direct_return`, the tensor's shape and some flags, as a plain value;
+- otherwise the value's frame, the shapes of the tensors left out of it, their length, and flags.
 
 With `static_shape`, only the first header has shapes.
 """
 
 import marshal
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,11 @@ from cgraph.channels._native import Parcel
 from cgraph.channels.frames import Frame
 from cgraph.codec import tensors, values
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
-from cgraph.devices.group import Group, Pending, Shape
+from cgraph.devices.group import NoRoom, Pending, Receiver, Sender, Shape, done
 from cgraph.plan import Transfer
 
-_LENGTH_BYTES = 4
+_TRAILER = struct.Struct("<IB")
+_REQUIRES_GRAD, _PROMPT = 1, 2
 
 
 class BrokenPromise(Exception):
@@ -41,7 +43,7 @@ def _portable(shapes: list[Shape]) -> list[Any]:
 
 
 class Packer:
-    def __init__(self, edge: Transfer, group: Group) -> None:
+    def __init__(self, edge: Transfer, group: Sender) -> None:
         self._edge = edge
         self._group = group
         self._promised: list[Shape] | None = None  # the shapes that the reader remembers
@@ -68,7 +70,7 @@ class Packer:
 
         return values.encode(value, self._edge.device, divert), taken
 
-    def pack(self, value: Any) -> tuple[Any, list[Tensor], list[Shape]]:
+    def pack(self, value: Any, prompt: bool) -> tuple[Any, list[Tensor], list[Shape]]:
         """Returns the header (a Frame or a plain value), the tensors to send, and their shapes."""
         frame, taken = self._extract(value)
         shapes: list[Shape] = [(tensor.dtype, tensor.shape) for tensor in taken]
@@ -78,21 +80,16 @@ class Packer:
                 f"Expected torch.Tensors with shapes and dtypes: {_show(self._promised)}, "
                 f"found: {_show(shapes)}. Remove _static_shape=True if they may change."
             )
-        outgoing = [tensors.packed(tensor) for tensor in taken]
-        if not self._edge.waits:  # a later method may change the original in place
-            outgoing = [
-                t.clone() if t.data_ptr() == o.data_ptr() else t
-                for t, o in zip(outgoing, taken, strict=True)
-            ]
+        flags = _PROMPT * prompt
         if frame is None:
-            status = value.requires_grad
-            return (status if known else (status, _portable(shapes))), outgoing, shapes
+            flags |= _REQUIRES_GRAD * value.requires_grad
+            return (flags if known else (flags, _portable(shapes))), taken, shapes
         text = b"" if known else marshal.dumps(_portable(shapes))
-        trailer = text + len(text).to_bytes(_LENGTH_BYTES, "little")
+        trailer = text + _TRAILER.pack(len(text), flags)
         header = Frame(
             frame.kind, [*frame.parts, trailer], frame.size + len(trailer), frame.handles
         )
-        return header, outgoing, shapes
+        return header, taken, shapes
 
     def sent(self, shapes: list[Shape]) -> None:
         """Called once a header is sure to reach the reader."""
@@ -102,40 +99,56 @@ class Packer:
 
 @dataclass(slots=True)
 class Arrival:
-    """A value whose tensors may still be on their way."""
+    """A value whose tensors may be yet to come."""
 
-    wait: Pending
-    tensors: list[Tensor]
     kind: int | None  # of the frame; None for a direct return
-    content: Any  # the frame's bytes, or requires_grad
+    content: Any  # the frame's bytes
+    flags: int
+    shapes: list[Shape]
+    wait: Pending | None = None  # once they are on their way
+    tensors: list[Tensor] | Exception = ()  # type: ignore[assignment]
+
+    @property
+    def is_prompt(self) -> bool:
+        return bool(self.flags & _PROMPT)
 
 
 class Unpacker:
-    def __init__(self, edge: Transfer, group: Group, sender: int) -> None:
+    def __init__(self, edge: Transfer, group: Receiver, sender: int) -> None:
         self._edge = edge
         self._group = group
         self._sender = sender
         self._shapes: list[Shape] = []
 
-    def start(self, header: Any) -> Arrival:
-        """Receives the tensors before anything is unpickled, as that may fail."""
-        kind, content, shapes = None, header, None
+    def parse(self, header: Any) -> Arrival:
+        kind, content, flags, shapes = None, None, header, None
         if type(header) is Parcel and self._edge.direct_return:  # too long for a small ring
-            content = header = values.decode(header.kind, header)
+            flags = header = values.opened(header)
         if type(header) is tuple:
-            content, shapes = header
+            flags, shapes = header
         elif type(header) is Parcel:
             view = memoryview(header)
-            length = int.from_bytes(view[-_LENGTH_BYTES:], "little")
-            kind, content = header.kind, view[: -_LENGTH_BYTES - length]
-            shapes = marshal.loads(view[len(content) : -_LENGTH_BYTES]) if length else None
+            length, flags = _TRAILER.unpack(view[-_TRAILER.size :])
+            kind, content = header.kind, view[: -_TRAILER.size - length]
+            shapes = marshal.loads(view[len(content) : -_TRAILER.size]) if length else None
         if shapes is not None:
             self._shapes = [(DTYPES[dtype], shape) for dtype, *shape in shapes]
-        received, wait = self._group.receive(self._shapes, self._sender)
-        return Arrival(wait, received, kind, content)
+        return Arrival(kind, content, flags, self._shapes)
+
+    def start(self, arrival: Arrival) -> None:
+        """Receives the tensors before anything is unpickled, as that may fail."""
+        receive = self._group.receive_prompt if arrival.is_prompt else self._group.receive
+        try:
+            arrival.tensors, arrival.wait = receive(arrival.shapes, self._sender)
+        except NoRoom as full:
+            arrival.tensors, arrival.wait = full.error, done
 
     def open(self, arrival: Arrival) -> Any:
         """Needs `arrival.wait()` to have returned."""
+        if isinstance(received := arrival.tensors, Exception):
+            raise received
+        if self._edge.device == "cpu":
+            received = tensors.to_host(received)
         if arrival.kind is None:
-            return tensors.adopt(arrival.tensors[0], self._edge.device == "cpu", arrival.content)
-        return values.decode(arrival.kind, arrival.content, arrival.tensors)
+            return tensors.adopt(received[0], bool(arrival.flags & _REQUIRES_GRAD))
+        return values.decode(arrival.kind, arrival.content, received)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from cgraph.devices.group import Group, GroupClosed, Pending, Shape, done
+from cgraph.codec.bundles import as_bytes
+from cgraph.devices.group import Group, Pending, Shape, done
+from cgraph.devices.lifelines import GroupClosed
 from cgraph.reduce_op import ReduceOp
 
 _REDUCIBLE = (
@@ -42,11 +44,6 @@ class _Store(distributed.Store):  # type: ignore[name-defined]
             self._await_key(key)
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    # A tensor of one element counts as contiguous whatever its stride.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
 class GlooGroup(Group):
     def __init__(
         self,
@@ -75,13 +72,13 @@ class GlooGroup(Group):
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
         for tensor in filter(Tensor.numel, tensors):
-            self._run("send", [_as_bytes(tensor)], peer, 0)
+            self._run("send", [as_bytes(tensor)], peer, 0)
         return done
 
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
         tensors = [self.empty(shape, dtype) for dtype, shape in shapes]
         for tensor in filter(Tensor.numel, tensors):
-            self._run("recv", [_as_bytes(tensor)], peer, 0)
+            self._run("recv", [as_bytes(tensor)], peer, 0)
         return tensors, done
 
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
@@ -95,7 +92,7 @@ class GlooGroup(Group):
     def allgather(self, tensor: Tensor) -> Tensor:
         result = self.empty(len(tensor) * self.size, tensor.dtype)
         if len(tensor):
-            self._run("_allgather_base", _as_bytes(result), _as_bytes(tensor))
+            self._run("_allgather_base", as_bytes(result), as_bytes(tensor))
         return result
 
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:

@@ -14,12 +14,21 @@ Shape = tuple[torch.dtype, Sequence[int]]
 Pending = Callable[[], None]  # waits until a transfer is complete
 
 
-class GroupClosed(Exception):
-    """The group was closed, so an operation's buffers may hold garbage."""
+class NoRoom(Exception):
+    """This rank ran out of device memory, and is still in step with the others."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error.with_traceback(None)  # whose frames hold what did fit
 
 
 def done() -> None:
     """A transfer that needs no wait."""
+
+
+def copies_of(originals: list[Tensor], outgoing: list[Tensor]) -> list[Tensor]:
+    """Copies those that packing has not, so that a later change to the originals is harmless."""
+    theirs = {tensor.data_ptr() for tensor in originals}
+    return [tensor.clone() if tensor.data_ptr() in theirs else tensor for tensor in outgoing]
 
 
 def reordered(flat: Tensor, order: Sequence[int]) -> Tensor:
@@ -34,15 +43,9 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-class Group(ABC):
-    """One thread uses a group, and any may close it. Tensors are contiguous, and on `device`.
+class Transport(ABC):
+    """One thread uses it, and any may close it."""
 
-    Collectives leave their input alone, and return once their result is complete. They take flat
-    tensors, which the ranks have agreed to be of one size and dtype.
-    """
-
-    rank: int
-    size: int
     device: torch.device
 
     def carries(self, tensor: Tensor) -> bool:
@@ -51,12 +54,62 @@ class Group(ABC):
     def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    @abstractmethod
-    def send(self, tensors: list[Tensor], peer: int) -> Pending:
-        """The tensors must not change until the result has been called."""
+    def tend(self) -> None:  # noqa: B027
+        """Called now and then from another thread. Raises if the transport has failed."""
 
     @abstractmethod
-    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]: ...
+    def close(self) -> None:
+        """Ends any operation in progress."""
+
+
+class Sender(Transport):
+    """The writing end of a device edge."""
+
+    blocks = False  # whether sending may keep the host waiting for the receiver
+
+    @abstractmethod
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Any]:
+        """Takes all the memory that sending needs. Returns what sends the tensors to a peer.
+
+        Without a snapshot they must not change until then. Afterwards, later kernels may.
+        """
+
+    def is_prompt(self, peer: int) -> bool:
+        """Whether a send would now wait for nothing but its receive, which may then go early."""
+        return False
+
+
+class Receiver(Transport):
+    """The reading end of a device edge."""
+
+    @abstractmethod
+    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        """Once the result has been called, the tensors are safe on any stream."""
+
+    def receive_prompt(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        """For a send that its sender called prompt."""
+        return self.receive(shapes, peer)
+
+
+class Group(Receiver):
+    """Tensors are contiguous, and on `device`.
+
+    Collectives leave their input alone, and return once their result is complete. They take flat
+    tensors, which the ranks have agreed to be of one size and dtype.
+    """
+
+    rank: int
+    size: int
+    launches_once = False  # for each collective, so that none can run out of memory halfway
+
+    @abstractmethod
+    def send(self, tensors: list[Tensor], peer: int) -> Pending: ...
+
+    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
+        """Takes the memory for a collective on this many elements, while all can still skip it."""
+
+    def unreserve(self) -> None:
+        pass
 
     @abstractmethod
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
@@ -105,10 +158,3 @@ class Group(ABC):
         [tensor], pending = self.receive([shape], peer)
         pending()
         return tensor
-
-    def tend(self) -> None:  # noqa: B027
-        """Called now and then from another thread. Raises if the transport has failed."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Ends any operation in progress."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cgraph.channels import frames, links
-from cgraph.channels._native import End, Parcel, Port
+from cgraph.channels._native import End, Port
 from cgraph.channels.frames import Frame
 from cgraph.codec import layout, tensors, values
 from cgraph.devices import reductions
@@ -38,12 +38,10 @@ class HostGroup(Group):
         return reader.expect(reader.count)
 
     def _tell(self, peer: int, value: Any) -> None:
-        if self._ports[peer].send(value) is None:
-            self._write(peer, values.encode(value))
+        values.send(self._ports[peer], value)
 
     def _hear(self, peer: int) -> Any:
-        message = self._read(peer)
-        return values.decode(message.kind, message) if type(message) is Parcel else message
+        return values.opened(self._read(peer))
 
     def share(self, note: Hashable) -> dict[int, Any]:
         """Every rank learns every different note, by some rank that brought it."""

@@ -1,20 +1,27 @@
 """GPU tensors over NCCL, through whichever binding the accelerator seam gives.
 
-The host waits for an operation before its result is used, and then checks that no abort released
-it: an aborted operation ends normally, and leaves garbage.
+The host never waits for a send. It waits for any result before that is used, and then checks that
+no abort released it: an aborted operation ends normally, and leaves garbage.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from math import prod
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from cgraph import accelerator
-from cgraph.devices.group import Group, GroupClosed, Pending, Shape, done
+from cgraph.codec import bundles
+from cgraph.codec.tensors import packed
+from cgraph.devices.group import Group, NoRoom, Pending, Sender, Shape, copies_of, done
+from cgraph.devices.lifelines import GroupClosed, Lifelines
+from cgraph.devices.queue import poll, transfers
 from cgraph.reduce_op import ReduceOp
 
 # NCCL reduces these itself. Everything else, and all data that is only moved, goes as bytes.
@@ -30,49 +37,12 @@ _REDUCIBLE = {
     torch.float64: "NCCL_FLOAT64",
     torch.bfloat16: "NCCL_BFLOAT16",
 }
+_INVALID_USAGE = 5
 _ABORT_PATIENCE_SECONDS = 1.0
 
-
-class _DeviceLock:
-    """NCCL wants one thread and one order on a device, so all work holds this until it is complete.
-
-    A thread may have several holds at once, and any thread may end one.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._counting = threading.Lock()
-        self._owner, self._holds = 0, 0
-
-    def hold(self, timeout: float = -1) -> bool:
-        me = threading.get_ident()
-        with self._counting:
-            if self._owner == me:
-                self._holds += 1
-                return True
-        if held := self._lock.acquire(timeout=timeout):
-            self._holds, self._owner = 1, me
-        return held
-
-    def release(self) -> None:
-        with self._counting:
-            self._holds -= 1
-            if not self._holds:
-                self._owner = 0
-                self._lock.release()
-
-    @contextlib.contextmanager
-    def if_free(self, timeout: float) -> Iterator[bool]:
-        """For work outside any schedule, which must not follow even this thread's own."""
-        held = self._owner != threading.get_ident() and self.hold(timeout)
-        try:
-            yield held
-        finally:
-            if held:
-                self.release()
-
-
-device_lock = _DeviceLock()
+# A send must be received. It goes in pieces, so that a rank with no room can put each in a sink.
+PIECE_BYTES = 16 << 20
+_sinks: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()  # by device
 
 
 def unique_id() -> bytes:
@@ -101,33 +71,49 @@ def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) ->
         if give_up():
             joined.add_done_callback(discard)
             raise GroupClosed
+    if getattr(error := joined.exception(), "status", None) == _INVALID_USAGE:
+        raise RuntimeError(
+            f"NCCL refused these ranks ({error}), as it does when two share a GPU. Give each "
+            'actor its own, or use transport="auto", which needs no NCCL within one GPU.'
+        ) from error
     return joined.result()
 
 
-class NcclGroup(Group):
+class NcclGroup(Group, Sender):
+    launches_once = True
+
     def __init__(
         self,
         identifier: bytes,
         rank: int,
         size: int,
-        own_streams: bool,
+        own_stream: bool,
         give_up: Callable[[], bool],
+        lifelines: Lifelines | None = None,
     ) -> None:
-        self._cuda = cuda = accelerator.current
-        self._nccl = cuda.nccl()
-        self.rank, self.size, self.device = rank, size, cuda.device()
+        """With `own_stream`, sends and receives run beside the kernels of the current one."""
+        self._gpu = gpu = accelerator.current
+        self._nccl = gpu.nccl()
+        self.rank, self.size, self.device = rank, size, gpu.device()
+        self._lifelines = lifelines or Lifelines()
         self._bytes = self._nccl.NCCL_UINT8
-        self._send_stream = cuda.new_stream(self.device) if own_streams else None
-        self._receive_stream = cuda.new_stream(self.device) if own_streams else None
+        self._stream = None
+        if own_stream or not gpu.queues_kernels:
+            self._stream = gpu.transfer_stream(self.device)
         self._lock = threading.Lock()  # held inside NCCL, where an abort is unsafe
         self._closing = threading.Lock()
-        self._closed = False
-        # The allocator must not reuse a buffer while an operation may still touch it.
-        self._in_use: dict[Any, Any] = {}
+        self._aborted = False
+        self._reserved: list[Tensor] = []
+        self._sink: Tensor | None = None
         self._comm = _join(self.device, give_up, size, identifier, rank)
 
     def warm_up(self, pairs: Sequence[tuple[int, int]], collectives: bool) -> None:
         """First use connects, and blocks the host. All ranks take the pairs in one order."""
+        if any(receiver == self.rank for _, receiver in pairs):
+            with self._on_own_stream():
+                sink = _sinks.get(self.device)
+                self._sink = self.empty(PIECE_BYTES, torch.uint8) if sink is None else sink
+                _sinks[self.device] = self._sink
         probe = torch.zeros(1, device=self.device)
         for sender, receiver in pairs:
             if sender == self.rank:
@@ -137,36 +123,43 @@ class NcclGroup(Group):
         if collectives:
             self.allreduce(probe, ReduceOp.SUM)
 
-    def _launch(self, calls: list[tuple[Any, ...]], buffers: Any, stream: Any = None) -> Pending:
-        """Each call is a function and all of its arguments but the stream."""
+    def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return self._gpu.on_stream(self._stream) if self._stream else contextlib.nullcontext()
+
+    def _launch(
+        self,
+        calls: list[tuple[Any, ...]],
+        buffers: Any,
+        peer: int | None = None,
+        stream: Any = None,
+        *,
+        awaits: Any = "peers",
+        then: Callable[[], Any] = done,
+    ) -> Pending:
+        """Each call is a function and all of its arguments but the stream. `then` adds kernels."""
         if not calls:
             return done
-        computing = self._cuda.current_stream(self.device)
-        if stream is None:
-            stream = computing
-        else:  # kernels may still be writing these buffers, or using their memory's last tenant
-            stream.wait_stream(computing)
-        while not device_lock.hold(_ABORT_PATIENCE_SECONDS):
-            if self._closed:
-                raise GroupClosed
-        try:
+        stream = stream or self._gpu.current_stream(self.device)
+
+        def enqueue() -> None:
             with self._lock:
                 self._enqueue(calls, stream.cuda_stream)
-                self._in_use[event := stream.record_event()] = buffers
-        except BaseException:
-            device_lock.release()
-            raise
+            if self._gpu.queues_kernels:
+                then()
+
+        event = transfers.launch(self._lifelines, stream, enqueue, buffers, awaits)
 
         def finish() -> None:
             event.synchronize()
-            self._retire(event)
-            if self._closed:
-                raise GroupClosed
+            transfers.retire()
+            self._lifelines.check(peer)
+            if not self._gpu.queues_kernels:
+                then()
 
         return finish
 
     def _enqueue(self, calls: list[tuple[Any, ...]], stream: int) -> None:
-        if self._closed:
+        if self._lifelines.is_closed:
             raise GroupClosed
         if grouped := len(calls) > 1:
             self._nccl.groupStart()
@@ -176,25 +169,88 @@ class NcclGroup(Group):
         finally:
             if grouped:
                 self._nccl.groupEnd()
-        if self._closed:  # by an abort that could not wait
-            raise GroupClosed
 
-    def _retire(self, event: Any) -> None:
-        if self._in_use.pop(event, None) is not None:
-            device_lock.release()
-
-    def _moves(self, function: Any, tensors: Sequence[Tensor], peer: int) -> list[tuple[Any, ...]]:
+    def _move(self, function: Any, address: int, size: int, peer: int, step: int = 1) -> list[Any]:
         return [
-            (function, t.data_ptr(), size, self._bytes, peer) for t in tensors if (size := t.nbytes)
+            (function, address + start * step, min(size - start, PIECE_BYTES), self._bytes, peer)
+            for start in range(0, size, PIECE_BYTES)
         ]
 
+    def _moves(self, function: Any, tensors: Sequence[Tensor], peer: int) -> list[tuple[Any, ...]]:
+        return [c for t in tensors for c in self._move(function, t.data_ptr(), t.nbytes, peer)]
+
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
+        outgoing = [*map(packed, tensors)]
+        if len(outgoing) > 1:
+            outgoing = [*map(bundles.join, bundles.of(outgoing))]
+        if snapshot or self._stream:
+            outgoing = copies_of(tensors, outgoing)
+        return functools.partial(self._send, outgoing)
+
+    def _send(self, outgoing: list[Tensor], peer: int) -> Pending:
+        if self._stream:
+            self._stream.wait_stream(self._gpu.current_stream(self.device))
+        calls = self._moves(self._comm.send, outgoing, peer)
+        return self._launch(calls, outgoing, peer, self._stream, awaits=(self, peer))
+
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
-        return self._launch(self._moves(self._comm.send, tensors, peer), tensors, self._send_stream)
+        return self.prepare(tensors)(peer)
+
+    def is_prompt(self, peer: int) -> bool:
+        return bool(self._stream) and transfers.awaits_only((self, peer))
 
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
-        tensors = [torch.empty(shape, dtype=dtype, device=self.device) for dtype, shape in shapes]
-        calls = self._moves(self._comm.recv, tensors, peer)
-        return tensors, self._launch(calls, tensors, self._receive_stream)
+        return self._receive(shapes, peer, "peers")
+
+    def receive_prompt(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        return self._receive(shapes, peer, None)
+
+    def _receive(
+        self, shapes: Sequence[Shape], peer: int, awaits: Any
+    ) -> tuple[list[Tensor], Pending]:
+        with self._on_own_stream():  # memory from this stream needs no wait for the other
+            try:
+                tensors = [torch.empty(s, dtype=dtype, device=self.device) for dtype, s in shapes]
+                members = [*bundles.of(tensors)] if len(tensors) > 1 else []
+                joined = [*map(bundles.room_for, members)] or tensors
+            except torch.OutOfMemoryError as error:
+                self._discard(shapes, peer, error)
+
+            def split() -> None:
+                for pair in zip(joined, members, strict=False):
+                    bundles.split(*pair)
+
+            calls = self._moves(self._comm.recv, joined, peer)
+            pending = self._launch(calls, (joined, tensors), peer, awaits=awaits, then=split)
+        if self._stream:
+            computing = self._gpu.current_stream(self.device)
+            for tensor in tensors:
+                self._gpu.record_stream(tensor, computing)
+        return tensors, pending
+
+    def _discard(self, shapes: Sequence[Shape], peer: int, error: Exception) -> NoReturn:
+        if self._sink is None:
+            raise error
+        sizes = [prod(shape) * dtype.itemsize for dtype, shape in shapes]
+        totals = (sum(sizes[index] for index in bundle) for bundle in bundles.plan(sizes))
+        sink, receive = self._sink.data_ptr(), self._comm.recv
+        calls = [call for size in totals for call in self._move(receive, sink, size, peer, 0)]
+        self._launch(calls, self._sink, peer)
+        raise NoRoom(error) from None
+
+    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
+        reducible = dtype in _REDUCIBLE
+        if kind == "allgather" or (kind in ("allreduce", "reduce") and not reducible):
+            count *= self.size
+        elif kind == "reducescatter" and reducible:
+            count //= self.size
+        self._reserved.append(self.empty(count, dtype))
+
+    def unreserve(self) -> None:
+        self._reserved.clear()
+
+    def _result(self, count: int, dtype: torch.dtype) -> Tensor:
+        return self._reserved.pop(0) if self._reserved else self.empty(count, dtype)
 
     def _collective(self, function: Any, source: Tensor, result: Tensor, *arguments: Any) -> Tensor:
         call = function, source.data_ptr(), result.data_ptr(), *arguments
@@ -205,7 +261,7 @@ class NcclGroup(Group):
         self, function: Any, tensor: Tensor, count: int, op: ReduceOp, *root: int
     ) -> Tensor:
         datatype = getattr(self._nccl, _REDUCIBLE[tensor.dtype])
-        result = self.empty(count, tensor.dtype)
+        result = self._result(count, tensor.dtype)
         return self._collective(function, tensor, result, count, datatype, op.value, *root)
 
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
@@ -225,18 +281,18 @@ class NcclGroup(Group):
         return result if self.rank == root else None
 
     def allgather(self, tensor: Tensor) -> Tensor:
-        result = self.empty(len(tensor) * self.size, tensor.dtype)
+        result = self._result(len(tensor) * self.size, tensor.dtype)
         return self._collective(self._comm.allGather, tensor, result, tensor.nbytes, self._bytes)
 
     def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
-        result = self.empty(shape[1], shape[0])
+        result = self._result(prod(shape[1]), shape[0])
         source = result if tensor is None else tensor
         return self._collective(
             self._comm.broadcast, source, result, result.nbytes, self._bytes, root
         )
 
     def alltoall(self, tensor: Tensor) -> Tensor:
-        result, calls = torch.empty_like(tensor), []
+        result, calls = self._result(len(tensor), tensor.dtype), []
         parts = zip(tensor.tensor_split(self.size), result.tensor_split(self.size), strict=True)
         for peer, (outgoing, incoming) in enumerate(parts):
             calls += self._moves(self._comm.send, [outgoing], peer)
@@ -244,10 +300,15 @@ class NcclGroup(Group):
         self._launch(calls, (tensor, result))()
         return result
 
+    def drain(self, give_up: Callable[[], bool]) -> None:
+        """Waits for this rank's sends."""
+        poll(lambda: transfers.is_done_with(self._lifelines) or give_up())
+
     def tend(self) -> None:
+        transfers.retire()
         if self._lock.acquire(blocking=False):
             try:
-                if not self._closed:
+                if not self._lifelines.is_closed:
                     with contextlib.suppress(KeyError):  # CuPy's word for "in progress"
                         self._comm.check_async_error()
             finally:
@@ -256,16 +317,17 @@ class NcclGroup(Group):
     def close(self) -> None:
         """Aborts, as destroying would wait for peers that may be dead."""
         with self._closing:  # two aborts at once could free twice
-            if self._closed:
+            if self._aborted:
                 return
-            self._closed = True
+            self._aborted = True
+            self._lifelines.close()
             # A thread that stays inside NCCL is waiting for a peer, and only an abort frees it.
             outside = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
             try:
-                self._cuda.use(self.device)
+                self._gpu.use(self.device)
                 self._comm.abort()
             finally:
                 if outside:
                     self._lock.release()
-            for event in list(self._in_use):
-                self._retire(event)
+            self._sink = None
+            transfers.forget(self._lifelines)

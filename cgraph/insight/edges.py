@@ -13,13 +13,14 @@ class Edge:
     writer: int
     reader: int
     link: int
-    transport: str  # "shm", "tcp", "nccl" or "communicator"
+    transport: str  # "shm", "tcp", "nccl", "ipc" or "communicator"
     receive: Receive | None
     relay: int | None  # the actor that passes it on, after it has crossed to their node
 
 
 def group_transport(plan: Plan, group: int) -> str:
-    return "nccl" if plan.groups[group].kind == "nccl" else "communicator"
+    kind = plan.groups[group].kind
+    return kind if kind in ("nccl", "ipc") else "communicator"
 
 
 def edges(plan: Plan) -> Iterator[Edge]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator
 
-from cgraph.compiler.placement import Place, on_different_gpus
+from cgraph.compiler.placement import Place, on_different_gpus, on_one_gpu
 from cgraph.insight.edges import Edge, edges, group_transport, producers
 from cgraph.plan import DRIVER, Plan
 
 
 def _reason(edge: Edge, hint: str | None) -> str:
+    if edge.transport == "ipc":
+        return "the actors share a GPU"
     if edge.receive:
         return "the actors have different GPUs" if hint == "auto" else "the hint asks for it"
     return "both are on one node" if edge.transport == "shm" else "they are on different nodes"
@@ -16,6 +18,8 @@ def _reason(edge: Edge, hint: str | None) -> str:
 def _advice(
     edge: Edge, places: list[Place], hint: str | None, unshared: Collection[int]
 ) -> Iterator[str]:
+    if edge.transport == "ipc":
+        return
     if receive := edge.receive:
         if not receive.static_shape:
             yield "if its shapes never change, _static_shape=True saves sending them"
@@ -24,6 +28,8 @@ def _advice(
     elif DRIVER not in (edge.writer, edge.reader) and on_different_gpus(places):
         fix = "add with_tensor_transport()" if hint is None else 'use transport="auto"'
         yield f"GPU tensors in it go through host memory; {fix} to use NCCL"
+    elif DRIVER not in (edge.writer, edge.reader) and on_one_gpu(*places) and hint != "auto":
+        yield 'GPU tensors in it go through host memory; with_tensor_transport("auto") uses IPC'
     elif edge.transport == "tcp":
         yield "on one node it would use shared memory"
     if edge.link in unshared:

@@ -13,7 +13,7 @@ from cgraph.insight.edges import calls, edges, group_transport
 from cgraph.plan import DRIVER, Collective, Plan
 
 _IMAGES = ("png", "svg", "pdf", "jpeg", "jpg")
-_COLOURS = {"tcp": "#d95f02", "nccl": "#1b9e77", "communicator": "#7570b3"}
+_COLOURS = {"tcp": "#d95f02", "nccl": "#1b9e77", "ipc": "#66a61e", "communicator": "#7570b3"}
 
 
 @dataclass(frozen=True)

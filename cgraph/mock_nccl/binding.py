@@ -1,14 +1,18 @@
-"""A stand-in for `cupy.cuda.nccl`, with its names. Buffers are addresses in host memory."""
+"""A stand-in for `cupy.cuda.nccl`, with its names. Buffers are addresses that the host can use."""
 
 import contextlib
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import wait
 from typing import Any
 
+import ray
+
 from cgraph import mesh
 from cgraph.channels._native import Closed
+from cgraph.channels.control import Control
 from cgraph.mock_nccl import streams
 from cgraph.mock_nccl.engine import Engine
 from cgraph.mock_nccl.operations import DTYPES, Operation
@@ -20,11 +24,12 @@ NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(
 NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = range(6, 10)
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
 
-_SYSTEM_ERROR, _INVALID_ARGUMENT, _INVALID_USAGE = 2, 4, 5
+_SYSTEM_ERROR, _INVALID_ARGUMENT, _INVALID_USAGE, _REMOTE_ERROR = 2, 4, 5, 6
 _STATUSES = {
     _SYSTEM_ERROR: "SYSTEM_ERROR",
     _INVALID_ARGUMENT: "INVALID_ARGUMENT",
     _INVALID_USAGE: "INVALID_USAGE",
+    _REMOTE_ERROR: "REMOTE_ERROR",
 }
 
 
@@ -40,9 +45,7 @@ class NcclError(RuntimeError):
 class _OpenGroup(threading.local):
     def __init__(self) -> None:
         self.depth = 0
-        self.calls: dict[NcclCommunicator, list[tuple[Operation, streams.Stream]]] = defaultdict(
-            list
-        )
+        self.calls: dict[NcclCommunicator, list[tuple[Operation, Any]]] = defaultdict(list)
 
 
 _group = _OpenGroup()
@@ -81,10 +84,36 @@ class NcclCommunicator:
         self._in_use = threading.Lock()
         self._ending = threading.Lock()
         self._connected: set[tuple[str, int | None]] = set()
+        self._engine: Engine | None = None
         try:
-            self._engine: Engine | None = Engine(rank, mesh.connect(commId, rank, ndev), NcclError)
+            peers = mesh.controls(*mesh.sockets(commId, rank, ndev, 1))
+            self._engine = Engine(rank, peers, self._find_remote(peers), NcclError)
         except (OSError, Closed, ValueError) as error:
             raise NcclError(_SYSTEM_ERROR, f"rank {rank} could not join: {error}") from error
+
+    def _gpu(self) -> Any:
+        """None if ranks may share it."""
+
+    def _find_stream(self, pointer: int) -> Any:
+        return streams.find(pointer)
+
+    def _enqueue(self, work: Work, calls: list[tuple[Operation, Any]]) -> list[Work]:
+        """Puts the work on its streams, and returns what must finish first."""
+        return [earlier for stream in {s for _, s in calls} for earlier in stream.enqueue(work)]
+
+    def _find_remote(self, peers: dict[int, Control]) -> set[int]:
+        """The ranks on other hosts."""
+        node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
+        host, gpu = os.environ.get("NCCL_HOSTID", node), self._gpu()
+        for control in peers.values():
+            control.send("place", host, gpu)
+        places = {peer: mesh.hear(control) for peer, control in peers.items()}
+        if gpu and len({(host, gpu), *places.values()}) < self._size:
+            for control in peers.values():
+                control.flush()
+                control.end.close()
+            raise NcclError(_INVALID_USAGE, "Duplicate GPU detected")
+        return {peer for peer, place in places.items() if place[0] != host}
 
     def _live_engine(self) -> Engine:
         if not (engine := self._engine):
@@ -100,15 +129,11 @@ class NcclCommunicator:
         finally:
             self._in_use.release()
 
-    def _launch(self, calls: list[tuple[Operation, streams.Stream]]) -> list[Work]:
+    def _launch(self, calls: list[tuple[Operation, Any]]) -> list[Work]:
         """Returns the work if the host must wait for it, which is on the first use of a path."""
         work, batch = Work(), [operation for operation, _ in calls]
         with self._ending:
-            engine = self._live_engine()
-            after = [
-                earlier for stream in {s for _, s in calls} for earlier in stream.enqueue(work)
-            ]
-            engine.launch(batch, after, work)
+            self._live_engine().launch(batch, self._enqueue(work, calls), work)
         paths = {(operation.name, operation.peer) for operation in batch}
         first_use, self._connected = not paths <= self._connected, paths | self._connected
         return [work] if first_use else []
@@ -116,7 +141,7 @@ class NcclCommunicator:
     def _call(self, operation: Operation, pointer: int) -> None:
         self._live_engine()
         ranks = range(self._size)
-        if not (stream := streams.find(pointer)):
+        if not (stream := self._find_stream(pointer)):
             raise NcclError(_INVALID_ARGUMENT, f"{operation.name} got no stream of the mock's")
         if (
             operation.count < 0

@@ -27,13 +27,22 @@ class _Aborted(Exception):
     pass
 
 
+class _Spoiled(Exception):
+    """A peer aborted its side of the batch."""
+
+
 def _first_in(lane: str, operations: list[Operation]) -> int | None:
     return next((i for i, operation in enumerate(operations) if operation.lane == lane), None)
 
 
 class Engine:
-    def __init__(self, rank: int, peers: dict[int, Control], error_class: Any) -> None:
-        self.error: BaseException | None = None
+    def __init__(
+        self, rank: int, peers: dict[int, Control], remote: set[int], error_class: Any
+    ) -> None:
+        self.error: BaseException | None = None  # what `check_async_error` raises
+        self._mismatched = False
+        self._remote = remote
+        self._unfinished: deque[list[Operation]] = deque()
         self._rank, self._size, self._peers = rank, len(peers) + 1, peers
         self._error_class = error_class
         self._changed = threading.Condition()
@@ -50,16 +59,19 @@ class Engine:
             thread.start()
 
     def launch(self, batch: list[Operation], after: list[Work], work: Work) -> None:
+        self._unfinished.append(batch)
         self._batches.put((batch, after, work))
 
     def stop(self, abort: bool) -> None:
         """No buffer is touched once this returns."""
         with self._changed:
             self._aborted = self._aborted or abort
+            cut_short = [o.peer for batch in self._unfinished.copy() for o in batch] * abort
             self._changed.notify_all()
         self._batches.put(None)
         self._threads[0].join()
-        for control in self._peers.values():
+        for peer, control in self._peers.items():
+            control.send("end", peer in cut_short or None in cut_short)
             if not abort:
                 control.flush()
             control.end.close()
@@ -67,9 +79,12 @@ class Engine:
             thread.join()
 
     def _listen(self, peer: int) -> None:
-        with contextlib.suppress(Closed):  # within a host, NCCL does not notice a peer's end
+        with contextlib.suppress(Closed):
             while message := self._peers[peer].receive(None):
                 self._deliver(peer, message[0], *message[1])
+        # Only a network reports a lost peer, and even then its operations wait for an abort.
+        if peer in self._remote and not self._inbox[peer, "end"]:
+            self.error = self.error or self._error_class(6, f"the link to rank {peer} failed")
 
     def _deliver(self, peer: int, topic: str, item: Any) -> None:
         with self._changed:
@@ -79,6 +94,8 @@ class Engine:
 
     def _take(self, peer: int, topic: str) -> Generator[None, None, Any]:
         while not self._inbox[peer, topic]:
+            if any(self._inbox[peer, "end"]):
+                raise _Spoiled
             yield
         return self._inbox[peer, topic].popleft()
 
@@ -88,13 +105,17 @@ class Engine:
             try:
                 while wait(after, 0.01).not_done and not self._aborted:
                     pass
-                if not self.error and not self._aborted:
+                if not self._mismatched and not self._aborted:
                     self._run(batch)
             except _Aborted:
                 pass  # the stream is released, and the buffers hold whatever they hold
+            except _Spoiled:
+                for operation in batch:
+                    operation.spoil(self._rank, self._size)
             except Exception as error:
-                self.error = self._error_class(5, str(error))
-            work.set_exception(self.error) if self.error else work.set_result(None)
+                self.error, self._mismatched = self._error_class(5, str(error)), True
+            self._unfinished.popleft()
+            work.set_exception(self.error) if self._mismatched else work.set_result(None)
 
     def _run(self, batch: list[Operation]) -> None:
         collectives = [operation for operation in batch if operation.peer is None]

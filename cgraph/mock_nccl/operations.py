@@ -41,13 +41,23 @@ class Operation:
         """What the peer must have called."""
         return replace(self, name={"send": "recv", "recv": "send"}.get(self.name, self.name))
 
+    def buffers(self, rank: int, size: int) -> list[tuple[int, int, bool]]:
+        """The address and size of each that this rank touches, and whether it writes there."""
+        each = self.count * DTYPES[self.datatype].itemsize
+        reads = {"recv": 0, "broadcast": rank == self.root, "reduceScatter": size}.get(self.name, 1)
+        writes = {"send": 0, "reduce": rank == self.root, "allGather": size}.get(self.name, 1)
+        both = (self.source, each * reads, False), (self.target, each * writes, True)
+        return [buffer for buffer in both if buffer[1]]
+
     def read(self, rank: int, size: int) -> bytes:
-        if self.name == "broadcast" and rank != self.root:
-            return b""
-        count = self.count * size if self.name == "reduceScatter" else self.count
-        return (
-            ctypes.string_at(self.source, count * DTYPES[self.datatype].itemsize) if count else b""
-        )
+        buffers = self.buffers(rank, size)
+        return b"".join(ctypes.string_at(*where) for *where, writes in buffers if not writes)
+
+    def spoil(self, rank: int, size: int) -> None:
+        """Completes it as a peer's abort may."""
+        for address, length, writes in self.buffers(rank, size):
+            if writes:
+                ctypes.memset(address, 0x7F, length)
 
     def write(self, data: bytes) -> None:
         ctypes.memmove(self.target, data, len(data))

@@ -1,16 +1,18 @@
-"""The mock's side of the accelerator seam. A stream is just the work that it waits for."""
+"""The mock on CPU tensors. Kernels run at once, so a stream is just the transfers on it."""
 
+import contextlib
 import importlib
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import count
 from typing import Any
 
 import ray
 
-from cgraph.accelerator import Cuda
+from cgraph.accelerator import Accelerator
 
 Work = Future[None]
 
@@ -45,8 +47,11 @@ class Stream:
     def record_event(self) -> Event:
         return Event(self._work)
 
+    def wait_event(self, event: Event) -> None:
+        self._work = [work for work in {*self._work, *event._work} if not work.done()]
+
     def wait_stream(self, other: "Stream") -> None:
-        self._work = [work for work in {*self._work, *other._work} if not work.done()]
+        self.wait_event(other.record_event())
 
     def synchronize(self) -> None:
         self.record_event().synchronize()
@@ -69,8 +74,11 @@ def _assigned_gpu() -> str:
     )
 
 
-class MockCuda(Cuda):
+class CpuAsGpu(Accelerator):
+    queues_kernels = False
+
     def __init__(self) -> None:
+        super().__init__()
         self._local = threading.local()
 
     def is_available(self) -> bool:
@@ -89,8 +97,27 @@ class MockCuda(Cuda):
         self._local.stream = stream
         return stream
 
-    def new_stream(self, device: Any) -> Stream:
-        return Stream()
+    @contextlib.contextmanager
+    def on_stream(self, stream: Stream) -> Iterator[None]:
+        former, self._local.stream = self.current_stream(None), stream
+        try:
+            yield
+        finally:
+            self._local.stream = former
+
+    def _own_stream(self, device: Any, priority: int) -> Any:
+        return self._streams.setdefault((device, priority), Stream())
+
+    def record_stream(self, tensor: Any, stream: Any) -> None:
+        pass
+
+    def reclaim_exports(self) -> None:
+        pass
+
+    def pinned(self, size: int) -> Any:
+        import torch
+
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def gpu_of(self, tensor: Any) -> str | None:
         return _assigned_gpu()
@@ -98,20 +125,19 @@ class MockCuda(Cuda):
     def find_gpu(self, name: str) -> Any:
         return self.device() if name == _assigned_gpu() else None
 
-    def export(self, tensor: Any) -> Any:
-        """Moves the tensor's storage to shared memory, which a GPU's needs not be."""
-        fd, size = tensor.untyped_storage()._share_fd_cpu_()
-        view = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return f"/proc/{os.getpid()}/fd/{fd}", size, tensor.dtype, view
+    def export(self, memory: Any) -> Any:
+        """Moves the storage to shared memory, which a GPU's needs not be."""
+        fd, size = memory.untyped_storage()._share_fd_cpu_()
+        return f"/proc/{os.getpid()}/fd/{fd}", size
 
     def open_export(self, export: Any, device: Any) -> Any:
         import torch
 
-        path, size, dtype, view = export
+        path, size = export
         storages: Any = torch.UntypedStorage
         with open(path, "r+b") as file:
             storage = storages._new_shared_fd_cpu(file.fileno(), size)
-        return torch.empty(0, dtype=dtype).set_(storage, *view)
+        return torch.empty(0, dtype=torch.uint8).set_(storage)
 
     def withdraw(self, export: Any) -> None:
         pass

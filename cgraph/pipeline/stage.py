@@ -53,12 +53,9 @@ class Stage:
         self.optimizer = optimizer(parameters) if parameters else None
         self._loss, self._reduction = loss, reduction
         self._device = torch.device(device or (parameters[0].device if parameters else "cpu"))
-        self._generators: list[Any] = [torch.default_generator]
-        if self._device.type == "cuda":
-            torch.cuda.init()
-            self._generators.append(
-                torch.cuda.default_generators[self._device.index or torch.cuda.current_device()]
-            )
+        self._generators: list[tuple[Any, dict[str, Any]]] = [(torch, {})]
+        if hasattr(module := getattr(torch, self._device.type, None), "get_rng_state"):
+            self._generators.append((module, {"device": self._device}))
         self._saved: dict[int, tuple[list[Any], list[Any]]] = {}  # inputs, outputs of a microbatch
         self._undo: tuple[list[Any], list[Any]] | None = None  # while a step is unfinished
         self._inputs: list[tuple[Any, ...]] = []
@@ -95,8 +92,8 @@ class Stage:
         if self._undo:
             for buffer, before in zip(self.module.buffers(), self._undo[0], strict=True):
                 buffer.detach().copy_(before)
-            for generator, state in zip(self._generators, self._undo[1], strict=True):
-                generator.set_state(state)
+            for (module, which), state in zip(self._generators, self._undo[1], strict=True):
+                module.set_rng_state(state, **which)
         self._undo = None
         self._saved.clear()
 
@@ -107,7 +104,7 @@ class Stage:
         self._inputs = self._split(inputs, microbatches)
         self._targets = self._split(targets, microbatches)
         buffers = [buffer.detach().clone() for buffer in self.module.buffers()]
-        self._undo = buffers, [generator.get_state() for generator in self._generators]
+        self._undo = buffers, [module.get_rng_state(**which) for module, which in self._generators]
         self.module.zero_grad()
         self._total = 0.0
 

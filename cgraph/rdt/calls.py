@@ -47,11 +47,10 @@ class Order:
     keywords: tuple[str, ...]
     transport: str
     snapshot: bool
-    mocked: bool
+    mock: str
 
     def call(self, instance: Any, arguments: tuple[Any, ...]) -> Any:
-        if self.mocked:
-            mock_nccl.install()
+        mock_nccl._install_as(self.mock)
         split = len(arguments) - len(self.keywords)
         method = inspect.getattr_static(type(instance), self.method).__get__(
             instance, type(instance)

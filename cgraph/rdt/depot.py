@@ -9,20 +9,23 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 
 from cgraph import accelerator, cluster
-from cgraph.channels import frames, links
+from cgraph.channels import links
 from cgraph.channels._native import Closed, Port
 from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.channels.listener import Listener
-from cgraph.codec import tensors, values
+from cgraph.codec import values
 from cgraph.collective import local
-from cgraph.devices import nccl
+from cgraph.devices.nccl import NcclGroup
+from cgraph.devices.queue import transfers
+from cgraph.devices.sharing import Exports
 from cgraph.rdt import shelf
-from cgraph.rdt.descriptor import Source
+from cgraph.rdt.descriptor import Shared, Source
 
 REQUESTS, ANSWERS = range(2)  # the second half of a connection's key
 ANSWERS_IN_FLIGHT = 4
@@ -31,6 +34,7 @@ _IDLE_SECONDS = 2.0
 
 _lock = threading.Lock()
 _source: Source | None = None
+_servers: set["_Server"] = set()
 
 
 def source() -> Source:
@@ -53,7 +57,8 @@ def _admit(listener: Listener) -> None:
         global _source
         nonlocal busy_at
         with _lock:
-            if shelf.entries:
+            # A reader finds its mappings by the source, so that must stay the same.
+            if shelf.entries or any(server.exports for server in _servers.copy()):
                 busy_at = time.monotonic()
             if over := time.monotonic() > busy_at + _IDLE_SECONDS:
                 _source = None
@@ -78,62 +83,92 @@ def _serve(listener: Listener, reader: int, answers: socket.socket) -> None:
             listener.take((reader, REQUESTS), lambda: time.monotonic() > deadline), timeout
         )
         stack.callback(control.end.close)
-        server = _Server(Port([end], links.inline_limit(ANSWERS_IN_FLIGHT)))
+        _servers.add(server := _Server(Port([end], links.inline_limit(ANSWERS_IN_FLIGHT))))
+        stack.callback(_servers.discard, server)
+        stack.callback(server.close, control, end.shared)
         while True:
-            if request := control.receive(TICK_SECONDS):
-                server.obey(request[0], *request[1])
+            match control.receive(TICK_SECONDS):
+                case "leave", (received,):
+                    return server.exports.close(received)
+                case request, arguments:
+                    server.obey(request, *arguments)
+                case None:
+                    server.exports.reclaim()
+            if expired := server.exports.expired():
+                control.send("expired", expired)
             links.tend(control.end)
             links.tend(end)
 
 
 class _Server:
     def __init__(self, port: Port) -> None:
+        self.exports = Exports()
         self._port = port
 
+    def close(self, control: Control, is_local: bool) -> None:
+        """On one node, only a death ends a connection unannounced."""
+        with contextlib.suppress(Closed):
+            while self.exports and (request := control.receive(PROMPT_SECONDS)):
+                if request[0] == "leave":
+                    self.exports.close(*request[1])
+            is_local = False
+        self.exports.close(0 if is_local else None)
+
     def _answer(self, value: Any) -> None:
-        if self._port.send(value) is None:
-            frames.write(self._port, frames.stage_all(values.encode(value, "cpu"), self._port))
+        values.send(self._port, value, "cpu")
 
     def obey(self, request: str, key: bytes, *arguments: Any) -> None:
         try:
             if not (entry := shelf.entries.get(key)):
                 raise LookupError("its tensors have been freed")
-            for event in entry.ready:
-                event.synchronize()
             getattr(self, f"_{request}")(entry, *arguments)
         except Closed:
             raise
         except Exception as error:
-            self._answer(RuntimeError(error))
+            self._answer(RuntimeError(str(error)))
+
+    @contextlib.contextmanager
+    def _reading(self, entry: shelf.Entry) -> Iterator[None]:
+        for event in entry.ready.values():
+            event.synchronize()
+        with accelerator.current.aside(entry.ready):
+            yield
 
     def _rows(self, entry: shelf.Entry, pieces: list[tuple[int, slice | None]]) -> None:
         chosen = ((entry.tensors[index].detach(), rows) for index, rows in pieces)
-        self._answer([tensor[rows] if rows else tensor for tensor, rows in chosen])
+        with self._reading(entry):
+            self._answer([tensor[rows] if rows else tensor for tensor, rows in chosen])
 
     def _changed(self, entry: shelf.Entry) -> None:
         self._answer(entry.has_changed())
 
-    def _export(self, entry: shelf.Entry, indices: list[int]) -> None:
-        """An export can be opened once, so each reader gets its own."""
-        cuda, exports = accelerator.current, []
+    def _share(self, tensor: Any) -> Shared | RuntimeError:
         try:
-            for index in indices:
-                exports.append(cuda.export(entry.tensors[index].detach()))
-            self._answer(exports)
-        except BaseException:
-            for export in exports:
-                cuda.withdraw(export)
-            raise
+            number, export = self.exports.add(tensor)
+        except RuntimeError as error:  # some allocators, and imported tensors, cannot export
+            return RuntimeError(str(error))
+        view = tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        return Shared(number, export, *view)
+
+    def _export(self, entry: shelf.Entry, indices: list[int]) -> None:
+        with self._reading(entry):
+            self.exports.reclaim()
+            self._answer([self._share(entry.tensors[index]) for index in indices])
 
     def _send(self, entry: shelf.Entry, indices: list[int], identifier: bytes, peer: int) -> None:
         """Answers whether the tensors follow by NCCL."""
-        member = local.find(identifier)
-        if not member or not member.group or member.peers.is_broken():
+        member, outgoing = local.find(identifier), [entry.tensors[index] for index in indices]
+        if not member or not isinstance(group := member.group, NcclGroup):
             return self._answer(False)
-        accelerator.current.use(member.group.device)
-        outgoing = [tensors.packed(entry.tensors[index]) for index in indices]
-        with nccl.device_lock.if_free(PROMPT_SECONDS) as free:
-            self._answer(willing := free and all(map(member.group.carries, outgoing)))
-            if willing:
+        if member.peers.is_broken() or not all(map(group.carries, outgoing)):
+            return self._answer(False)
+        accelerator.current.use(group.device)
+        # The reader holds its device meanwhile, so this waits for no kernel that a graph holds up.
+        with transfers.if_free(PROMPT_SECONDS) as free:
+            if not free:
+                return self._answer(False)
+            with self._reading(entry):
+                send = group.prepare(outgoing)
+                self._answer(True)
                 with member.transferring():
-                    member.group.send(outgoing, peer)()
+                    send(peer)()

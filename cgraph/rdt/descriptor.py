@@ -13,6 +13,17 @@ class TensorInfo(NamedTuple):
     gpu: str | None  # which one holds it
 
 
+class Shared(NamedTuple):
+    """Where a tensor lies in GPU memory that its producer has exported."""
+
+    storage: int
+    export: Any  # None if the reader has had it
+    offset: int
+    strides: tuple[int, ...]
+    is_conjugated: bool
+    is_negated: bool
+
+
 @dataclass(frozen=True)
 class Source:
     """Where to pull from."""

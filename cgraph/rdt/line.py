@@ -1,4 +1,7 @@
-"""A reader's connection to a depot. Lines are kept for a few seconds, for the next pull."""
+"""A reader's connection to a depot.
+
+A line is kept for the next pull: for a few seconds, or while it maps some of the producer's memory.
+"""
 
 import contextlib
 import os
@@ -11,10 +14,10 @@ import ray
 
 from cgraph import cluster
 from cgraph.channels import links
-from cgraph.channels._native import Parcel
 from cgraph.channels.control import TICK_SECONDS, Control
 from cgraph.channels.listener import dial
 from cgraph.codec import values
+from cgraph.devices import sharing
 from cgraph.rdt import depot
 from cgraph.rdt.descriptor import Source
 
@@ -28,6 +31,8 @@ _sweeping = False
 class Line:
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.imports = sharing.Imports()
+        self._expired: list[int] = []
         network, me = cluster.network_here(), int.from_bytes(os.urandom(8), "little")
         nearby = source.node == ray.get_runtime_context().get_node_id()
         requests = dial(source.address, source.secret, (me, depot.REQUESTS), network, nearby)
@@ -38,9 +43,16 @@ class Line:
 
     def tend(self) -> None:
         """Raises Closed if the producer has gone."""
-        self._control.receive(0)
+        while message := self._control.receive(0):
+            self._expired += message[1][0]
         links.tend(self._control.end)
         links.tend(self._answers)
+
+    def unmap_expired(self) -> None:
+        """Only between pulls, when all exports so far have been heard."""
+        self.tend()
+        self.imports.drop(self._expired)
+        self._expired = []
 
     def hear(self) -> Any:
         while True:
@@ -49,13 +61,13 @@ class Line:
                 break
             except TimeoutError:
                 self.tend()
-        if type(answer) is Parcel and isinstance(
-            answer := values.decode(answer.kind, answer), Exception
-        ):
+        if isinstance(answer := values.opened(answer), Exception):
             raise answer
         return answer
 
     def close(self) -> None:
+        self.imports.close()
+        self.ask("leave", self.imports.received)
         self._answers.close()
         self._control.end.close()
 
@@ -67,12 +79,12 @@ def _sweep() -> None:
         with _lock:
             for line, until in list(_spare.items()):
                 with contextlib.suppress(Exception):
-                    line.tend()
-                    if time.monotonic() < until:
+                    line.unmap_expired()
+                    if line.imports or time.monotonic() < until:
                         continue
                 del _spare[line]
                 line.close()
-            if not _spare:
+            if not sharing.unmap_lingering() and not _spare:
                 _sweeping = False
                 return
 
@@ -85,13 +97,18 @@ def line_to(source: Source) -> Iterator[Line]:
         if line := next((spare for spare in _spare if spare.source == source), None):
             del _spare[line]
     line = line or Line(source)
+    reusable = False
     try:
+        if line.imports:
+            line.unmap_expired()
         yield line
-    except BaseException:
-        line.close()
-        raise
-    with _lock:
-        _spare[line] = time.monotonic() + _KEEP_SECONDS
-        if not _sweeping:
-            _sweeping = True
-            threading.Thread(target=_sweep, name="cgraph-lines", daemon=True).start()
+        reusable = True
+    finally:
+        if not reusable:
+            line.close()
+        with _lock:
+            if reusable:
+                _spare[line] = time.monotonic() + _KEEP_SECONDS
+            if not _sweeping:
+                _sweeping = True
+                threading.Thread(target=_sweep, name="cgraph-lines", daemon=True).start()

@@ -34,12 +34,12 @@ def park(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     frame = values.encode(value, None, divert)
     if not tensors:
         return value
-    cuda = accelerator.current
+    gpu = accelerator.current
     infos = [
-        TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, cuda.gpu_of(t)) for t in tensors
+        TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t)) for t in tensors
     ]
     devices = {tensor.device for tensor, info in zip(tensors, infos, strict=True) if info.gpu}
-    ready = [cuda.current_stream(device).record_event() for device in devices]
+    ready = {device: gpu.current_stream(device).record_event() for device in devices}
     groups = {m.identifier: m.rank for m in local.members.copy().values() if m.backend == "NCCL"}
 
     token = ray.put(None)

@@ -12,7 +12,7 @@ def _version(tensor: Any) -> int | None:
 @dataclass
 class Entry:
     tensors: list[Any]
-    ready: list[Any]  # events that follow the kernels which wrote them
+    ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
     shared: bool  # readers see the memory itself, so a change is no fault
     versions: list[int | None] = field(init=False)
 

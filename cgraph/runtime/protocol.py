@@ -19,6 +19,11 @@ INBOX_KEY = (0, 1)
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 
 
+def lifeline_number(group: int, dialler: int) -> int:
+    """For the key of a lifeline, above all links' numbers."""
+    return (group + 1) << 32 | dialler
+
+
 @dataclass(frozen=True)
 class Invitation:
     driver: str
@@ -29,7 +34,7 @@ class Invitation:
     peers: dict[int, Any]  # by party: the Ray handles of the actors that this one writes to
     kept: Any  # the refs and handles among the constants, which Ray must see us pass
     uses_devices: bool
-    mocks_nccl: bool
+    mock: str  # which stand-in for a GPU the driver asks for, if any
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from cgraph import InputNode, collective
 from cgraph.compiler.events import PlanError
 from cgraph.compiler.placement import Place
 from cgraph.compiler.verify import verify
-from cgraph.plan import Await, Collective, Flush, Receive, Send
+from cgraph.plan import Await, Collective, Receive, Send
 from tests.compiler.sketching import call, plan_of
 from tests.compiler.test_verify import with_steps
 
@@ -87,7 +87,6 @@ def test_overlap_starts_a_receive_before_the_call_that_precedes_it():
         *("start to receive v1", "start to receive v2"),
         *("await v1", "v3 = g0(v1)", "write v3 to link 3"),
         *("await v2", "v4 = g1(v2)", "write v4 to link 3"),
-        "flush",
     ]
 
 
@@ -109,11 +108,10 @@ def test_the_verifier_refuses_sends_that_cross():
         verify(with_steps(plan, 1, steps))
 
 
-@pytest.mark.parametrize("lost", [Await, Flush])
-def test_the_verifier_refuses_a_transfer_that_is_never_waited_for(lost):
+def test_the_verifier_refuses_a_transfer_that_is_never_waited_for():
     plan = microbatches(overlap=True)
     with pytest.raises(PlanError):
-        verify(with_steps(plan, 1, [s for s in plan.actors[1].steps if not isinstance(s, lost)]))
+        verify(with_steps(plan, 1, [s for s in plan.actors[1].steps if not isinstance(s, Await)]))
 
 
 def test_the_verifier_refuses_ranks_that_disagree():

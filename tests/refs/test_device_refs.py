@@ -1,4 +1,4 @@
-"""Tensor refs by NCCL and CUDA IPC. On the mock, shared memory stands in for IPC."""
+"""Tensor refs by NCCL and CUDA IPC."""
 
 import pytest
 import ray
@@ -6,9 +6,9 @@ import torch
 
 import cgraph
 from cgraph.devices.nccl import NcclGroup
-from tests.ranks import on_device, real_gpu
+from tests.ranks import hold_device, on_device, release_device, start_on_gpu
 from tests.refs.test_tensor_refs import holds, produce
-from tests.support import Worker, at, compiled, inside, wait_until
+from tests.support import at, compiled, inside, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:RDT ObjectRef")
 
@@ -48,9 +48,9 @@ def test_nccl_serves_the_group_when_it_is_free_and_the_host_serves_the_rest(
     )
     assert inside(member, fill, [parts]) == [1, 2]
     for busy in (producer, member):
-        inside(busy, lambda: cgraph.devices.nccl.device_lock.hold())
+        inside(busy, hold_device)
         assert inside(member, read_and_tell_how, [ref]) == (expected, False)
-        inside(busy, lambda: cgraph.devices.nccl.device_lock.release())
+        inside(busy, release_device)
 
 
 def test_refs_cross_while_a_graph_uses_nccl_on_the_same_actors(ranks):
@@ -77,11 +77,7 @@ def test_refs_cross_while_a_graph_uses_nccl_on_the_same_actors(ranks):
 @pytest.mark.parametrize("layout", ["one_node"], indirect=True)
 def test_cuda_ipc_shares_memory_on_one_gpu_and_refuses_any_other(ranks, backend):
     def start(node, gpus):
-        actor = Worker.options(
-            **at(node), num_gpus=gpus, **(real_gpu(0) if backend == "cuda" else {})
-        ).remote()
-        if backend == "mock":
-            actor.apply.remote(cgraph.mock_nccl.install)
+        actor = start_on_gpu(backend, at(node), 0, gpus)
         ray.get(actor.pid.remote())
         return actor
 

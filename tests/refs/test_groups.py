@@ -10,7 +10,7 @@ import torch
 import cgraph
 from cgraph import collective
 from cgraph.collective import ReduceOp
-from tests.ranks import on_device
+from tests.ranks import hold_device, on_device, release_device
 from tests.support import inside, is_clean, wait_until
 from tests.tensors.samples import DTYPES
 
@@ -195,12 +195,12 @@ def test_gloo_listens_only_on_the_nodes_address(ranks):
 @pytest.mark.parametrize("device_is_busy", [False, True])
 def test_one_strided_element_crosses_even_while_a_graph_holds_a_device(ranks, kind, device_is_busy):
     def work(rank):
-        held = device_is_busy and not rank and cgraph.devices.nccl.device_lock.hold()
+        if device_is_busy and not rank:
+            hold_device()
         total, passed = on_device([[rank + 1, 0]])[:, 0], on_device([[rank + 5, 0]])[:, 0]
         collective.allreduce(total)
         collective.broadcast(passed, 1)
-        if held:
-            cgraph.devices.nccl.device_lock.release()
+        release_device()
         return total.item(), passed.item()
 
     collective.create_collective_group(ranks[:2], kind, "default")

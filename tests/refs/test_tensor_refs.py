@@ -160,10 +160,10 @@ def test_a_change_in_place_is_an_error_unless_there_is_a_snapshot(a, b):
 
 
 def test_a_change_in_the_middle_of_a_transfer_is_an_error(a, monkeypatch):
-    from cgraph.rdt import reader
+    from cgraph.rdt import pull
 
-    ref, real_copy = kept_ref(a, 8 << 20), reader.overwrite
-    monkeypatch.setattr(reader, "overwrite", lambda *pair: (real_copy(*pair), change(a)))
+    ref, real_copy = kept_ref(a, 8 << 20), pull.overwrite
+    monkeypatch.setattr(pull, "overwrite", lambda *pair: (real_copy(*pair), change(a)))
     with pytest.raises(RuntimeError, match=r"changed in place.*mixture"):
         cgraph.get(ref, into=torch.empty(8 << 20))
 
@@ -280,9 +280,9 @@ def test_a_dead_or_restarted_producer_is_an_error_and_its_reader_lives_and_keeps
 
 def test_a_reader_that_dies_in_mid_transfer_spares_the_producer(a, layout):
     def die_while_reading(refs):
-        from cgraph.rdt import reader
+        from cgraph.rdt import pull
 
-        reader.overwrite = lambda *args: os._exit(1)
+        pull.overwrite = lambda *args: os._exit(1)
         cgraph.get(refs[0], into=torch.empty(8 << 20))
 
     ref = produce(a, torch.ones, 8 << 20)

@@ -67,7 +67,7 @@ def test_device_says_where_tensors_arrive(ranks, backend):
                 )
         return outputs
 
-    gpu = "cuda" if backend == "cuda" else "cpu"
+    gpu = backend
     with compiled(build) as graph:
         found = ray.get(graph.execute([torch.ones(1)]))
     assert found == [[gpu], *[[gpu, "cpu"], ["cpu", "cpu"], [gpu, gpu]] * 2]
@@ -127,7 +127,7 @@ def test_a_death_in_the_middle_of_a_transfer_gives_no_garbage(ranks, start_rank)
     def die_instead_of_sending():
         from cgraph.devices.nccl import NcclGroup
 
-        NcclGroup.send = lambda *args: os._exit(1)
+        NcclGroup._send = lambda *args: os._exit(1)
         return on_device([1])
 
     victim, reader = start_rank(0), ranks[1]

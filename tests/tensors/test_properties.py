@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cgraph
 from cgraph.collective import allreduce
-from tests.ranks import on_device
+from tests.ranks import on_device, to_host
 from tests.support import PlainWorker
 
 
@@ -106,9 +106,7 @@ def compile_recipe(recipe, actors):
                 tensor,
                 mixture.with_tensor_transport(node.transport, _static_shape=node.static),
             )
-    dag = cgraph.MultiOutputNode(
-        [values[index].with_tensor_transport() for index in recipe.outputs]
-    )
+    dag = cgraph.MultiOutputNode([to_host(values[index]) for index in recipe.outputs])
     return dag.experimental_compile(
         _max_inflight_executions=recipe.depth, _overlap_gpu_communication=recipe.overlap
     )

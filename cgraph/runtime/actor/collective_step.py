@@ -1,11 +1,16 @@
 """The closure of one rank's part in a collective. Importing this imports torch."""
 
-from typing import Any
+from math import prod
+from typing import Any, cast
+
+from torch import Tensor
 
 from cgraph import plan, topology
 from cgraph.channels import links
+from cgraph.codec.tensors import DTYPES
 from cgraph.devices import collectives
-from cgraph.devices.group import Group
+from cgraph.devices.collectives import Batch
+from cgraph.devices.group import Group, NoRoom, copies_of
 from cgraph.devices.host import HostGroup
 from cgraph.devices.tree import TreeGroup
 from cgraph.runtime.actor.wiring import Action, Slots, Wiring
@@ -18,7 +23,11 @@ def _compare_notes(host: HostGroup, number: int, mine: Any) -> dict[int, Any]:
     for rank, (their_number, _) in notes.items():
         if their_number != number:
             raise RuntimeError(f"Rank {rank} is in execution {their_number}, not {number}.")
-    return {rank: brought for rank, (_, brought) in notes.items() if brought is not None}
+    return {rank: brought for rank, (_, brought) in notes.items()}
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
 
 
 def _disagreement(step: plan.Collective, names: list[str], everyones: dict[int, Any]) -> ValueError:
@@ -54,7 +63,7 @@ def build(step: plan.Collective, wiring: Wiring) -> Action:
     )
     devices: Group | None = None
     if team.group is not None:
-        devices = wiring.groups["group", team.group]
+        devices = cast(Group, wiring.groups["group", team.group])
         rank = {m: index for index, m in enumerate(wiring.assignment.groups[team.group].members)}
         ranks = tuple(rank[member] for member in team.members)
         on_device = collectives.Operation(step.method, step.op, step.root, ranks)
@@ -63,39 +72,77 @@ def build(step: plan.Collective, wiring: Wiring) -> Action:
     where, unseen = step.describe(wiring.name), wiring.is_unseen(*step.results)
     may_be_absent = step.method == "broadcast" and host.rank != step.root
 
-    def examine(inputs: list[Any]) -> tuple[list[Any], Any]:
+    def way(brought: Any) -> tuple[Group, collectives.Operation]:
+        return (devices, on_device) if devices and brought[2] == "device" else (host, on_host)
+
+    def reserve(batches: list[Batch]) -> None:
+        for _, _, (dtype, shape, place) in batches:
+            if devices and place == "device":
+                devices.reserve(step.method, prod(shape), DTYPES[dtype])
+
+    def examine(inputs: list[Any]) -> tuple[list[Batch], Any]:
+        tensors, brought = zip(
+            *[collectives.examine(on_host, v, devices) for v in inputs], strict=True
+        )
+        return collectives.fuse(tensors, brought), brought
+
+    def snapshot(inputs: list[Any]) -> tuple[list[Batch], Any]:
+        """The wait for the other ranks is outside the gate, where an ordinary call may write."""
+        with wiring.gate_shut():
+            batches, brought = examine(inputs)
+            if len(inputs) == 1 and (tensor := batches[0][1]) is not None:
+                batches = [([0], copies_of(inputs, [tensor])[0], brought[0])]
+        return batches, brought
+
+    def prepare(inputs: list[Any]) -> tuple[list[Batch], Any]:
         """Returns the tensors, and what to tell the other ranks."""
         if failure := first_failure(inputs):
             return [], failure
         if may_be_absent and inputs[0] is None:
-            return [None], None
+            return [], None
         try:
-            tensors, brought = zip(
-                *[collectives.examine(on_host, v, devices) for v in inputs], strict=True
-            )
+            exposed = wiring.methods.gated and any(map(_is_on_a_gpu, inputs))
+            batches, brought = snapshot(inputs) if exposed else examine(inputs)
+            reserve(batches)
         except Exception as error:
             return [], Failure.capture(error, where, unseen)
-        return [*tensors], brought
+        return batches, brought
 
-    def compute(tensors: list[Any], brought: Any) -> list[Any]:
-        ways = [
-            (devices, on_device) if devices and b[2] == "device" else (host, on_host)
-            for b in brought
-        ]
-        if len(tensors) == 1:
-            return [collectives.run(*ways[0], tensors[0], brought[0])]
-        return collectives.run_fused(ways, tensors, brought)
-
-    def collective(slots: Slots, number: int) -> None:
-        tensors, mine = examine([slots[source] for source in sources])
-        everyones = _compare_notes(host, number, mine)
-        if wiring.recording:
-            wiring.recording.note_arrival()
+    def agree(number: int, mine: Any) -> tuple[Any, bool]:
+        """Returns what all bring, or a failure, and whether some rank brings nothing."""
+        notes = _compare_notes(host, number, mine)
+        everyones = {rank: brought for rank, brought in notes.items() if brought is not None}
         agreed, *others = everyones.values()
         failure = first_failure((agreed, *others))
         if not failure and others.count(agreed) < len(others):
             failure = Failure.capture(_disagreement(step, names, everyones), where, unseen)
-        results = [failure] * len(targets) if failure else compute(tensors, agreed)
+        return failure or agreed, len(everyones) < len(notes)
+
+    def compute(batches: list[Batch], brought: Any) -> list[Any]:
+        totals, failure = [], None
+        for _, tensor, each in batches:
+            try:
+                totals.append(collectives.run(*way(each), tensor, each))
+            except NoRoom as full:
+                failure = Failure.capture(full.error, where, unseen)
+        return [failure] * len(targets) if failure else collectives.unfuse(batches, totals, brought)
+
+    def collective(slots: Slots, number: int) -> None:
+        batches, mine = prepare([slots[source] for source in sources])
+        agreed, some_absent = agree(number, mine)
+        if some_absent and type(agreed) is not Failure:
+            batches = batches or [([0], None, agreed[0])]
+            if agreed[0][2] == "device":  # only now do those ranks know how much room they need
+                try:
+                    reserve(batches * (mine is None))
+                except Exception as error:
+                    agreed = Failure.capture(error, where, unseen)
+                agreed, _ = agree(number, agreed)
+        if wiring.recording:
+            wiring.recording.note_arrival()
+        results = [agreed] * len(targets) if type(agreed) is Failure else compute(batches, agreed)
+        if devices:
+            devices.unreserve()
         for target, result in zip(targets, results, strict=True):
             slots[target] = result
 

@@ -1,7 +1,8 @@
 """The closures of steps on device edges. Importing this imports torch."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from cgraph import plan
 from cgraph.channels import frames
@@ -9,43 +10,53 @@ from cgraph.channels._native import Closed, Parcel, pack
 from cgraph.channels.frames import Frame
 from cgraph.codec import layout, values
 from cgraph.devices.edge import Arrival, BrokenPromise, Packer, Unpacker
-from cgraph.devices.group import Pending
+from cgraph.devices.group import Receiver, Sender
 from cgraph.runtime import handoff
 from cgraph.runtime.actor import collective_step
 from cgraph.runtime.actor.wiring import Action, Slots, Wiring
 from cgraph.runtime.failure import Failure
 
 
+class _Prepared(NamedTuple):
+    headers: dict[int, list[Any]]  # by link
+    send: Callable[[int], Any] | None  # None for a failure
+
+
 class _Outgoing:
-    """A value on its way to all of its readers on device edges, packed once."""
+    """A value on its way to all of its readers in one group, packed once."""
 
     def __init__(self, sends: list[plan.Send], wiring: Wiring, where: str) -> None:
-        self._wiring, self._where = wiring, where
-        self._packer = Packer(sends[0], wiring.groups["group", sends[0].group])
+        self._wiring, self._where, self.last = wiring, where, sends[-1]
+        self.group = cast(Sender, wiring.groups["group", sends[0].group])
+        self._packer = Packer(sends[0], self.group)
         self.ports = {send.link: wiring.port((send.link,)) for send in sends}
         self._limit = min(port.limit for port in self.ports.values())
+        self.prepared: _Prepared | None = None  # until its last send
 
-    def prepare(self, value: Any) -> tuple[dict[int, list[Any]], list[Any] | None]:
-        """Returns each link's header, and the tensors that follow it, or None for a failure."""
+    def prepare(self, value: Any, *, snapshot: bool = False, prompt: bool = False) -> _Prepared:
         if type(value) is Failure:
-            return self._stage(value.frame()), None
+            return _Prepared(self._stage(value.frame()), None)
         try:
-            header, tensors, shapes = self._packer.pack(value)
+            header, tensors, shapes = self._packer.pack(value, prompt)
             if type(header) is not Frame:
                 header = pack(header, self._limit) or values.encode(header)
+            elif snapshot:
+                header = header._replace(parts=[header.joined()])
+            send = self.group.prepare(tensors, snapshot)
             staged = self._stage(header)
         except Closed:
             raise
         except BrokenPromise as broken:
             failure = Failure.capture(ValueError(broken), self._where, fatal=True)
             self._wiring.tell_driver("broken", failure)
-            return self._stage(failure.frame(unsent=True)), None
+            return _Prepared(self._stage(failure.frame(unsent=True)), None)
         except BaseException as error:
-            return self._stage(Failure.capture(error, self._where).frame(unsent=True)), None
+            failure = Failure.capture(error, self._where)
+            return _Prepared(self._stage(failure.frame(unsent=True)), None)
         self._packer.sent(shapes)
         if type(header) is Frame and header.handles:
             self._wiring.hand_over(header.handles, (*self.ports,))
-        return staged, tensors
+        return _Prepared(staged, send)
 
     def _stage(self, header: Frame | bytes) -> dict[int, list[Any]]:
         if isinstance(header, bytes):
@@ -53,100 +64,118 @@ class _Outgoing:
         return {link: frames.stage_all(header, port) for link, port in self.ports.items()}
 
 
+def _rank(wiring: Wiring, group: int, party: int) -> int:
+    return wiring.assignment.groups[group].members.index(party)
+
+
+class _Incoming:
+    """The steps that bring one value in."""
+
+    def __init__(self, step: plan.Receive, wiring: Wiring) -> None:
+        writer = wiring.assignment.links[step.link].writer
+        group = cast(Receiver, wiring.groups["group", step.group])
+        self._wiring, self._waits = wiring, step.waits
+        self._unpacker = Unpacker(step, group, _rank(wiring, step.group, writer))
+        self._end, self._slot = wiring.ends[step.link], wiring.slot[step.value]
+        self._unseen = wiring.is_unseen(step.value)
+        self._where = f"{wiring.name}, taking a value from {wiring.assignment.names[writer]},"
+        self._next: Arrival | Failure | None = None  # the next execution's
+
+    def _parse(self, header: Any) -> Arrival | Failure:
+        if type(header) is Parcel and header.kind & layout.FAILURE:
+            return Failure.received(header, self._unseen)
+        return self._unpacker.parse(header)
+
+    def prefetch(self, slots: Slots, number: int) -> None:
+        try:
+            self._next = arrival = self._parse(self._end.read(0))
+        except TimeoutError:
+            return
+        if self._end.number != number + 1:
+            raise RuntimeError(f"Execution {number} was followed by {self._end.number}.")
+        if type(arrival) is Arrival and arrival.is_prompt:
+            self._unpacker.start(arrival)
+
+    def receive(self, slots: Slots, number: int) -> None:
+        arrival, self._next = self._next or self._parse(self._end.expect(number)), None
+        slots[self._slot] = arrival
+        if self._wiring.recording:
+            self._wiring.recording.note_arrival()
+        if type(arrival) is Arrival and not arrival.wait:
+            self._unpacker.start(arrival)
+        if self._waits:
+            self.finish(slots, number)
+
+    def finish(self, slots: Slots, number: int) -> None:
+        if type(arrival := slots[self._slot]) is not Arrival:
+            return
+        assert arrival.wait
+        arrival.wait()
+        try:
+            slots[self._slot] = self._unpacker.open(arrival)
+        except BaseException as error:
+            slots[self._slot] = Failure.capture(error, self._where, self._unseen)
+        if arrival.kind and arrival.kind & layout.HANDLES:
+            handles = values.decode_handles(arrival.kind, arrival.content)
+            handoff.hold(None, self._wiring.graph, handles)
+
+
 class DeviceSteps:
     def __init__(
         self, steps: tuple[plan.Step, ...], wiring: Wiring, producers: dict[int, str]
     ) -> None:
         self._wiring = wiring
-        self._started: list[Pending] = []
-        self._sends: dict[int, list[plan.Send]] = defaultdict(list)
+        sends: dict[int, dict[int, list[plan.Send]]] = defaultdict(lambda: defaultdict(list))
         for step in steps:
             if isinstance(step, plan.Send):
-                self._sends[step.value].append(step)
-        self._outgoing = {
-            value: _Outgoing(
-                sends, wiring, f"{wiring.name}.{producers[value]}, sending its result,"
-            )
-            for value, sends in self._sends.items()
+                sends[step.value][step.group].append(step)
+        self._outgoing: dict[int, dict[int, _Outgoing]] = defaultdict(dict)  # by value and group
+        for value, by_group in sends.items():
+            where = f"{wiring.name}.{producers[value]}, sending its result,"
+            self._outgoing[value] = {g: _Outgoing(s, wiring, where) for g, s in by_group.items()}
+        self._incoming = {
+            s.value: _Incoming(s, wiring) for s in steps if isinstance(s, plan.Receive)
         }
-        self._prepared: dict[int, Any] = {}  # by value, from its first send to its last
-        self._finishers: dict[int, Action] = {}
 
     def action(self, step: plan.Step) -> Action:
         match step:
             case plan.Send():
                 return self._send(step)
             case plan.Receive():
-                return self._receive(step)
+                return self._incoming[step.value].receive
+            case plan.Prefetch():
+                return self._incoming[step.value].prefetch
             case plan.Await():
-                return self._finishers[step.value]
-            case plan.Collective():
-                return collective_step.build(step, self._wiring)
-        return lambda slots, number: self._flush()
+                return self._incoming[step.value].finish
+        assert isinstance(step, plan.Collective)
+        return collective_step.build(step, self._wiring)
 
-    def _rank(self, group: int, party: int) -> int:
-        return self._wiring.assignment.groups[group].members.index(party)
+    def may_block(self, step: plan.Send) -> bool:
+        return self._outgoing[step.value][step.group].group.blocks
 
-    def _flush(self) -> None:
-        while self._started:
-            self._started.pop(0)()
+    def snapshot(self, results: tuple[int, ...]) -> Action:
+        """Copies what is to be sent of a call's results, so that they may change before then."""
+        pairs = [(self._wiring.slot[v], o) for v in results for o in self._outgoing[v].values()]
+
+        def snapshot(slots: Slots, number: int) -> None:
+            for slot, outgoing in pairs:
+                outgoing.prepared = outgoing.prepare(slots[slot], snapshot=True)
+
+        return snapshot
 
     def _send(self, step: plan.Send) -> Action:
-        wiring, value, link, prepared = self._wiring, step.value, step.link, self._prepared
-        outgoing, slot, group = (
-            self._outgoing[value],
-            wiring.slot[value],
-            wiring.groups["group", step.group],
-        )
-        peer = self._rank(step.group, wiring.assignment.links[link].reader)
-        port, is_last = outgoing.ports[link], step is self._sends[value][-1]
+        wiring, link, outgoing = self._wiring, step.link, self._outgoing[step.value][step.group]
+        peer = _rank(wiring, step.group, wiring.assignment.links[link].reader)
+        slot, port, is_last = wiring.slot[step.value], outgoing.ports[link], step is outgoing.last
+        may_be_prompt = not step.waits and len(outgoing.ports) == 1  # readers share one header
 
         def send(slots: Slots, number: int) -> None:
-            headers, tensors = both = prepared.pop(value, None) or outgoing.prepare(slots[slot])
-            if not is_last:
-                prepared[value] = both
-            frames.write(port, headers[link])
-            if tensors is not None:
-                pending = group.send(tensors, peer)
-                pending() if step.waits else self._started.append(pending)
+            prepared = outgoing.prepared or outgoing.prepare(
+                slots[slot], prompt=may_be_prompt and outgoing.group.is_prompt(peer)
+            )
+            outgoing.prepared = None if is_last else prepared
+            frames.write(port, prepared.headers[link])
+            if prepared.send:
+                prepared.send(peer)
 
         return send
-
-    def _receive(self, step: plan.Receive) -> Action:
-        wiring = self._wiring
-        writer = wiring.assignment.links[step.link].writer
-        unpacker = Unpacker(
-            step, wiring.groups["group", step.group], self._rank(step.group, writer)
-        )
-        expect, slot, unseen = (
-            wiring.ends[step.link].expect,
-            wiring.slot[step.value],
-            wiring.is_unseen(step.value),
-        )
-        where = f"{wiring.name}, unpickling a value from {wiring.assignment.names[writer]},"
-
-        def finish(slots: Slots, number: int) -> None:
-            if type(arrival := slots[slot]) is not Arrival:
-                return
-            arrival.wait()
-            try:
-                slots[slot] = unpacker.open(arrival)
-            except BaseException as error:
-                slots[slot] = Failure.capture(error, where, unseen)
-            if arrival.kind and arrival.kind & layout.HANDLES:
-                handoff.hold(
-                    None, wiring.graph, values.decode_handles(arrival.kind, arrival.content)
-                )
-
-        def receive(slots: Slots, number: int) -> None:
-            header = expect(number)
-            if wiring.recording:
-                wiring.recording.note_arrival()
-            if type(header) is Parcel and header.kind & layout.FAILURE:
-                slots[slot] = Failure.received(header, unseen)
-                return
-            slots[slot] = arrival = unpacker.start(header)
-            finish(slots, number) if step.waits else self._started.append(arrival.wait)
-
-        self._finishers[step.value] = finish
-        return receive

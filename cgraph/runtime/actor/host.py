@@ -56,15 +56,16 @@ def identify(instance: Any) -> int:
 
 def _place(invitation: Invitation) -> Place:
     context, problem = ray.get_runtime_context(), None
-    if invitation.mocks_nccl:
-        mock_nccl.install()
+    mock_nccl._install_as(invitation.mock)
     gpus = tuple(context.get_accelerator_ids().get("GPU", ()))
+    can_share = False
     if gpus and invitation.uses_devices:
+        can_share = accelerator.current.queues_kernels and accelerator.current.is_available()
         try:
             accelerator.current.nccl()
         except RuntimeError as error:
             problem = str(error)
-    return Place(context.get_node_id(), gpus, problem)
+    return Place(context.get_node_id(), gpus, problem, os.environ.get("NCCL_HOSTID"), can_share)
 
 
 class Host:

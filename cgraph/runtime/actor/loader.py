@@ -1,13 +1,17 @@
 """Takes one graph from its assignment to a routine in the loop."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from cgraph import cluster, plan
 from cgraph.channels import links, listener
+from cgraph.channels.network import Network
 from cgraph.codec import values
+from cgraph.devices.lifelines import Lifelines
 from cgraph.extras import need_torch
+from cgraph.runtime import protocol
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.routine import Joining, Routine
 from cgraph.runtime.actor.wiring import Wiring
@@ -77,8 +81,25 @@ class Loader:
                 wiring.ends[number] = links.offer(
                     connection, reads=False, messages=link.capacity, timeout=network.timeout
                 )
+        self._connect_lifelines(tag, network)
         for number, link in mine.items():
             if number not in wiring.ends:
                 connection = self.door.take((tag, number), lambda: wiring.unloaded)
                 reads = link.reader == assignment.party
                 wiring.ends[number] = links.accept(connection, reads=reads, timeout=network.timeout)
+
+    def _connect_lifelines(self, tag: int, network: Network) -> None:
+        wiring, assignment = self.wiring, self.wiring.assignment
+        for number, group in sorted(assignment.groups.items()):
+            rank, connections = group.members.index(assignment.party), {}
+            with contextlib.ExitStack() as on_failure:
+                for peer in sorted(group.peers(rank), reverse=True):  # so dialling comes first
+                    key = tag, protocol.lifeline_number(number, min(rank, peer))
+                    if peer > rank:
+                        address = assignment.addresses[group.members[peer]]
+                        nearby = address.host == network.host
+                        connection = listener.dial(address, self.secret, key, network, nearby)
+                    else:
+                        connection = self.door.take(key, lambda: wiring.unloaded)
+                    connections[peer] = on_failure.enter_context(connection)
+                wiring.groups["group", number] = Lifelines(connections)

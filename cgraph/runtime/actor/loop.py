@@ -9,6 +9,7 @@ import traceback
 
 from cgraph import gate
 from cgraph.channels._native import Closed, Dispatcher, End
+from cgraph.devices.lifelines import GroupClosed
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.routine import Routine
 
@@ -67,6 +68,8 @@ class Loop(Dispatcher):
             reason, end = error.args
             number = next(n for n, candidate in wiring.ends.items() if candidate is end)
             wiring.tell_driver("lost", number, reason)
+        elif isinstance(error, GroupClosed):
+            wiring.suspect_devices("another rank closed it")
         else:
             text = "".join(traceback.format_exception(error))
             wiring.tell_driver("fault", f"{wiring.name} failed:\n{text}")

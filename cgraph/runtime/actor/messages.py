@@ -43,8 +43,7 @@ def relay(step: plan.Read, wiring: Wiring) -> Callable[[Any], Any]:
 
     def pass_on(message: Any) -> Any:
         if type(message) is not Parcel:
-            if port.send(message) is None:  # these rings may take less inline
-                frames.write(port, frames.stage_all(values.encode(message), port))
+            values.send(port, message)  # these rings may take less inline
             return message
         try:
             staged = frames.stage_all(Frame(message.kind, [message], message.size), port)

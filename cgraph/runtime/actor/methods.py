@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph import gate
+from cgraph import accelerator, gate
 from cgraph.compat import handles
 
 
@@ -16,20 +16,20 @@ from cgraph.compat import handles
 class _TorchState:
     grad: bool
     inference: bool
-    device: int | None
+    device: Any
 
     @staticmethod
     def of_this_thread() -> "_TorchState | None":
         if not (torch := sys.modules.get("torch")):
             return None
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        device = accelerator.current.chosen_device()
         return _TorchState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         torch = sys.modules["torch"]
         if self.device is not None:
-            torch.cuda.set_device(self.device)
+            accelerator.current.use(self.device)
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad):
             yield
 
@@ -48,7 +48,7 @@ class Methods:
         self._torch_state = _TorchState.of_this_thread()
 
     def thread_state(self) -> contextlib.AbstractContextManager[Any]:
-        """Gives the current thread the actor's grad mode and CUDA device."""
+        """Gives the current thread the actor's grad mode and GPU."""
         state = self._torch_state
         if state and self._event_loop:  # where an async actor's __init__ ran
 

@@ -23,7 +23,7 @@ def _describe(step: plan.Step | None, wiring: Wiring) -> tuple[str, str]:
             )
         case plan.Collective():
             return "waiting", f"for the other ranks of {step.method} (bound at {step.site})"
-        case plan.Send() | plan.Await() | plan.Flush():
+        case plan.Send() | plan.Await():
             return "waiting", f"to finish `{step}`"
     return "running", f"`{step}`" if step else "its first step"
 

@@ -16,12 +16,6 @@ from cgraph.runtime.failure import Failure, first_failure
 class Routine(Script):
     def __init__(self, wiring: Wiring, ops: dict[int, Sequence[Op]], blank: Sequence[Any]) -> None:
         """`ops` is by the index of the program's step."""
-
-        def wait_at_gate() -> None:
-            wiring.at_gate = True
-            gate.wait_and_shut(lambda: wiring.unloaded)
-            wiring.at_gate = False
-
         self.wiring = wiring
         self._indices = [index for index, some in ops.items() for _ in some]  # by position
         super().__init__(
@@ -30,7 +24,7 @@ class Routine(Script):
             Failure,
             lambda *arguments: first_failure(arguments),
             gate.flags if wiring.methods.gated else None,
-            wait_at_gate,
+            wiring.wait_at_gate,
             gate.open_up,
         )
 
@@ -58,7 +52,7 @@ class Routine(Script):
         step, name = self.current_step(), self.wiring.name
         if isinstance(step, plan.Call | plan.Collective):
             return None if self.wiring.at_gate else step.describe(name)
-        on_device = isinstance(step, plan.Transfer | plan.Await | plan.Flush)
+        on_device = isinstance(step, plan.Transfer | plan.Await | plan.Prefetch)
         return f"`{step}` on {name}" if on_device else None
 
 

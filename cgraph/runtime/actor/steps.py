@@ -4,6 +4,7 @@ An execution's values lie in slots. A failure is a value like any other, so ever
 every execution and the links never fall out of step.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def _split(result: Any, expected: int) -> Any:
     return tuple(item for item, _ in zip(result, range(expected), strict=True))
 
 
-def _call(step: plan.Call, wiring: Wiring, opens_gate: bool) -> list[Op]:
+def _call(step: plan.Call, wiring: Wiring) -> list[Op]:
     function, results = _bound(step, wiring), wiring.slots(step.results)
     where, unseen = f"{wiring.name}.{step.method}", wiring.is_unseen(*step.results)
 
@@ -69,7 +70,7 @@ def _call(step: plan.Call, wiring: Wiring, opens_gate: bool) -> list[Op]:
             slots[result] = whole if type(whole) is Failure else whole[index]
 
     sources = wiring.slots(plan.uses(step))
-    call = Op(_native.STEP_CALL, capture, function, results[0], sources, opens_gate)
+    call = Op(_native.STEP_CALL, capture, function, results[0], sources)
     if len(results) == 1:
         return [call]
     splitting = call._replace(target=lambda *used: _split(function(*used), len(results)))
@@ -89,13 +90,35 @@ def _report(step: plan.Report, wiring: Wiring) -> Action:
     return report
 
 
-def _last_writes(steps: tuple[plan.Step, ...]) -> dict[int, plan.Write]:
-    """Each call's last write, by value. The gate stays shut until then, for a true snapshot."""
-    writes = {step.value: step for step in steps if isinstance(step, plan.Write)}
-    written = (
-        [v for v in step.results if v in writes] for step in steps if isinstance(step, plan.Call)
-    )
-    return {results[-1]: writes[results[-1]] for results in written if results}
+def _gate_plan(
+    steps: tuple[plan.Step, ...], may_block: Callable[[plan.Send], bool]
+) -> tuple[set[int], set[int]]:
+    """The gate stays shut until a call's results are written and sent, for a true snapshot.
+
+    It must not stay shut through a wait, so a call whose sends come after one copies its results
+    instead. Returns the indices of the steps that open the gate, and of those calls.
+    """
+    sends = defaultdict(list)
+    for index, step in enumerate(steps):
+        if isinstance(step, plan.Send):
+            sends[step.value].append(index)
+    openings, snapshots = set(), set()
+    for index, call in enumerate(steps):
+        if not isinstance(call, plan.Call):
+            continue
+        last = index
+        for later in range(index + 1, len(steps)):
+            step = steps[later]
+            if isinstance(step, plan.Write) or (
+                isinstance(step, plan.Send) and not may_block(step)
+            ):
+                last = later if step.value in call.results else last
+            elif not isinstance(step, plan.Drop):
+                break
+        openings.add(last)
+        if any(send > last for value in call.results for send in sends[value]):
+            snapshots.add(index)
+    return openings, snapshots
 
 
 def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
@@ -103,12 +126,14 @@ def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
     steps = wiring.assignment.program.steps
     calls = (step for step in steps if isinstance(step, plan.Call | plan.Collective))
     producers = {value: call for call in calls for value in call.results}
-    last_writes = _last_writes(steps)
     last_use = {value: index for index, step in enumerate(steps) for value in plan.uses(step)}
     if wiring.assignment.groups or wiring.assignment.teams:
         from cgraph.runtime.actor.device_steps import DeviceSteps
 
         on_devices = DeviceSteps(steps, wiring, {v: call.method for v, call in producers.items()})
+
+    openings, snapshots = _gate_plan(steps, lambda send: on_devices.may_block(send))
+    snapshots = snapshots if wiring.methods.gated else set()
 
     def ops(index: int, step: plan.Step) -> list[Op]:
         match step:
@@ -122,14 +147,19 @@ def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
                 call = producers[step.value]
                 spent = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
                 write = messages.writer(step, wiring, port, call.method, wiring.slots(spent))
-                is_last = step is last_writes.get(step.value)
-                return [Op(_native.STEP_WRITE, write, port, slot, opens_gate=is_last)]
+                return [Op(_native.STEP_WRITE, write, port, slot)]
             case plan.Call():
-                return _call(step, wiring, last_writes.keys().isdisjoint(step.results))
+                if index not in snapshots:
+                    return _call(step, wiring)
+                snapshot = Op(_native.STEP_OTHER, on_devices.snapshot(step.results))
+                return [*_call(step, wiring), snapshot]
             case plan.Report():
                 return [Op(_native.STEP_OTHER, _report(step, wiring))]
             case plan.Drop():
                 return [Op(_native.STEP_DROP, sources=wiring.slots(step.values))]
         return [Op(_native.STEP_OTHER, on_devices.action(step))]
 
-    return {index: ops(index, step) for index, step in enumerate(steps)}
+    built = {index: ops(index, step) for index, step in enumerate(steps)}
+    for index in openings:
+        built[index][-1] = built[index][-1]._replace(opens_gate=True)
+    return dict(built)

@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from cgraph import plan
+from cgraph import gate, plan
 from cgraph.channels import links
 from cgraph.channels._native import End, Port
 from cgraph.codec import values
@@ -18,7 +18,8 @@ from cgraph.runtime.actor.recording import Recording
 from cgraph.runtime.protocol import Assignment
 
 if TYPE_CHECKING:
-    from cgraph.devices.group import Group
+    from cgraph.devices.group import Transport
+    from cgraph.devices.lifelines import Lifelines
 
 Slots = list[Any]  # an execution's values
 Action = Callable[[Slots, int], None]  # takes the execution's number too
@@ -34,7 +35,8 @@ class Wiring:
     peers: dict[int, Any]
     tell_driver: Callable[..., None]
     ends: dict[int, End] = field(default_factory=dict)  # by link
-    groups: "dict[tuple[str, int], Group]" = field(default_factory=dict)  # by "group" or "team"
+    # By "group" or "team". Until a group is joined, its lifelines stand here.
+    groups: "dict[tuple[str, int], Transport | Lifelines]" = field(default_factory=dict)
     slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
     unloaded: bool = False
     at_gate: bool = False  # the loop is waiting for an ordinary call to end
@@ -50,6 +52,19 @@ class Wiring:
 
     def slots(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(self.slot[number] for number in numbers)
+
+    def wait_at_gate(self) -> None:
+        self.at_gate = True
+        gate.wait_and_shut(lambda: self.unloaded)
+        self.at_gate = False
+
+    @contextlib.contextmanager
+    def gate_shut(self) -> Iterator[None]:
+        self.wait_at_gate()
+        try:
+            yield
+        finally:
+            gate.open_up()
 
     def is_unseen(self, *numbers: int) -> bool:
         return self.assignment.program.unseen.issuperset(numbers)
@@ -77,7 +92,10 @@ class Wiring:
             try:
                 group.tend()
             except Exception as error:
-                self.tell_driver("fault", f"The device transport of {self.name} failed: {error}.")
+                self.suspect_devices(str(error))
+
+    def suspect_devices(self, reason: str) -> None:
+        self.tell_driver("suspect", f"The device transport of {self.name} failed: {reason}.")
 
     def close(self) -> None:
         """Ends every wait of the loop. Closing again is harmless, and catches late additions."""
@@ -95,6 +113,6 @@ class Wiring:
             closer.join(_CLOSE_SECONDS / len(closers))
 
 
-def _close(group: "Group") -> None:
+def _close(group: "Transport | Lifelines") -> None:
     with contextlib.suppress(Exception):  # a transport that has failed may fail to close, too
         group.close()

@@ -73,6 +73,8 @@ def _assignments(
     for party, (program, frame) in enumerate(zip(made.actors, constants, strict=True)):
         others = {end for link in links_of[party].values() for end in (link.writer, link.reader)}
         teammates = (member for team in teams_of[party].values() for member in team.members)
+        for group in groups_of[party].values():
+            others.update(group.members[peer] for peer in group.peers(group.members.index(party)))
         yield Assignment(
             party,
             program,

@@ -78,9 +78,11 @@ class Run:
         self.stop()
 
     def suspect(self, link: int, reason: str) -> None:
-        """A lost link usually means that an actor died, which is the better thing to report."""
         name = self.plan.describe(self.plan.links[link])
-        text = f"The link {name} failed: {reason}."
+        self.suspect_a_death(f"The link {name} failed: {reason}.")
+
+    def suspect_a_death(self, text: str) -> None:
+        """A lost peer has usually died, which is the better thing to report."""
         self._suspicion = self._suspicion or (text, Deadline(_VERDICT_SECONDS))
 
     def lose(self, reason: str, end: End) -> None:

@@ -153,6 +153,8 @@ class Supervisor:
                         session.stuck = call
                     case "lost", (tag, link, reason) if run := self.runs.get(tag):
                         run.suspect(link, reason)
+                    case "suspect", (tag, reason) if run := self.runs.get(tag):
+                        run.suspect_a_death(reason)
                     case "fault", (tag, reason) if run := self.runs.get(tag):
                         run.fail(reason)
                     case "broken", (tag, failure) if run := self.runs.get(tag):

@@ -1,0 +1,83 @@
+"""Copies between the host and a GPU, through pinned memory. Importing this imports torch."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+
+from cgraph import accelerator
+from cgraph.channels._native import borrow
+from cgraph.codec import bundles
+
+# For one message. torch never gives pinned memory back, so the rest is copied without it.
+MOST_PINNED_BYTES = 256 << 20
+
+
+@functools.cache
+def _warn_if_unassigned() -> None:
+    if not ray.is_initialized() or not accelerator.current.queues_kernels:
+        return
+    context = ray.get_runtime_context()
+    if context.get_actor_id() and not context.get_accelerator_ids().get("GPU"):
+        warnings.warn(
+            f"This actor received a GPU tensor, and put it on {accelerator.current.device()}. Ray "
+            "gave it no GPU, and may have given that one to another actor. Give it a share with "
+            'num_gpus, or have the tensor sent on the CPU: with_tensor_transport(device="cpu") '
+            "in a graph, and into= with CPU tensors for a tensor ref.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def arrival_device() -> torch.device:
+    """Where a tensor that is meant for a GPU goes."""
+    device: torch.device = accelerator.current.device()
+    _warn_if_unassigned()
+    return device
+
+
+def _view(pinned: Tensor) -> memoryview:
+    return memoryview(borrow(pinned, pinned.data_ptr(), pinned.nbytes))
+
+
+def download(tensors: Sequence[Tensor]) -> list[memoryview]:
+    """The bytes of dense tensors, with one wait for each device that they are on."""
+    gpu, found = accelerator.current, [memoryview(b"")] * len(tensors)
+    pinned, start = gpu.pinned(sum(tensor.nbytes for tensor in tensors)), 0
+    whole, devices = _view(pinned), {tensor.device for tensor in tensors}
+    for device in devices:
+        for bundle in bundles.plan([t.nbytes * (t.device == device) for t in tensors]):
+            joined = bundles.as_bytes(bundles.join([tensors[index] for index in bundle]))
+            pinned[start : start + len(joined)].copy_(joined, non_blocking=True)
+            for index in bundle:
+                found[index] = whole[start : (start := start + tensors[index].nbytes)]
+    for device in devices:
+        gpu.current_stream(device).synchronize()
+    return found
+
+
+def upload(sources: Sequence[Any], targets: Sequence[Tensor]) -> None:
+    """Fills dense tensors on one device from buffers, with one wait."""
+    gpu, sizes = accelerator.current, [target.nbytes for target in targets]
+    if not (planned := bundles.plan(sizes)):
+        return
+    ends = accumulate(sum(sizes[index] for index in bundle) for bundle in planned)
+    pinned = gpu.pinned(max((end for end in ends if end <= MOST_PINNED_BYTES), default=0))
+    whole, start = _view(pinned), 0
+    for bundle in planned:
+        members, first = [targets[index] for index in bundle], start
+        joined = bundles.room_for(members)
+        if start + joined.nbytes <= len(whole):
+            for index in bundle:
+                whole[start : (start := start + sizes[index])] = sources[index]
+            host = pinned[first:start]
+        else:
+            host = bundles.join([torch.frombuffer(sources[i], dtype=torch.uint8) for i in bundle])
+        bundles.as_bytes(joined).copy_(host, non_blocking=True)
+        bundles.split(joined, members)
+    gpu.current_stream(targets[0].device).synchronize()  # so that they are safe on any stream

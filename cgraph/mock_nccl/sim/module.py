@@ -1,0 +1,63 @@
+"""`torch.sim`, which has the names of `torch.cuda` that programs commonly use."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from cgraph.mock_nccl.sim import gpus, kernels, memory, order, streams
+
+Event, Stream = streams.Event, streams.Stream
+current_stream, default_stream = streams.current_stream, streams.default_stream
+set_stream, stream = streams.set_stream, streams.stream
+sleep, synchronize = streams.sleep, streams.synchronize
+current_device, set_device = gpus.current_device, gpus.set_device
+device_count, get_device_properties = gpus.device_count, gpus.get_device_properties
+init, is_available, is_initialized = gpus.init, gpus.is_available, gpus.is_initialized
+ipc_collect, memory_allocated = memory.ipc_collect, memory.memory_allocated
+set_per_process_memory_fraction = memory.set_per_process_memory_fraction
+
+
+def counts() -> Counter[str]:
+    """This process's host waits, copies, kernels, NCCL launches and exports so far."""
+    return order.counts.copy()
+
+
+@contextlib.contextmanager
+def device(device: Any) -> Iterator[None]:
+    former = current_device()
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(former)
+
+
+def empty_cache() -> None:
+    """Cached blocks do not count against the limit here."""
+
+
+def manual_seed(seed: int) -> None:
+    kernels.generator(gpus.index_of()).manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    kernels.seed_all(seed)
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return kernels.generator(gpus.index_of(device)).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
+    kernels.generator(gpus.index_of(device)).set_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def _is_in_bad_fork() -> bool:
+    return False
