@@ -12,7 +12,7 @@ import torch
 from cgraph import accelerator, mock_nccl
 from cgraph.devices.lifelines import Lifelines
 from cgraph.devices.queue import transfers
-from tests.support import Worker, inside
+from tests.support import Worker, at, inside
 
 needs_gpu = [
     pytest.mark.gpu,
@@ -65,6 +65,15 @@ def start_on_gpu(backend, where, index, gpus=1):
     return actor
 
 
+def start_neighbours(backend):
+    """Two actors on one GPU. Only an unused GPU has room for the first, and the second fills it."""
+    actors = []
+    for share in (0.875, 0.125):
+        actors.append(start_on_gpu(backend, at("near"), 0, share))
+        ray.get(actors[-1].pid.remote())
+    return actors
+
+
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=needs_gpu)])
 def backend(request):
     return request.param
@@ -85,6 +94,16 @@ def ranks(backend, layout, start_rank, _spare_workers):
     actors = [_spare_workers[key] for key in keys]
     ray.get([actor.reset.remote() for actor in actors], timeout=60)
     return actors
+
+
+@pytest.fixture
+def neighbours(backend, _spare_workers):
+    """Two actors on one GPU, which the test must leave alive."""
+    keys = [(backend, "neighbour", index) for index in range(2)]
+    if keys[0] not in _spare_workers:
+        _spare_workers.update(zip(keys, start_neighbours(backend), strict=True))
+    ray.get([_spare_workers[key].reset.remote() for key in keys], timeout=60)
+    return [_spare_workers[key] for key in keys]
 
 
 @pytest.fixture

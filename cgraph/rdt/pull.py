@@ -68,6 +68,7 @@ class Pull:
         self._gpu, self._key = accelerator.current, descriptor.token.binary()
         self._wanted = dict(enumerate(descriptor.tensors))
         self._arrived: dict[int, Tensor] = {}
+        self._lends = descriptor.transport == "CUDA_IPC" and targets is None  # the memory itself
         self._home = None  # where the producer's GPU tensors go, if not into targets
         if targets is None and self._on_gpus() and self._gpu.is_available():
             self._home = staging.arrival_device()
@@ -121,7 +122,8 @@ class Pull:
                 self._by_host()
             finally:
                 self._synchronize()
-        for tensor in (*self._arrived.values(), *(source for source, _ in self._deferred)):
+        copies = [t for i, t in self._arrived.items() if not (self._lends and i in self._sources)]
+        for tensor in (*copies, *(source for source, _ in self._deferred)):
             if stream := self._callers.get(tensor.device):
                 self._gpu.record_stream(tensor, stream)
         for pair in self._deferred:
@@ -156,7 +158,7 @@ class Pull:
         for shared in answers:
             if isinstance(shared, Shared):
                 imports.add(shared.storage, shared.export)
-        lends = insists and self._targets is None
+        lends = self._lends
         for index, shared in zip(indices, answers, strict=True):
             device = self._sources[index]
             try:

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -10,8 +11,9 @@ import torch
 import cgraph
 from cgraph import collective
 from cgraph.collective import ReduceOp
+from cgraph.mock_nccl.engine import Engine
 from tests.ranks import hold_device, on_device, release_device
-from tests.support import inside, is_clean, wait_until
+from tests.support import compiled, inside, is_clean, wait_until
 from tests.tensors.samples import DTYPES
 
 
@@ -205,3 +207,27 @@ def test_one_strided_element_crosses_even_while_a_graph_holds_a_device(ranks, ki
 
     collective.create_collective_group(ranks[:2], kind, "default")
     assert ray.get(on_each(ranks[:2], work)) == [(3, 6)] * 2
+
+
+@pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
+@pytest.mark.parametrize("backend", ["sim"], indirect=True)
+@pytest.mark.parametrize("user", ["group", "graph"])
+def test_an_error_that_nccl_only_reports_when_asked_ends_the_wait(ranks, user):
+    def cut_nccls_links(rank):
+        for engine in [o for o in gc.get_objects() if type(o) is Engine] * (rank == 0):
+            for control in engine._peers.values():
+                control.end.close()
+        return on_device([1.0])
+
+    def build(inp):
+        inputs = [actor.apply.bind(cut_nccls_links, rank) for rank, actor in enumerate(ranks[:2])]
+        return ranks[1].record.bind(collective.allreduce.bind(inputs)[1])
+
+    if user == "group":
+        collective.create_collective_group(ranks[:2], "nccl", "default")
+        refs = on_each(ranks[:2], lambda rank: collective.allreduce(cut_nccls_links(rank)))
+    else:
+        refs = [compiled(build).execute()]
+    for ref in refs:
+        with pytest.raises(cgraph.RayChannelError, match=r"is broken|REMOTE_ERROR"):
+            cgraph.get(ref, timeout=20)

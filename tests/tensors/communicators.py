@@ -44,6 +44,44 @@ class Reversed(cgraph.Communicator):
         self.group.close()
 
 
+class Streaming(cgraph.Communicator):
+    """Like Ray's own over NCCL: it only queues its work, and has a stream for each direction."""
+
+    def __init__(self, actors, identifier):
+        self.actors, self.identifier = actors, identifier
+
+    def initialize(self, rank):
+        self.gpu = gpu = accelerator.current
+        self.comm = gpu.nccl().NcclCommunicator(2, self.identifier, rank)
+        self.streams = gpu.module.Stream(), gpu.module.Stream()
+        probe = torch.zeros(1, device=gpu.device())
+        self._move(self.comm.recv if rank else self.comm.send, probe, 1 - rank)  # first use blocks
+        probe.item()
+
+    def get_actor_handles(self):
+        return self.actors
+
+    def get_rank(self, actor):
+        return self.actors.index(actor)
+
+    send_stream = property(lambda self: self.gpu.on_stream(self.streams[0]))
+    recv_stream = property(lambda self: self.gpu.on_stream(self.streams[1]))
+
+    def _move(self, function, tensor, peer):
+        stream = self.gpu.current_stream(tensor.device).cuda_stream
+        function(tensor.data_ptr(), tensor.nbytes, self.gpu.nccl().NCCL_UINT8, peer, stream)
+        return tensor
+
+    def send(self, value, peer_rank):
+        self._move(self.comm.send, value, peer_rank)
+
+    def recv(self, shape, dtype, peer_rank, allocator=None):
+        return self._move(self.comm.recv, allocator(shape, dtype), peer_rank)
+
+    def destroy(self):
+        self.comm.abort()
+
+
 class Registered(Reversed):
     def __init__(self, world_size, comm_id, rank, actor_handles, cuda_stream, use_streams):
         super().__init__(actor_handles, comm_id)

@@ -17,6 +17,7 @@ current_device, set_device = gpus.current_device, gpus.set_device
 device_count, get_device_properties = gpus.device_count, gpus.get_device_properties
 init, is_available, is_initialized = gpus.init, gpus.is_available, gpus.is_initialized
 ipc_collect, memory_allocated = memory.ipc_collect, memory.memory_allocated
+memory_reserved = memory_allocated
 set_per_process_memory_fraction = memory.set_per_process_memory_fraction
 
 
