@@ -1,4 +1,4 @@
-"""Long checks on a cluster of two nodes: `chaos` and `soak`."""
+"""Checks that take too long for `make test`."""
 
 from tools import local_only
 

@@ -162,13 +162,12 @@ class IpcReceiver(_Side, Receiver):
 
         with self._lock:
             poll(is_filled)
-            with accelerator.current.aside([self.device]):  # where nothing else is queued
-                memory = self._imports.open(number, self.device)
+            memory = self._imports.open(number, self.device)
             if members:
                 torch._foreach_copy_([*map(bundles.as_bytes, members)], _parts(memory, members))
             del memory
             accelerator.current.current_stream(self.device).synchronize()
-        self.lifelines.check()
+        self.lifelines.check()  # a producer must outlive every use of its memory
 
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
         if not any(all(shape) for _, shape in shapes):

@@ -37,7 +37,8 @@ class Exports:
         known = self._numbers.get(_identity(storage))
         if known is not None and self._live[known][0]() is storage:
             return known, None
-        export = accelerator.current.export(_bytes_of(storage))
+        with accelerator.current.aside([tensor.device]):  # the import waits for this stream
+            export = accelerator.current.export(_bytes_of(storage))
         number, self._count = self._count, self._count + 1
         self._live[number] = weakref.ref(storage), _identity(storage), export
         self._numbers[_identity(storage)] = number
@@ -120,7 +121,7 @@ class Imports:
             self._unopened[number], self.received = export, number + 1
 
     def open(self, number: int, device: torch.device, lent_to: Any = None) -> Tensor:
-        """The storage's bytes. Only their first opening waits for the producer's stream."""
+        """The storage's bytes. The caller must know that the producer has written them."""
         if number not in self._mappings:
             memory = accelerator.current.open_export(self._unopened[number], device)
             self._mappings[number] = _Mapping(memory, _users(memory))

@@ -9,6 +9,7 @@ import torch
 import cgraph
 from cgraph import collective
 from cgraph.devices.nccl import NcclGroup
+from cgraph.devices.sharing import Exports
 from tests.devices.controls import (
     allocated,
     await_calls,
@@ -349,3 +350,21 @@ def test_a_sender_that_dies_before_its_copy_holds_up_no_stream(ranks):
     wait_until(lambda: is_clean(reader))
     assert ray.get(reader.get_log.remote()) == []
     assert inside(reader, lambda: summary(filled(2))) == (2, 2)
+
+
+def test_mapping_a_buffer_waits_for_no_kernel_of_its_sender(neighbours):
+    def stall_before_exporting():
+        def add(exports, tensor, real=Exports.add):
+            Exports.add = real
+            stall()
+            return real(exports, tensor)
+
+        Exports.add = add
+        return filled(1, 1 << 20)
+
+    def build(inp):
+        tensor = neighbours[0].apply.bind(stall_before_exporting).with_tensor_transport()
+        return neighbours[1].apply.bind(summary, tensor)
+
+    with compiled(build) as graph:
+        assert graph.execute().get(timeout=10) == (1, 1)

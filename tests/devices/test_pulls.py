@@ -124,6 +124,7 @@ def test_a_live_storage_is_exported_once_and_comes_back_when_it_is_freed(neighbo
         del ref
         wait_until(lambda: not holds(producer))
     assert (counts(producer) - before)["exports"] == 1
+    inside(reader, stall)  # unmapping must not wait for this
     ray.get(producer.reset.remote())
     wait_until(lambda: allocated(producer) <= memory and is_clean(producer, reader))
 

@@ -1,0 +1,215 @@
+"""Takes each wait, event and held buffer out of a copy of cgraph, and expects a test to fail.
+
+python -m checks.mutants [WORD...]
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+
+
+class Mutant(NamedTuple):
+    name: str
+    file: str
+    old: str
+    new: str
+    tests: str  # for pytest's -k
+
+    def apply(self, root: Path) -> str:
+        """Returns the changed source."""
+        source = (root / "cgraph" / self.file).read_text()
+        if source.count(self.old) != 1:
+            raise ValueError(f"{self.file} must have {self.old!r} exactly once.")
+        return source.replace(self.old, self.new)
+
+
+def without(name: str, file: str, statement: str, tests: str) -> Mutant:
+    return Mutant(name, file, statement, "pass", tests)
+
+
+def in_place(name: str, file: str, aside: str, tests: str) -> Mutant:
+    return Mutant(name, file, f".aside({aside})", ".aside([])", tests)
+
+
+QUEUE, NCCL, CUSTOM, IPC, SHARING = (
+    f"devices/{name}.py" for name in ("queue", "nccl", "custom", "ipc", "sharing")
+)
+STAGING, PULL, DEPOT = "codec/staging.py", "rdt/pull.py", "rdt/depot.py"
+AHEAD, ARRIVED, ABORT = "runs_ahead and ", "has_arrived and ", "senders_abort and "
+SNAPSHOT = "outgoing = copies_of(tensors, outgoing)"
+CHECK = "self._lifelines.check(peer)\n"
+
+MUTANTS = [
+    without("queue: one order", QUEUE, "stream.wait_event(last.event)", "keep_one_order"),
+    Mutant(
+        "queue: held buffers",
+        QUEUE,
+        "stream, buffers, group",
+        "stream, None, group",
+        AHEAD + "nccl",
+    ),
+    Mutant(
+        "queue: their event", QUEUE, "self._unfinished[0].event.query()", "True", AHEAD + "nccl"
+    ),
+    Mutant("queue: prompt", QUEUE, "launch.awaits in (None, awaits)", "True", "prefetch_never"),
+    without("nccl: host wait", NCCL, "event.synchronize()", ARRIVED + "nccl"),
+    Mutant("nccl: abort check", NCCL, CHECK, "pass\n", ABORT + "nccl"),
+    without("nccl: news before abort", NCCL, "self._lifelines.close()", ABORT + "nccl"),
+    without("nccl: snapshot", NCCL, SNAPSHOT, AHEAD + "nccl"),
+    without(
+        "nccl: send after kernels",
+        NCCL,
+        "self._stream.wait_stream(self._gpu.current_stream(self.device))",
+        AHEAD + "nccl",
+    ),
+    without(
+        "nccl: record_stream", NCCL, "self._gpu.record_stream(tensor, computing)", AHEAD + "nccl"
+    ),
+    without("custom: host wait", CUSTOM, "event.synchronize()", ARRIVED + "communicator"),
+    Mutant("custom: abort check", CUSTOM, CHECK + "\n", "pass\n\n", ABORT + "communicator"),
+    without("custom: snapshot", CUSTOM, SNAPSHOT, AHEAD + "communicator"),
+    without(
+        "custom: send after kernels",
+        CUSTOM,
+        "sending.wait_stream(computing)",
+        AHEAD + "communicator",
+    ),
+    without(
+        "custom: record_stream",
+        CUSTOM,
+        "accelerator.current.record_stream(tensor, computing)",
+        AHEAD + "communicator",
+    ),
+    without(
+        "ipc: event",
+        IPC,
+        "buffer.filled.record(accelerator.current.current_stream(self.device))",
+        ARRIVED + "ipc",
+    ),
+    Mutant("ipc: its wait", IPC, "bool(self._events[number].query())", "True", ARRIVED + "ipc"),
+    without(
+        "ipc: host wait",
+        IPC,
+        "accelerator.current.current_stream(self.device).synchronize()",
+        ARRIVED + "ipc",
+    ),
+    Mutant(
+        "ipc: held buffer",
+        IPC,
+        "            values.send(self._port, (n",
+        "            self._free.append(buffer)\n            values.send(self._port, (n",
+        AHEAD + "ipc",
+    ),
+    in_place("sharing: export's stream", SHARING, "[tensor.device]", "mapping_a_buffer"),
+    in_place("sharing: unmapping's stream", SHARING, "[self.memory.device]", "exported_once"),
+    Mutant(
+        "sharing: held mapping",
+        SHARING,
+        "_users(self.memory) > self.idle_users",
+        "False",
+        "not_given_back",
+    ),
+    Mutant("sharing: last use", SHARING, "not self.last_use.query()", "False", "not_given_back"),
+    without(
+        "staging: download", STAGING, "gpu.current_stream(device).synchronize()", "host_path_waits"
+    ),
+    without(
+        "staging: upload",
+        STAGING,
+        "gpu.current_stream(targets[0].device).synchronize()",
+        "comes_by_the_host",
+    ),
+    without("pull: producer's kernels", DEPOT, "event.synchronize()", "that_make_its"),
+    in_place("pull: producer's stream", DEPOT, "entry.ready", "does_not_wait and producer"),
+    in_place("pull: reader's stream", PULL, "self._callers", "does_not_wait and reader"),
+    Mutant(
+        "pull: target's kernels", PULL, "poll(event.query, _BUSY_SECONDS)", "True", "into_waits"
+    ),
+    without(
+        "pull: host wait", PULL, "self._gpu.current_stream(device).synchronize()", "into_waits"
+    ),
+    Mutant(
+        "pull: last wait",
+        PULL,
+        "finally:\n                self._synchronize()",
+        "finally:\n                pass",
+        "into_waits",
+    ),
+    Mutant(
+        "pull: wait before the check",
+        PULL,
+        "self._synchronize()  # copies",
+        "# copies",
+        "before_an_ipc_copy",
+    ),
+    without(
+        "pull: record_stream", PULL, "self._gpu.record_stream(tensor, stream)", "not_reused_while"
+    ),
+    Mutant(
+        "gate: shut for a send",
+        "runtime/actor/steps.py",
+        "openings.add(last)",
+        "openings.add(index)",
+        "cannot_tear",
+    ),
+    without("gate: snapshot", "runtime/actor/steps.py", "snapshots.add(index)", "send_comes_later"),
+    Mutant(
+        "gate: collective",
+        "runtime/actor/collective_step.py",
+        "copies_of(inputs, [tensor])[0]",
+        "tensor",
+        "rank_has_brought",
+    ),
+]
+
+
+def is_caught(mutant: Mutant) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("cgraph", "tests", "tools"):
+            shutil.copytree(ROOT / part, Path(folder, part))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        Path(folder, "cgraph", mutant.file).write_text(mutant.apply(ROOT))
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-xq",
+            "--tb=line",
+            "tests/devices",
+            "-k",
+            mutant.tests,
+        ]
+        run = subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": folder},
+            capture_output=True,
+            text=True,
+        )
+    failed = [line for line in run.stdout.splitlines() if line.startswith("FAILED")]
+    print(
+        f"{mutant.name:<30} {failed[0].partition('::')[2] if failed else 'NOT CAUGHT'}", flush=True
+    )
+    return bool(failed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", default=[""], help="only those whose name has one")
+    words = parser.parse_args().words
+    if not (chosen := [mutant for mutant in MUTANTS if any(word in mutant.name for word in words)]):
+        parser.error("no mutant matches")
+    caught = sum(map(is_caught, chosen))
+    print(f"The tests caught {caught} of {len(chosen)}.")
+    sys.exit(caught < len(chosen))
+
+
+if __name__ == "__main__":
+    main()
