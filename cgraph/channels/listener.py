@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import select
 import socket
@@ -96,6 +97,8 @@ class Listener:
             tcp.setblocking(False)
             self._tcp, self._local = tcp, on_failure.enter_context(self._listen_locally())
             self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            # Not every kernel wakes a thread when the socket that it waits on is shut down.
+            self._alarm = on_failure.enter_context(io.FileIO(os.eventfd(0), "w"))
             self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
             self._thread.start()
             on_failure.pop_all()
@@ -128,7 +131,9 @@ class Listener:
 
     def close(self) -> None:
         self._closed = True
-        _hang_up(self._tcp)  # which wakes the thread
+        _hang_up(self._tcp)  # which frees the port, even if a forked child has the socket too
+        with contextlib.suppress(ValueError):  # it was closed before
+            os.eventfd_write(self._alarm.fileno(), 1)
         self._thread.join()
         with self._changed:
             threads = list(self._unproven.values())
@@ -137,16 +142,16 @@ class Listener:
         for thread in threads:
             thread.join()
         self.discard(lambda key: True)
-        for server in (self._tcp, self._local, self._spare):
-            server.close()
+        for resource in (self._tcp, self._local, self._spare, self._alarm):
+            resource.close()
 
     def _serve(self) -> None:
         while not self._closed:
             is_whole = self._reopen()
             servers = [server for server in (self._tcp, self._local) if server.fileno() >= 0]
             poller = select.poll()
-            for server in servers:
-                poller.register(server, select.POLLIN)
+            for source in (*servers, self._alarm):
+                poller.register(source, select.POLLIN)
             poller.poll(None if is_whole else 1000 * _STARVED_SECONDS)
             for server in servers:
                 try:
