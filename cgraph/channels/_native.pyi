@@ -156,6 +156,9 @@ class Dispatcher:
     def serve(self, inbox: End, scripts: dict[int, Any], /) -> None:
         """Runs the script of each message's tag, until the inbox closes or a script raises."""
 
+def create_ring_file(capacity: int, /) -> int:
+    """Makes unnamed memory, which vanishes with its last user however that user ends."""
+
 def open_ring(fd: int, capacity: int, reads: bool, courier: int = -1, /) -> End:
     """Takes over the descriptors, even on failure. Cargo needs a Unix socket as its courier."""
 

@@ -1,7 +1,6 @@
 """Turns an authenticated connection into one end of a link."""
 
 import errno
-import fcntl
 import os
 import socket
 import ssl
@@ -27,19 +26,6 @@ def ring_capacity(messages: int) -> int:
     return messages * -(-(inline_limit(messages) + HEADER_SIZE) // RING_ALIGN) * RING_ALIGN
 
 
-def create_ring_file(capacity: int) -> int:
-    """Makes unnamed memory, which vanishes with its last user however that user ends."""
-    fd = os.memfd_create("cgraph", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.fchmod(fd, 0o600)
-        os.posix_fallocate(fd, 0, _native.RING_OVERHEAD + capacity)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    except BaseException:
-        os.close(fd)
-        raise
-    return fd
-
-
 def _is_local(connection: socket.socket) -> bool:
     return connection.family == socket.AF_UNIX
 
@@ -50,7 +36,7 @@ def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: flo
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         capacity = ring_capacity(messages)
-        fd = create_ring_file(capacity)
+        fd = _native.create_ring_file(capacity)
         try:
             socket.send_fds(connection, [_CAPACITY.pack(capacity)], [fd])
         except BaseException:
@@ -104,4 +90,4 @@ def tend(end: End) -> bool:
 
 def open_pool() -> End:
     """An end whose only use is `loan`: memory that is reused, as fresh pages are slow."""
-    return _native.open_ring(create_ring_file(RING_ALIGN), RING_ALIGN, False)
+    return _native.open_ring(_native.create_ring_file(RING_ALIGN), RING_ALIGN, False)

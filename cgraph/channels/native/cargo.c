@@ -29,10 +29,13 @@ static int compare_ranges(const void *a, const void *b) {
 }
 
 void cargo_register(Parcel *parcel) {
-    Parcel **node = parcel->block.length < CARGO_BYTES ? NULL : tsearch(parcel, &by_address, compare_ranges);
-    if (!node) return;
-    (*node)->registered = false; /* the block has come back before its former parcel was freed */
-    (*node = parcel)->registered = true;
+    if (parcel->block.length < CARGO_BYTES) return;
+    Parcel **node;
+    while ((node = tsearch(parcel, &by_address, compare_ranges)) && *node != parcel) {
+        (*node)->registered = false; /* its block has come back before it was freed */
+        tdelete(*node, &by_address, compare_ranges);
+    }
+    parcel->registered = node;
 }
 
 void cargo_forget(Parcel *parcel) {
@@ -46,7 +49,7 @@ PyObject *unhook(PyObject *Py_UNUSED(module), PyObject *parts) {
         if (!PyMemoryView_Check(PyList_GET_ITEM(parts, i))) continue;
         Py_buffer *view = PyMemoryView_GET_BUFFER(PyList_GET_ITEM(parts, i));
         Parcel key = {.data = view->buf, .block.length = 1}, **node = tfind(&key, &by_address, compare_ranges);
-        if (!node || !view->len || key.data + view->len > (*node)->data + (*node)->size) continue;
+        if (!node || !(*node)->owned || !view->len || key.data + view->len > (*node)->data + (*node)->size) continue;
         PyObject *slice = parcel_new_view((PyObject *)*node, view->buf, view->len);
         if (!slice || PyList_SetItem(parts, i, slice)) return NULL;
         found = true;

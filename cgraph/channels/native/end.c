@@ -1,7 +1,6 @@
 /* Opening, failing and closing an end. */
 #include "objects.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -60,6 +59,13 @@ static bool map_file(End *self, uint64_t capacity) {
     return true;
 }
 
+PyObject *create_ring_file(PyObject *Py_UNUSED(module), PyObject *argument) {
+    unsigned long long capacity = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    int fd = pool_create_file(sizeof(ring_memory) + capacity);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 PyObject *open_ring(PyObject *Py_UNUSED(module), PyObject *args) {
     int fd, reads, courier = -1;
     unsigned long long capacity;
@@ -84,8 +90,7 @@ PyObject *open_guest(int fd) {
 
 /* A stream gets its pool with its first large message. Fails with errno. */
 bool end_open_pool(End *self) {
-    int fd = self->pool.fd = memfd_create("cgraph", MFD_CLOEXEC);
-    return fd >= 0 && !fchmod(fd, 0600) && !fallocate(fd, 0, 0, sizeof(ring_memory)) && map_file(self, 0);
+    return (self->pool.fd = pool_create_file(sizeof(ring_memory))) >= 0 && map_file(self, 0);
 }
 
 PyObject *open_stream(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -109,8 +114,14 @@ static void keep_held_blocks(End *self) {
     block *held = count ? malloc(count * sizeof *held) : NULL, *next = held;
     if (!held) return;
     for (Parcel *p = self->parcels; p; p = p->next) *next++ = p->block;
-    pool_keep_only(&self->pool, held, count);
+    pool_keep_only(&self->pool, held, count, self->ring.memory->writer_left);
     free(held);
+}
+
+static bool has_blocks_in_use(End *self) {
+    for (Parcel *p = self->parcels; p; p = p->next)
+        if (p->owned) return true;
+    return self->has_lent;
 }
 
 /* A ring's writer, or a stream's reader. */
@@ -120,6 +131,7 @@ static void free_resources(End *self) {
     Py_CLEAR(self->held);
     if (self->ring.memory && self->reads && self->shared) end_discard_unread(self);
     if (self->ring.memory && end_takes_blocks(self)) pool_trim(&self->pool, FOREVER);
+    if (self->ring.memory && self->shared && !self->reads) self->ring.memory->writer_left = !has_blocks_in_use(self);
     if (self->ring.memory && self->reads && !self->has_lent) keep_held_blocks(self);
     for (Py_ssize_t i = 0; self->guests && i < PyList_GET_SIZE(self->guests); i++)
         Py_DECREF(end_close((End *)PyList_GET_ITEM(self->guests, i), NULL));

@@ -20,6 +20,7 @@ static PyModuleDef definition = {
     .m_name = "cgraph.channels._native",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
+        {"create_ring_file", create_ring_file, METH_O, NULL},
         {"open_ring", open_ring, METH_VARARGS, NULL},
         {"open_stream", open_stream, METH_VARARGS, NULL},
         {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},

@@ -111,6 +111,7 @@ extern PyTypeObject End_Type, Parcel_Type, Cell_Type, Port_Type, Script_Type, Di
 extern PyObject *Closed;
 
 /* end.c */
+PyObject *create_ring_file(PyObject *module, PyObject *capacity);
 PyObject *open_ring(PyObject *module, PyObject *args);
 PyObject *open_stream(PyObject *module, PyObject *args);
 PyObject *open_guest(int fd);

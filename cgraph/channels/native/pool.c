@@ -2,16 +2,21 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/memfd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define FIRST_OFFSET (1 << 20)
+#define LAST_OFFSET (1ULL << POOL_ORDERS)
 #define CHECKED_BYTES (32 << 20)
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, which older headers lack */
+#define ADD_SEALS 1033    /* F_ADD_SEALS, likewise */
+#define SEAL_SHRINK 2     /* F_SEAL_SHRINK, likewise */
 
 struct spare {
     block block;
@@ -28,9 +33,35 @@ static int block_order(uint64_t length) {
 
 static uint64_t block_size(uint64_t length) { return 1ULL << block_order(length); }
 
-static void punch(pool *p, uint64_t from, uint64_t to) {
-    /* On failure the pages merely stay until the file goes. */
-    if (to > from) (void)!fallocate(p->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
+/* On failure the pages merely stay. */
+static bool punch(int fd, uint64_t from, uint64_t to) {
+    return to > from && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
+}
+
+static bool can_punch(int fd) { return punch(fd, LAST_OFFSET - FIRST_OFFSET, LAST_OFFSET); }
+
+static bool allocate(int fd, uint64_t from, uint64_t to) {
+    while (fallocate(fd, 0, from, to - from))
+        if (errno != EINTR) return false;
+    return true;
+}
+
+static void vacate(pool *p, block b) {
+    uint64_t end = b.offset + block_size(b.length);
+    if (p->punches) punch(p->fd, b.offset, end);
+    ranges_add(&p->vacant, b.offset, end);
+}
+
+static void truncate_vacant_tail(pool *p) {
+    if (p->punches || !p->vacant.count) return;
+    range tail = p->vacant.items[p->vacant.count - 1];
+    if (tail.to == LAST_OFFSET && tail.from < p->top && !ftruncate(p->fd, tail.from))
+        p->top = p->file_size = tail.from;
+}
+
+/* Reused where it is, such a block would keep the file long, and all pages beneath it alive. */
+static bool should_move_down(pool *p, block b) {
+    return !p->punches && ranges_find(&p->vacant, block_size(b.length), b.offset) < b.offset;
 }
 
 static char *locate(pool *p, uint64_t offset) {
@@ -61,7 +92,12 @@ static void gather_returned(pool *p) {
         if (!address) return;
         memcpy(&link, address, sizeof link);
         block b = {offset, link.length};
-        spare *s = pool_holds(p, b) ? malloc(sizeof *s) : NULL;
+        if (!pool_holds(p, b)) return;
+        if (should_move_down(p, b)) {
+            vacate(p, b);
+            continue;
+        }
+        spare *s = malloc(sizeof *s);
         if (!s) return;
         spare **list = &p->warm[block_order(b.length)];
         *s = (spare){b, now, *list};
@@ -69,9 +105,21 @@ static void gather_returned(pool *p) {
     }
 }
 
+int pool_create_file(uint64_t size) {
+    /* conda's Pythons and compilers are built for a C library that has no memfd_create. */
+    int fd = syscall(SYS_memfd_create, "cgraph", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0) return -1;
+    if (!fchmod(fd, 0600) && allocate(fd, 0, size) && (!can_punch(fd) || !fcntl(fd, ADD_SEALS, SEAL_SHRINK)))
+        return fd;
+    int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
 void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved) {
     uint64_t first = reserved > FIRST_OFFSET ? reserved : FIRST_OFFSET;
-    *p = (pool){.fd = fd, .returned = returned, .first = first, .top = first};
+    *p = (pool){.fd = fd, .returned = returned, .punches = can_punch(fd), .first = first, .top = first};
 }
 
 bool pool_take(pool *p, block *b, uint64_t *committed) {
@@ -79,33 +127,27 @@ bool pool_take(pool *p, block *b, uint64_t *committed) {
     if (b->length >> (POOL_ORDERS - 2)) return false;
     gather_returned(p);
     int order = block_order(b->length);
-    spare **list = p->warm[order] ? &p->warm[order] : &p->cold[order], *s = *list;
+    spare *s = p->warm[order];
     if (s) {
         b->offset = s->block.offset;
         *committed = s->block.length;
-        *list = s->next;
+        p->warm[order] = s->next;
         free(s);
         return true;
     }
-    uint64_t size = 1ULL << order;
-    b->offset = (p->top + size - 1) & ~(size - 1);
-    if (b->offset >> POOL_ORDERS || !locate(p, b->offset)) return false;
-    p->former_top = p->top;
-    p->top = b->offset + size;
+    if (!p->vacant.items && !ranges_add(&p->vacant, p->first, LAST_OFFSET)) return false;
+    b->offset = ranges_find(&p->vacant, 1ULL << order, LAST_OFFSET);
+    uint64_t end = b->offset + (1ULL << order);
+    if (end > LAST_OFFSET || !locate(p, b->offset) || !ranges_remove(&p->vacant, b->offset, end)) return false;
+    if (end > p->top) p->top = end;
     *committed = 0;
     return true;
 }
 
 void pool_untake(pool *p, block b) {
     if (p->fd < 0) return;
-    punch(p, b.offset, b.offset + block_size(b.length));
-    spare *s, **list = &p->cold[block_order(b.length)];
-    if (b.offset + block_size(b.length) == p->top && p->former_top < p->top) {
-        p->top = p->former_top; /* so that smaller blocks can still fit under a limit */
-    } else if ((s = malloc(sizeof *s))) {
-        *s = (spare){{b.offset, 0}, 0, *list};
-        *list = s;
-    }
+    vacate(p, b);
+    truncate_vacant_tail(p);
 }
 
 /* The first number in a file that a line of `format` gives, or no limit. */
@@ -129,8 +171,7 @@ bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
     if (from >= to) return true;
     if (!could_fit(to - from)) return errno = ENOMEM, false;
     from &= ~(uint64_t)(getpagesize() - 1);
-    while (fallocate(p->fd, 0, b.offset + from, to - from))
-        if (errno != EINTR) return false;
+    if (!allocate(p->fd, b.offset + from, b.offset + to)) return false;
     madvise(address + from, to - from, POPULATE_WRITE); /* only saves faults, so it may fail */
     return true;
 }
@@ -155,10 +196,12 @@ void pool_unpin(pool *p, block b) {
 }
 
 void pool_give_back(pool *p, block b, char *address, bool wanted) {
-    if (p->fd < 0 || !wanted) {
+    if (p->fd < 0) {
         madvise(address, block_size(b.length), MADV_REMOVE);
         return;
     }
+    /* If its pages can't be freed here, the other side may yet truncate them as it closes. */
+    if (!wanted && punch(p->fd, b.offset, b.offset + block_size(b.length))) return;
     block link = {atomic_load(p->returned), b.length};
     do memcpy(address, &link, sizeof link);
     while (!atomic_compare_exchange_weak(p->returned, &link.offset, b.offset));
@@ -171,12 +214,11 @@ void pool_trim(pool *p, int64_t cutoff) {
         while (*list && (*list)->since > cutoff) list = &(*list)->next;
         while ((s = *list)) {
             *list = s->next;
-            punch(p, s->block.offset, s->block.offset + (1ULL << order));
-            s->block.length = 0;
-            s->next = p->cold[order];
-            p->cold[order] = s;
+            vacate(p, s->block);
+            free(s);
         }
     }
+    truncate_vacant_tail(p);
 }
 
 static int by_offset(const void *a, const void *b) {
@@ -184,14 +226,14 @@ static int by_offset(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-void pool_keep_only(pool *p, block *kept, size_t count) {
+void pool_keep_only(pool *p, block *kept, size_t count, bool alone) {
     qsort(kept, count, sizeof *kept, by_offset);
     uint64_t from = p->first;
     for (size_t i = 0; i < count; i++) {
-        punch(p, from, kept[i].offset);
+        punch(p->fd, from, kept[i].offset);
         from = kept[i].offset + block_size(kept[i].length);
     }
-    punch(p, from, 1ULL << POOL_ORDERS);
+    if (!punch(p->fd, from, LAST_OFFSET) && alone) (void)!ftruncate(p->fd, from);
 }
 
 static void free_spares(spare **list) {
@@ -201,9 +243,9 @@ static void free_spares(spare **list) {
 void pool_close(pool *p) {
     if (p->fd >= 0) close(p->fd);
     p->fd = -1;
+    ranges_clear(&p->vacant);
     for (int order = 0; order < POOL_ORDERS; order++) {
         free_spares(&p->warm[order]);
-        free_spares(&p->cold[order]);
         unmap_if_unused(p, order);
     }
 }

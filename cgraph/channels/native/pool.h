@@ -3,11 +3,16 @@
    A block's size and alignment are the same power of two, and only the bytes in use have pages.
    Segment i maps the file from 2^i to 2^(i+1), so an offset alone locates a block, and the number
    of mappings stays small however many blocks a reader holds. One side takes blocks; either gives
-   them back. Callers serialise all calls but pool_commit. */
+   them back. Callers serialise all calls but pool_commit.
+
+   Pages go back through holes punched in the file. A kernel that refuses those, as gVisor may,
+   frees only the file's tail. So blocks are cut as low as they fit, and there they also move down
+   as they return. Touching the file past its end is fatal, so a tail goes only if nobody holds it. */
 #pragma once
 
 #include <stddef.h>
 
+#include "ranges.h"
 #include "wait.h"
 
 #define POOL_ORDERS 46
@@ -21,13 +26,17 @@ typedef struct spare spare;
 typedef struct {
     int fd;
     _Atomic uint64_t *returned; /* offset of the last block given back, which links to the rest */
-    uint64_t first, top;        /* all blocks so far lie between these */
-    uint64_t former_top;        /* before the newest block */
+    bool punches;               /* the kernel frees pages anywhere in the file */
+    uint64_t first, top;        /* all pages of blocks lie between these */
     uint64_t file_size;         /* as last seen */
     char *segments[POOL_ORDERS];
     uint32_t pins[POOL_ORDERS];
-    spare *warm[POOL_ORDERS], *cold[POOL_ORDERS]; /* with and without pages, newest first */
+    spare *warm[POOL_ORDERS]; /* spare blocks with their pages, newest first */
+    ranges vacant;            /* what is in no block, from the first pool_take on */
 } pool;
+
+/* Makes unnamed memory, which vanishes with its last user however that user ends. Fails with errno. */
+int pool_create_file(uint64_t size);
 
 /* The first `reserved` bytes of the file are not the pool's. */
 void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved);
@@ -54,7 +63,8 @@ void pool_give_back(pool *p, block b, char *address, bool wanted);
 /* Frees the pages of blocks that have been spare since before `cutoff`. */
 void pool_trim(pool *p, int64_t cutoff);
 
-/* Frees every page of the pool outside the `kept` blocks, which this sorts. */
-void pool_keep_only(pool *p, block *kept, size_t count);
+/* Frees the pool's pages outside the `kept` blocks, which this sorts. `alone` says that nothing
+   will touch those pages again. */
+void pool_keep_only(pool *p, block *kept, size_t count, bool alone);
 
 void pool_close(pool *p);

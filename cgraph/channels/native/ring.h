@@ -18,6 +18,7 @@ typedef struct {
     alignas(128) bell data_bell;
     bell room_bell;
     _Atomic uint32_t closed;
+    _Atomic uint32_t writer_left; /* and will touch no block of the pool again */
     alignas(128) _Atomic uint64_t returned; /* the pool's list of returned blocks */
     alignas(128) char data[];
 } ring_memory;
