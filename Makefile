@@ -4,11 +4,17 @@ NATIVE := $(wildcard cgraph/channels/native/*)
 LOCAL := $(BIN)/python -m tools.local_only
 
 .PHONY: install demo test test-gpu lint bench bench-gpu chaos soak
+.PHONY: test-floors gpu-kit gpu-check mutants coverage
 
 install: .venv/built
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# The packages for CUDA 12 and 13 install the same files, so those for 12 must go first.
+.venv/installed: pyproject.toml | $(BIN)/pip
+	! $(BIN)/pip show --quiet nvidia-nccl-cu12 2>/dev/null || \
+		$(BIN)/pip uninstall --quiet --yes cupy-cuda12x nvidia-nccl-cu12 nvidia-nccl-cu13
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -16,8 +22,13 @@ install: .venv/built
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
 	touch $@
 
+# The demo imports few of its packages' modules, and compiling them all would take minutes.
+.venv/demo: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[demo]'
+	touch $@
+
 # make demo PROMPT="Once upon a time"
-demo: install
+demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
 
 test: install
@@ -25,6 +36,23 @@ test: install
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
+
+# make test-floors ARGS="oldest --python /path/to/python3.10"
+test-floors:
+	$(PYTHON) -m tools.floors $(ARGS)
+
+# These two use no venv: one made on a GPU host would not see that host's torch.
+gpu-kit:
+	$(PYTHON) -m tools.gpu_kit $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m checks.gpu $(ARGS)
+
+mutants: install
+	$(BIN)/python -m checks.mutants $(ARGS)
+
+coverage: install
+	$(BIN)/python -m checks.device_coverage $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

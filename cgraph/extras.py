@@ -11,3 +11,18 @@ def need_torch(purpose: str) -> None:
             f"{purpose} needs torch, even for numpy arrays. Run `pip install torch` on every node.",
             name="torch",
         )
+
+
+def need_torch_release(purpose: str, first: str) -> None:
+    """Says which torch to install, if this one is older than `first`, such as "2.5"."""
+    need_torch(purpose)
+    import torch
+
+    def release(version: str) -> list[int]:
+        return [int(number) for number in version.split(".")[:2]]
+
+    if release(torch.__version__) < release(first):
+        raise RuntimeError(
+            f"{purpose} needs torch {first} or later, and this is {torch.__version__}. Run "
+            f"`pip install 'torch>={first}'` on every node."
+        )

@@ -39,13 +39,19 @@ def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
         forget()
 
 
-def when_out_of_scope(ref: Any, callback: Callable[[bytes], Any]) -> None:
-    """Calls back with the id of a ref that this process owns, once nobody anywhere holds it."""
+def need_out_of_scope_callback() -> None:
+    """Says which Ray tensor refs need. Call it before anything is submitted."""
     try:
-        register = ray._private.worker.global_worker.core_worker.add_object_out_of_scope_callback
-    except AttributeError as error:
+        ray._raylet.CoreWorker.add_object_out_of_scope_callback  # noqa: B018
+    except AttributeError:
         raise RuntimeError(
             f"Tensor refs need to know when a ref is dropped, which Ray {ray.__version__} does "
-            "not tell. Use Ray 2.61."
-        ) from error
-    register(ref, callback)
+            "not tell. Ray 2.57 is the first release that does. Install `ray>=2.57` on every "
+            "node, or leave out tensor_transport."
+        ) from None
+
+
+def when_out_of_scope(ref: Any, callback: Callable[[bytes], Any]) -> None:
+    """Calls back with the id of a ref that this process owns, once nobody anywhere holds it."""
+    need_out_of_scope_callback()
+    ray._private.worker.global_worker.core_worker.add_object_out_of_scope_callback(ref, callback)
