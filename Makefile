@@ -28,6 +28,7 @@ $(BIN)/pip:
 	touch $@
 
 # make demo PROMPT="Once upon a time"
+demo: export PYTHONDONTWRITEBYTECODE =
 demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
 
