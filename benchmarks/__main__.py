@@ -11,12 +11,12 @@ from typing import Any
 
 from benchmarks import gpu
 from benchmarks.cases import CASES, Case
-from benchmarks.harness import CGRAPH, MOST_GROWTH, Breakdown, Quantity, Scaling, Timing
+from benchmarks.harness import CGRAPH, MOST_GROWTH, Breakdown, Counts, Quantity, Scaling, Timing
 
 
 def measure_here(case: Case, system: str) -> dict[str, Any]:
     """For a scaling, `system` is the size."""
-    if isinstance(case, Breakdown):
+    if isinstance(case, Breakdown | Counts):
         return case.measure()
     if isinstance(case, Quantity):
         return {"value": case.measure()}
@@ -91,11 +91,22 @@ def report_breakdown(case: Breakdown) -> dict[str, Any]:
     return parts
 
 
+def report_counts(case: Counts) -> dict[str, Any]:
+    rows = measure_apart(case)
+    lines = [(case.name, [*next(iter(rows.values()))])]
+    lines += [(name, case.cells(row)) for name, row in rows.items()]
+    print()
+    for name, cells in lines:
+        print(f"{name:<44}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
+    return rows
+
+
 REPORTS: dict[type, Any] = {
     Timing: report_timing,
     Quantity: report_quantity,
     Scaling: report_scaling,
     Breakdown: report_breakdown,
+    Counts: report_counts,
 }
 
 

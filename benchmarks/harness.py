@@ -63,6 +63,18 @@ class Breakdown:
     measure: Callable[[], dict[str, float]]
 
 
+@dataclass(frozen=True)
+class Counts:
+    """`measure()` returns a table, by row and column, of the sender's and the receiver's counts."""
+
+    name: str
+    measure: Callable[[], dict[str, dict[str, list[float]]]]
+
+    @staticmethod
+    def cells(row: dict[str, list[float]]) -> list[str]:
+        return [" + ".join(f"{count:g}" for count in sides) for sides in row.values()]
+
+
 class Samples(list[float]):
     cpu: float | None = None  # seconds for each sample, over all processes that take part
 

@@ -16,6 +16,7 @@ from benchmarks.harness import (
     RAY_CALLS,
     RAY_GRAPH,
     Breakdown,
+    Counts,
     Quantity,
     Scaling,
     Timing,
@@ -65,12 +66,18 @@ def breakdown_rows(case: Breakdown, parts: dict[str, float]) -> Rows:
         yield part, f"{seconds * 1e6:.2f}"
 
 
+def count_rows(case: Counts, rows: dict[str, Any]) -> Rows:
+    for name, row in rows.items():
+        yield name, *case.cells(row)
+
+
 # Each table follows its header in the page.
 TABLES: dict[str, tuple[type, Any]] = {
     "| Case | System |": (Timing, timing_rows),
     "| Case | Measured |": (Quantity, quantity_rows),
     "| Work | Small |": (Scaling, scaling_rows),
     "| Part | µs |": (Breakdown, breakdown_rows),
+    "| Path | Host waits |": (Counts, count_rows),
 }
 
 

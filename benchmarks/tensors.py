@@ -137,12 +137,14 @@ def stub_out_nccl() -> None:
     def nothing(*args: Any) -> None:
         pass
 
-    event = type("Event", (), {"synchronize": nothing})()
+    event = type("Event", (), {"synchronize": nothing, "query": lambda self: True})()
     stream = SimpleNamespace(cuda_stream=0, record_event=lambda: event)
     communicator = SimpleNamespace(send=nothing, recv=nothing, abort=nothing)
     binding = SimpleNamespace(NCCL_UINT8=1, NcclCommunicator=lambda *args: communicator)
     cgraph.mock_nccl.install()
-    vars(accelerator.current).update(nccl=lambda: binding, current_stream=lambda device: stream)
+    vars(accelerator.current).update(
+        nccl=lambda: binding, current_stream=lambda device: stream, queues_kernels=True
+    )
 
 
 def nccl_host_cost(system: str) -> list[float]:
@@ -151,6 +153,7 @@ def nccl_host_cost(system: str) -> list[float]:
 
     from cgraph import plan
     from cgraph.channels import links
+    from cgraph.devices.lifelines import Lifelines
     from cgraph.devices.nccl import NcclGroup
     from cgraph.runtime.actor.device_steps import DeviceSteps
     from cgraph.runtime.actor.wiring import Wiring
@@ -164,10 +167,11 @@ def nccl_host_cost(system: str) -> list[float]:
         links={0: plan.Link(0, 1, "shm", 10)},
         groups={0: plan.Group("nccl", None, (0, 1), (), False)},
     )
-    actions = []
+    actions, sockets = [], socket.socketpair()
     for rank, kind in enumerate((plan.Send, plan.Receive)):
         step = kind(0, 0, 0, None, system == STATIC, system == STATIC)
-        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, False, lambda: False)}
+        lifelines = Lifelines({1 - rank: sockets[rank]})
+        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, False, lambda: False, lifelines)}
         wiring = Wiring(("", 0), assignment, None, {}, print, {0: ends[rank]}, groups)
         actions.append(DeviceSteps((step,), wiring, {0: "produce"}).action(step))
     (send, receive), sent, received = actions, [torch.zeros(8, 128)], [None]
