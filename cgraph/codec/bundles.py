@@ -51,4 +51,25 @@ def room_for(bundle: list[Tensor]) -> Tensor:
 def split(joined: Tensor, bundle: list[Tensor]) -> None:
     """Copies, so that keeping one of the tensors does not keep the rest."""
     if joined is not bundle[0]:
-        torch._foreach_copy_([*map(as_bytes, bundle)], joined.split([t.nbytes for t in bundle]))
+        scatter(joined, bundle)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if len(targets) == 1:  # which the GPU's copy engine can do
+        targets[0].copy_(sources[0])
+    elif targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def _parts(memory: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    sizes = [tensor.nbytes for tensor in tensors]
+    return [*memory[: sum(sizes)].split(sizes)] if sizes else []
+
+
+def gather(tensors: list[Tensor], memory: Tensor) -> None:
+    """Lays dense tensors end to end, in one launch."""
+    _copy(_parts(memory, tensors), [*map(as_bytes, tensors)])
+
+
+def scatter(memory: Tensor, tensors: list[Tensor]) -> None:
+    _copy([*map(as_bytes, tensors)], _parts(memory, tensors))

@@ -27,8 +27,7 @@ def on_different_gpus(places: Sequence[Place]) -> bool:
 
 
 def on_one_gpu(first: Place, second: Place) -> bool:
-    shared = len(first.gpus) == 1 and first.gpu_names() == second.gpu_names()
-    return shared and first.can_share and second.can_share
+    return len(first.gpus) == 1 and first.gpu_names() == second.gpu_names()
 
 
 @dataclass(frozen=True)
@@ -170,11 +169,11 @@ def _place_edges(
                 f'{"an input" if writer == DRIVER else "an output"}. Use transport="auto" there.'
             )
         for reader in readers[value]:
-            pair = writer, reader
+            pair, both = (writer, reader), (places[writer], places[reader])
             suits = hint.transport == "auto" and DRIVER not in pair and hint.device != "cpu"
-            if insists or (suits and on_different_gpus([places[writer], places[reader]])):
+            if insists or (suits and on_different_gpus(both)):
                 group_of[value, reader] = groups.join(hint.transport, pair, False, what)
-            elif suits and on_one_gpu(places[writer], places[reader]):
+            elif suits and on_one_gpu(*both) and all(place.can_share for place in both):
                 group_of[value, reader] = groups.share_memory(pair)
     return group_of
 

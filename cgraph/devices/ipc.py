@@ -32,11 +32,6 @@ def _rounded(size: int) -> int:
     return max(-(-size // step) * step, _LEAST_BYTES)
 
 
-def _parts(memory: Tensor, members: Sequence[Tensor]) -> list[Tensor]:
-    sizes = [tensor.nbytes for tensor in members]
-    return [*memory[: sum(sizes)].split(sizes)]
-
-
 class _Side(Transport):
     """If the two cannot share memory after all, it carries nothing, and tensors go by the host."""
 
@@ -95,8 +90,7 @@ class IpcSender(_Side, Sender):
         return buffer
 
     def _fill(self, buffer: _Buffer, members: list[Tensor]) -> None:
-        if members:
-            torch._foreach_copy_(_parts(buffer.memory, members), [*map(bundles.as_bytes, members)])
+        bundles.gather(members, buffer.memory)
         buffer.filled.record(accelerator.current.current_stream(self.device))
 
     def _describe(self, buffer: _Buffer) -> tuple[int, Any]:
@@ -162,10 +156,7 @@ class IpcReceiver(_Side, Receiver):
 
         with self._lock:
             poll(is_filled)
-            memory = self._imports.open(number, self.device)
-            if members:
-                torch._foreach_copy_([*map(bundles.as_bytes, members)], _parts(memory, members))
-            del memory
+            bundles.scatter(self._imports.open(number, self.device), members)
             accelerator.current.current_stream(self.device).synchronize()
         self.lifelines.check()  # a producer must outlive every use of its memory
 

@@ -122,3 +122,26 @@ def test_the_verifier_refuses_ranks_that_disagree():
     ]
     with pytest.raises(PlanError, match="same collectives"):
         verify(with_steps(plan, 0, steps))
+
+
+def test_auto_keeps_ranks_of_one_gpu_apart_and_joins_them_by_ipc():
+    places = {name: replace(place, can_share=True) for name, place in GPUS.items()}
+    places["posing"] = replace(places["a"], nccl_host="another")
+    x = call("a", "f").with_tensor_transport()
+    y = call("b", "g", x).with_tensor_transport()
+    plan = plan_of([call("beside a", "h", x, y), call("posing", "h", x)], places=places)
+    assert sorted((group.kind, plan.names(group.members)) for group in plan.groups) == [
+        ("ipc", "a, beside a"),
+        ("nccl", "a, b, posing"),
+        ("nccl", "b, beside a"),
+    ]
+
+
+def test_overlap_prefetches_only_where_every_actor_starts_with_all_of_its_inputs():
+    there = call("a", "f").with_tensor_transport("nccl")
+    chain = plan_of(call("b", "g", there), places=GPUS, overlap=True)
+    assert lines(chain, 1)[1:5] == [
+        *("start to receive v0", "await v0"),
+        *("prefetch the next v0", "v1 = g(v0)"),
+    ]
+    assert not any("prefetch" in line for line in lines(microbatches(overlap=True), 1))

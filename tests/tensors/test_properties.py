@@ -42,7 +42,7 @@ class Call:
     actor: int
     args: list  # indices into the values so far, which start with the input
     size: int = 0
-    transport: str = "nccl"
+    transport: str = "auto"
     static: bool = False
     direct: bool = False
 
@@ -80,7 +80,7 @@ def recipes(draw):
             st.integers(0, 3),
             st.lists(st.integers(0, count - 1), max_size=3),
             st.sampled_from([0, 0, 20_000]),
-            st.sampled_from(["shm", "nccl"]),
+            st.sampled_from(["shm", "auto"]),
             st.booleans(),
             st.booleans(),
         )
@@ -173,7 +173,9 @@ RING = Recipe(
     ),
 )
 @example(recipes=[CROSSING, RING], executions=[(i % 2, [i % 9]) for i in range(30)])
-def test_random_graphs_match_the_interpreter(ranks, recipes, executions):
+def test_random_graphs_match_the_interpreter(ranks, neighbours, layout, recipes, executions):
+    if layout(0) == layout(1):  # on one node, two of the actors also share a GPU
+        ranks = [neighbours[0], ranks[1], neighbours[1], ranks[3]]
     ray.get([actor.reset.remote() for actor in ranks])
     models = [PlainWorker() for _ in ranks]
     graphs = [compile_recipe(recipe, ranks) for recipe in recipes]
