@@ -150,8 +150,9 @@ class Listener:
             is_whole = self._reopen()
             servers = [server for server in (self._tcp, self._local) if server.fileno() >= 0]
             poller = select.poll()
-            for source in (*servers, self._alarm):
-                poller.register(source, select.POLLIN)
+            poller.register(self._alarm, select.POLLIN)
+            for server in servers:
+                poller.register(server, select.POLLIN)
             poller.poll(None if is_whole else 1000 * _STARVED_SECONDS)
             for server in servers:
                 try:
