@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from cgraph.extras import need_torch_release
+
 MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
 
 
@@ -24,6 +26,12 @@ class Accelerator:
         import torch
 
         return getattr(torch, self.kind)
+
+    @property
+    def out_of_memory(self) -> type[Exception]:
+        import torch
+
+        return torch.cuda.OutOfMemoryError  # which torch raises for any kind of device
 
     def is_available(self) -> bool:
         try:
@@ -83,6 +91,7 @@ class Accelerator:
 
     def _uuid(self, index: int) -> str:
         if index not in self._uuids:
+            need_torch_release("Sharing GPU tensors between processes", "2.5")
             self._uuids[index] = str(self.module.get_device_properties(index).uuid)
         return self._uuids[index]
 

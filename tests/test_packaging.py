@@ -95,6 +95,7 @@ def test_tensor_refs_name_the_ray_that_they_need(a, monkeypatch):
         cgraph.put(torch.ones(1), tensor_transport="auto")
     with pytest.raises(RuntimeError, match=f"Ray {first} is the first"):
         a.record.options(tensor_transport="auto").remote(1)
+    assert not ray.get(a.get_log.remote())
 
 
 def test_tensors_cross_the_host_and_the_mock_of_nccl(cluster):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgraph import cluster, mesh
+from cgraph import accelerator, cluster, mesh
 from cgraph.channels.control import TICK_SECONDS
 from cgraph.collective.by_notes import ByNotes
 from cgraph.collective.peers import Peers
@@ -196,7 +196,7 @@ class Member:
             try:
                 if not problem:
                     self.group.reserve(kind, len(flat), flat.dtype)
-            except torch.OutOfMemoryError as error:
+            except accelerator.current.out_of_memory as error:
                 problem = error
             self._agree(self._others, note, note, problem)
             with self._transport_to(self._others) as group:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cgraph import accelerator
 from cgraph.codec import staging, tensors
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
 from cgraph.devices import reductions
@@ -93,7 +94,7 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, brought: Brou
         if where == "gpu":
             home = staging.arrival_device() if tensor is None else tensor.device
             [result] = tensors.to_device([result], home)
-    except torch.OutOfMemoryError as error:
+    except accelerator.current.out_of_memory as error:
         if group.launches_once or where == "gpu":
             raise NoRoom(error) from None
         raise

@@ -176,7 +176,7 @@ class IpcReceiver(_Side, Receiver):
 
         try:
             received = [self.empty(shape, dtype) for dtype, shape in shapes]
-        except torch.OutOfMemoryError as error:
+        except accelerator.current.out_of_memory as error:
             finish([])
             raise NoRoom(error) from None
         return received, lambda: finish([tensor for tensor in received if tensor.numel()])

@@ -213,7 +213,7 @@ class NcclGroup(Group, Sender):
                 tensors = [torch.empty(s, dtype=dtype, device=self.device) for dtype, s in shapes]
                 members = [*bundles.of(tensors)] if len(tensors) > 1 else []
                 joined = [*map(bundles.room_for, members)] or tensors
-            except torch.OutOfMemoryError as error:
+            except accelerator.current.out_of_memory as error:
                 self._discard(shapes, peer, error)
 
             def split() -> None:

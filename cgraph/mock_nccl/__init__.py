@@ -3,6 +3,7 @@
 import os
 
 from cgraph import accelerator
+from cgraph.extras import need_torch_release
 
 __all__ = ["install"]
 
@@ -22,6 +23,7 @@ def install(simulate_device: bool = False) -> None:
     if accelerator.current.kind == _SIMULATED:
         return
     if simulate_device:
+        need_torch_release("The simulated device", "2.10")
         from cgraph.mock_nccl.sim import SimulatedGpu
 
         accelerator.current = SimulatedGpu()

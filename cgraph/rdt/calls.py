@@ -108,6 +108,7 @@ def call(
             'cgraph.collective.create_collective_group first, or use "auto", which needs none.'
         )
     facts.signature.bind(*args, **kwargs)
+    refs.need_out_of_scope_callback()
     order = Order(name, (*kwargs,), transport, snapshot, mock_nccl._install_if_asked())
     options = {"name": f"{handles.class_name(actor)}.{name}", **facts.retries, **options}
     if method := getattr(actor, "__cgraph_produce__", None):

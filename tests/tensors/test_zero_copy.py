@@ -67,7 +67,7 @@ def test_a_lone_tensor_reaches_the_driver_uncopied_and_outlives_the_graph(a):
     with compiled(lambda inp: a.__ray_call__.bind(make, inp)) as graph:
         held = [graph.execute(value).get() for value in range(20)]
         assert list(map(place, held)) == cgraph.get(a.get_log.remote())
-    assert is_clean(a)
+    wait_until(lambda: is_clean(a))
     assert [tensor.unique().tolist() for tensor in held] == [[value] for value in range(20)]
 
 
@@ -191,7 +191,7 @@ def test_a_forwarded_value_survives_the_teardown_of_the_links_that_it_crossed(wo
     with compiled(build) as graph:
         results = cgraph.get([graph.execute(value % 2) for value in range(10)])
     assert [tensor.unique().tolist() for tensor in results] == [[0], [1]] * 5
-    assert is_clean(a, b, c)
+    wait_until(lambda: is_clean(a, b, c))
 
 
 @one_node
@@ -205,7 +205,7 @@ def test_blocks_are_reused_even_if_refs_are_dropped_and_nothing_is_left(a, b):
         assert inside(a, shared_bytes) < 30 << 20
         del ref
         wait_until(lambda: inside(a, shared_bytes) < 2 << 20)
-    assert is_clean(a, b)
+    wait_until(lambda: is_clean(a, b))
     assert set(footprint(with_values=True)) <= before
 
 

@@ -123,15 +123,7 @@ def _implemented_for(key: str) -> list[str]:
 @functools.cache
 def register() -> object:
     """The kernels last as long as the result, which the cache keeps."""
-    setup = getattr(
-        torch.utils.backend_registration, "_setup_privateuseone_for_python_backend", None
-    )
-    if not setup:
-        raise RuntimeError(
-            f"The simulated device needs torch 2.10 or later, and this is {torch.__version__}. "
-            "Upgrade torch, or use the mock on CPU tensors, with CGRAPH_MOCK_NCCL=1."
-        )
-    setup(gpus.KIND, module)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(gpus.KIND, module)
     dense = _dense_kernels(_implemented_for("CPU"))
     tables = {
         "PrivateUse1": dense | sparse.conversions(_find, dense),
