@@ -10,8 +10,8 @@ import ray
 import cgraph
 from benchmarks.harness import CGRAPH, Counts, check, cluster, executor
 
-EXECUTIONS = 20
-PAYLOADS = {"one tensor": 1, "100 small tensors": 100}
+WARM_UPS, EXECUTIONS = 2, 10
+PAYLOADS = {"a new tensor": (1, False), "a kept tensor": (1, True), "100 kept": (100, True)}
 COLUMNS = {
     "Host waits": ("host waits",),
     "Copies on the GPU": ("device copies", "kernels"),  # the only kernel joins tensors
@@ -22,14 +22,19 @@ COLUMNS = {
 
 
 class End:
-    def make(self, count: int) -> None:
+    def make(self, count: int, keeps: bool) -> None:
+        """Made ahead, so that their own kernels are not counted."""
         import torch
 
-        self.tensors = [torch.full((256,), index, device="sim") for index in range(count)]
-        self.received: Any = None
+        self.batches = [
+            [torch.full((256,), index, device="sim") for index in range(count)]
+            for _ in range(1 if keeps else WARM_UPS + EXECUTIONS)
+        ]
+        self.keeps, self.received = keeps, []
 
     def produce(self, _: Any = None) -> Any:
-        return self.tensors if len(self.tensors) > 1 else self.tensors[0]
+        tensors = self.batches[0] if self.keeps else self.batches.pop()
+        return tensors if len(tensors) > 1 else tensors[0]
 
     def consume(self, value: Any) -> None:
         self.received = value if isinstance(value, list) else [value]
@@ -44,7 +49,8 @@ class End:
 
 
 def _count(actors: list[Any], once: Callable[[], Any]) -> dict[str, list[float]]:
-    ray.get(once())
+    for _ in range(WARM_UPS):  # a ref's mapping is kept from its second pull
+        ray.get(once())
     before = ray.get([actor.counts.remote() for actor in actors])
     for _ in range(EXECUTIONS):
         ray.get(once())
@@ -56,12 +62,12 @@ def _count(actors: list[Any], once: Callable[[], Any]) -> dict[str, list[float]]
     }
 
 
-def _edge(actors: list[Any], transport: str, overlap: bool = False) -> dict[str, list[float]]:
+def _edge(actors: list[Any], transport: str) -> dict[str, list[float]]:
     def shape(call: Any, index: Any) -> Any:
         value = call(actors[0].produce, index).with_tensor_transport(transport)
         return call(actors[1].consume, value)
 
-    with executor(CGRAPH, shape, _overlap_gpu_communication=overlap) as execute:
+    with executor(CGRAPH, shape) as execute:
         return _count(actors, lambda: execute(0))
 
 
@@ -76,11 +82,10 @@ def measure() -> dict[str, dict[str, list[float]]]:
         end, actors = cgraph.remote(enable_tensor_transport=True)(End), []
         for share in (0.75, 0.25, 1):  # the second fills the first's GPU
             actors.append(end.options(num_gpus=share).remote())
-            ray.get(actors[-1].make.remote(0))
+            ray.get(actors[-1].make.remote(0, True))
         together, apart = actors[:2], actors[::2]
         paths: dict[str, tuple[Any, ...]] = {
             "NCCL edge": (_edge, apart, "nccl"),
-            "NCCL edge with overlap": (_edge, apart, "nccl", True),
             "IPC edge": (_edge, together, "auto"),
             "Edge through the host": (_edge, apart, "shm"),
             "Ref by cuda_ipc": (_ref, together, "cuda_ipc"),
@@ -88,8 +93,8 @@ def measure() -> dict[str, dict[str, list[float]]]:
         }
         rows = {}
         for name, (count, pair, *arguments) in paths.items():
-            for payload, tensors in PAYLOADS.items():
-                ray.get([actor.make.remote(tensors) for actor in pair])
+            for payload, (tensors, keeps) in PAYLOADS.items():
+                ray.get([actor.make.remote(tensors, keeps) for actor in pair])
                 rows[f"{name}, {payload}"] = count(pair, *arguments)
                 check(ray.get(pair[1].firsts.remote()), [*range(tensors)])
         return rows

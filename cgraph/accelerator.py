@@ -1,6 +1,8 @@
 """The one seam between cgraph and a GPU. No other module names a type of device."""
 
 import contextlib
+import ctypes
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -11,8 +13,13 @@ from cgraph.extras import need_torch_release
 MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 class Accelerator:
-    """CUDA. Another kind needs a module like `torch.cuda`, and its own last five methods."""
+    """CUDA. Another kind needs a module like `torch.cuda`, and its own last seven methods."""
 
     kind = "cuda"
     queues_kernels = True  # so a kernel waits for the transfers before it on its stream
@@ -74,7 +81,7 @@ class Accelerator:
         return self._streams[key]
 
     def transfer_stream(self, device: Any) -> Any:
-        """For the transfers of graphs that overlap them with kernels."""
+        """For graphs' transfers, which may wait long for their peers."""
         return self._own_stream(device, -1)
 
     @contextlib.contextmanager
@@ -109,6 +116,15 @@ class Accelerator:
     def reclaim_exports(self) -> None:
         """Frees the exported memory that neither this process nor its readers hold any more."""
         self.module.ipc_collect()
+
+    def is_torchs_own(self, storage: Any) -> bool:
+        """False for borrowed memory, such as CuPy's or a CUDA graph's, which others may write."""
+        return bool(storage.resizable())
+
+    def ignore_captures(self) -> None:
+        """For a background thread, whose calls would spoil another's capture of a CUDA graph."""
+        relaxed = ctypes.c_int(2)
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
 
     def pinned(self, size: int) -> Any:
         """Bytes of host memory that the device can copy to and from by itself."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, ClassVar, NoReturn
 
-from cgraph import arguments, communicator
+from cgraph import accelerator, arguments, communicator
 from cgraph.arguments import Hole, Template
 from cgraph.reduce_op import ReduceOp
 
@@ -163,6 +163,7 @@ class ValueNode(Node):
     ) -> "ValueNode":
         """Says how this value's tensors cross, and where they arrive. Changes this node."""
         devices = {"default": None, "cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
+        devices[accelerator.current.kind] = "gpu"
         if not isinstance(device, str) or device not in devices:
             raise ValueError(
                 f"Invalid device {device!r} at {caller_site()}. Choose from "

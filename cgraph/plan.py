@@ -111,7 +111,7 @@ class Transfer:
     device: str | None = None
     static_shape: bool = False
     direct_return: bool = False
-    waits: bool = True  # else it runs beside the actor's kernels
+    waits: bool = True  # else the graph has overlap, and a receive has an Await
 
     def _show(self, verb: str) -> str:
         flags = "static " * self.static_shape + "direct " * self.direct_return

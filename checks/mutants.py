@@ -43,10 +43,11 @@ QUEUE, NCCL, CUSTOM, IPC, SHARING = (
 )
 STAGING, PULL, DEPOT = "codec/staging.py", "rdt/pull.py", "rdt/depot.py"
 AHEAD, ARRIVED, ABORT = "runs_ahead and ", "has_arrived and ", "senders_abort and "
-SNAPSHOT = "outgoing = copies_of(tensors, outgoing)"
-CHECK = "self._lifelines.check(peer)\n"
+SNAPSHOT = "snapshots.take(tensors)"
 
 MUTANTS = [
+    without("queue: host wait", QUEUE, "event.synchronize()", ARRIVED + "nccl"),
+    without("queue: abort check", QUEUE, "group.check(peer)", ABORT + "nccl"),
     without("queue: one order", QUEUE, "stream.wait_event(last.event)", "keep_one_order"),
     Mutant(
         "queue: held buffers",
@@ -59,10 +60,36 @@ MUTANTS = [
         "queue: their event", QUEUE, "self._unfinished[0].event.query()", "True", AHEAD + "nccl"
     ),
     Mutant("queue: prompt", QUEUE, "launch.awaits in (None, awaits)", "True", "prefetch_never"),
-    without("nccl: host wait", NCCL, "event.synchronize()", ARRIVED + "nccl"),
-    Mutant("nccl: abort check", NCCL, CHECK, "pass\n", ABORT + "nccl"),
+    Mutant("nccl: snapshot", NCCL, SNAPSHOT, "tensors", AHEAD + "nccl"),
+    Mutant(
+        "nccl: own stream",
+        "runtime/actor/joining.py",
+        "True, lambda",
+        "False, lambda",
+        "may_call_the",
+    ),
+    Mutant(
+        "nccl: sole user",
+        "devices/snapshots.py",
+        "users(alias) == _when_alone()",
+        "True",
+        "any_hold",
+    ),
+    without(
+        "nccl: drain",
+        "collective/member.py",
+        "self.group.drain(lambda: self.peers.has_lost(self._last_receiver))",
+        "leaving_a_group",
+    ),
+    Mutant("custom: snapshot", CUSTOM, SNAPSHOT, "tensors", AHEAD + "communicator"),
+    Mutant(
+        "custom: host wait",
+        CUSTOM,
+        "transfers.finish, event",
+        "transfers.finish, None",
+        ARRIVED + "communicator",
+    ),
     without("nccl: news before abort", NCCL, "self._lifelines.close()", ABORT + "nccl"),
-    without("nccl: snapshot", NCCL, SNAPSHOT, AHEAD + "nccl"),
     without(
         "nccl: send after kernels",
         NCCL,
@@ -72,9 +99,6 @@ MUTANTS = [
     without(
         "nccl: record_stream", NCCL, "self._gpu.record_stream(tensor, computing)", AHEAD + "nccl"
     ),
-    without("custom: host wait", CUSTOM, "event.synchronize()", ARRIVED + "communicator"),
-    Mutant("custom: abort check", CUSTOM, CHECK + "\n", "pass\n\n", ABORT + "communicator"),
-    without("custom: snapshot", CUSTOM, SNAPSHOT, AHEAD + "communicator"),
     without(
         "custom: send after kernels",
         CUSTOM,
@@ -108,11 +132,11 @@ MUTANTS = [
         AHEAD + "ipc",
     ),
     in_place("sharing: export's stream", SHARING, "[tensor.device]", "mapping_a_buffer"),
-    in_place("sharing: unmapping's stream", SHARING, "[self.memory.device]", "exported_once"),
+    in_place("sharing: unmapping's stream", SHARING, "[self.memory.device]", "not_exported_again"),
     Mutant(
         "sharing: held mapping",
         SHARING,
-        "_users(self.memory) > self.idle_users",
+        "users(self.memory) > self.idle_users",
         "False",
         "not_given_back",
     ),
@@ -163,8 +187,8 @@ MUTANTS = [
     Mutant(
         "gate: collective",
         "runtime/actor/collective_step.py",
-        "copies_of(inputs, [tensor])[0]",
-        "tensor",
+        SNAPSHOT,
+        "tensors",
         "rank_has_brought",
     ),
 ]

@@ -57,6 +57,7 @@ class Member:
         self.group: Group | None = None
         self._others = [peer for peer in range(size) if peer != rank]
         self._turns = [threading.Lock() for _ in range(size)]  # one operation at a time per peer
+        self._last_receiver = rank
         self._closed = threading.Event()
         controls, *lifelines = mesh.sockets(identifier, rank, size, 1 + (backend == "NCCL"))
         self._lifelines = Lifelines(*lifelines)
@@ -99,7 +100,7 @@ class Member:
 
     def leave(self) -> None:
         if isinstance(self.group, nccl.NcclGroup):
-            self.group.drain(self.peers.is_broken)
+            self.group.drain(lambda: self.peers.has_lost(self._last_receiver))
         self.peers.leave()
         self._close_group()
 
@@ -228,6 +229,7 @@ class Member:
             with self._transport_to([peer]) as group:
                 if sending:
                     group.send([flat], peer)
+                    self._last_receiver = peer  # of the only send that may be unfinished
                     return
                 [received], wait = group.receive([(flat.dtype, flat.shape)], peer)
                 wait()

@@ -62,6 +62,9 @@ class Peers:
     def is_broken(self) -> bool:
         return bool(self._loss or self._closed or self._left)
 
+    def has_lost(self, peer: int) -> bool:
+        return bool(self._loss or peer in self._left)
+
     def check(self, *needed: int) -> None:
         if self._loss:
             raise ClosedByDeathError(

@@ -112,6 +112,8 @@ class _Groups:
         return tuple(self._party[actor] for actor in handles)
 
     def join(self, transport: Any, parties: tuple[int, ...], collective: bool, what: str) -> int:
+        # A user's class that is asked for by name may well take two ranks on one GPU.
+        whole = transport == "nccl" and self._preferences.communicator_class
         if isinstance(transport, str):
             transport = self._preferences.default_communicator
         if transport is None:
@@ -120,7 +122,7 @@ class _Groups:
                 'its transport, or compile with _default_communicator="create".'
             )
         if isinstance(transport, str):
-            which = parties if collective else self._first_with_room(parties)
+            which = parties if collective else 0 if whole else self._first_with_room(parties)
             key: tuple[str, int | None, Any] = (*self._created(parties, what), which)
             members = parties
         else:

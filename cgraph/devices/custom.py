@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cgraph import accelerator
 from cgraph.codec.tensors import packed
-from cgraph.devices.group import Group, Pending, Sender, Shape, copies_of, inverse, reordered
+from cgraph.devices import snapshots
+from cgraph.devices.group import Group, Pending, Sender, Shape, inverse, reordered
 from cgraph.devices.lifelines import Lifelines
 from cgraph.devices.queue import transfers
 from cgraph.reduce_op import ReduceOp
@@ -82,19 +83,11 @@ class CustomGroup(Group, Sender):
             event = transfers.launch(self._lifelines, stream, enqueue, buffers, "peers")
         else:
             enqueue()
-
-        def finish() -> None:
-            if event:
-                event.synchronize()
-                transfers.retire()
-            self._lifelines.check(peer)
-
-        return finish
+        return functools.partial(transfers.finish, event, self._lifelines, peer)
 
     def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
-        outgoing = [*map(packed, tensors)]
-        if snapshot or self._own_streams:
-            outgoing = copies_of(tensors, outgoing)
+        tensors[:] = map(packed, tensors)
+        outgoing = snapshots.take(tensors) if snapshot or self._own_streams else tensors
         return functools.partial(self.send, outgoing)
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
@@ -138,7 +131,7 @@ class CustomGroup(Group, Sender):
         return self._run("reducescatter", theirs, len(tensor) // self.size, op)
 
     def tend(self) -> None:
-        transfers.retire()
+        transfers.tend()
 
     def close(self) -> None:
         self._lifelines.close()

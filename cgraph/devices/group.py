@@ -25,12 +25,6 @@ def done() -> None:
     """A transfer that needs no wait."""
 
 
-def copies_of(originals: list[Tensor], outgoing: list[Tensor]) -> list[Tensor]:
-    """Copies those that packing has not, so that a later change to the originals is harmless."""
-    theirs = {tensor.data_ptr() for tensor in originals}
-    return [tensor.clone() if tensor.data_ptr() in theirs else tensor for tensor in outgoing]
-
-
 def reordered(flat: Tensor, order: Sequence[int]) -> Tensor:
     """Cuts a tensor into equal parts, and makes part `order[i]` the ith."""
     if list(order) == sorted(order):
@@ -71,7 +65,8 @@ class Sender(Transport):
     def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Any]:
         """Takes all the memory that sending needs. Returns what sends the tensors to a peer.
 
-        Without a snapshot they must not change until then. Afterwards, later kernels may.
+        Without a snapshot they must not change until then. Afterwards, later kernels may change
+        them. It may empty the list.
         """
 
     def is_prompt(self, peer: int) -> bool:

@@ -94,9 +94,8 @@ class IpcSender(_Side, Sender):
         buffer.filled.record(accelerator.current.current_stream(self.device))
 
     def _describe(self, buffer: _Buffer) -> tuple[int, Any]:
-        event = buffer.filled.ipc_handle()
         number, export = self._exports.add(buffer.memory)
-        return number, export and (export, event)
+        return number, export and (export, buffer.filled.ipc_handle())
 
     def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Any]:
         members = [packed(tensor) for tensor in tensors if tensor.numel()]

@@ -19,7 +19,8 @@ from torch import Tensor
 from cgraph import accelerator
 from cgraph.codec import bundles
 from cgraph.codec.tensors import packed
-from cgraph.devices.group import Group, NoRoom, Pending, Sender, Shape, copies_of, done
+from cgraph.devices import snapshots
+from cgraph.devices.group import Group, NoRoom, Pending, Sender, Shape, done
 from cgraph.devices.lifelines import GroupClosed, Lifelines
 from cgraph.devices.queue import poll, transfers
 from cgraph.reduce_op import ReduceOp
@@ -91,7 +92,9 @@ class NcclGroup(Group, Sender):
         give_up: Callable[[], bool],
         lifelines: Lifelines | None = None,
     ) -> None:
-        """With `own_stream`, sends and receives run beside the kernels of the current one."""
+        """A graph needs `own_stream`. Its sends may wait long for their receivers, and on the
+        current stream they would hold up any method, ordinary call or pull that uses the GPU.
+        """
         self._gpu = gpu = accelerator.current
         self._nccl = gpu.nccl()
         self.rank, self.size, self.device = rank, size, gpu.device()
@@ -150,9 +153,7 @@ class NcclGroup(Group, Sender):
         event = transfers.launch(self._lifelines, stream, enqueue, buffers, awaits)
 
         def finish() -> None:
-            event.synchronize()
-            transfers.retire()
-            self._lifelines.check(peer)
+            transfers.finish(event, self._lifelines, peer)
             if not self._gpu.queues_kernels:
                 then()
 
@@ -180,21 +181,24 @@ class NcclGroup(Group, Sender):
         return [c for t in tensors for c in self._move(function, t.data_ptr(), t.nbytes, peer)]
 
     def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
-        outgoing = [*map(packed, tensors)]
-        if len(outgoing) > 1:
-            outgoing = [*map(bundles.join, bundles.of(outgoing))]
-        if snapshot or self._stream:
-            outgoing = copies_of(tensors, outgoing)
+        tensors[:] = map(packed, tensors)
+        if len(tensors) > 1:
+            tensors[:] = [*map(bundles.join, bundles.of(tensors))]
+        outgoing = snapshots.take(tensors) if snapshot or self._stream else tensors
         return functools.partial(self._send, outgoing)
 
     def _send(self, outgoing: list[Tensor], peer: int) -> Pending:
+        calls = self._moves(self._comm.send, outgoing, peer)
+        return self._launch(calls, outgoing, peer, self._after_kernels(), awaits=(self, peer))
+
+    def _after_kernels(self) -> Any:
+        """The stream for an operation on tensors of the current one."""
         if self._stream:
             self._stream.wait_stream(self._gpu.current_stream(self.device))
-        calls = self._moves(self._comm.send, outgoing, peer)
-        return self._launch(calls, outgoing, peer, self._stream, awaits=(self, peer))
+        return self._stream
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
-        return self.prepare(tensors)(peer)
+        return self.prepare([*tensors])(peer)
 
     def is_prompt(self, peer: int) -> bool:
         return bool(self._stream) and transfers.awaits_only((self, peer))
@@ -254,7 +258,9 @@ class NcclGroup(Group, Sender):
 
     def _collective(self, function: Any, source: Tensor, result: Tensor, *arguments: Any) -> Tensor:
         call = function, source.data_ptr(), result.data_ptr(), *arguments
-        self._launch([call] if source.nbytes else [], (source, result))()
+        self._launch(
+            [call] if source.nbytes else [], (source, result), None, self._after_kernels()
+        )()
         return result
 
     def _reduced(
@@ -297,7 +303,7 @@ class NcclGroup(Group, Sender):
         for peer, (outgoing, incoming) in enumerate(parts):
             calls += self._moves(self._comm.send, [outgoing], peer)
             calls += self._moves(self._comm.recv, [incoming], peer)
-        self._launch(calls, (tensor, result))()
+        self._launch(calls, (tensor, result), None, self._after_kernels())()
         return result
 
     def drain(self, give_up: Callable[[], bool]) -> None:
@@ -305,7 +311,7 @@ class NcclGroup(Group, Sender):
         poll(lambda: transfers.is_done_with(self._lifelines) or give_up())
 
     def tend(self) -> None:
-        transfers.retire()
+        transfers.tend()
         if self._lock.acquire(blocking=False):
             try:
                 if not self._lifelines.is_closed:

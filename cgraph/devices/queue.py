@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from cgraph import accelerator
 from cgraph.devices.lifelines import Lifelines
 
 _SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
@@ -66,6 +67,18 @@ class TransferQueue:
             while self._unfinished and self._unfinished[0].event.query():
                 self._unfinished.popleft()
             return self._unfinished[-1] if self._unfinished else None
+
+    def finish(self, event: Any, group: Lifelines, peer: int | None) -> None:
+        """Waits for an operation, and raises if an abort may be what ended it."""
+        if event:
+            event.synchronize()
+            self.retire()
+        group.check(peer)
+
+    def tend(self) -> None:
+        if self._unfinished:
+            accelerator.current.ignore_captures()
+            self.retire()
 
     def awaits_only(self, awaits: Any) -> bool:
         self.retire()

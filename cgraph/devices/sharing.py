@@ -1,10 +1,11 @@
 """GPU memory that one process shares with one other.
 
-Exports of a live storage pile up, so each is exported once, and the reader keeps its mapping until
-it hears that the storage has been freed. Exports are numbered in the order in which they are sent.
+Exports of a live storage pile up, so a reader can keep its mapping until it hears that the
+storage has been freed. Exports are numbered in the order in which they are sent.
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerator
+from cgraph.devices.snapshots import users
 
 
 def _bytes_of(storage: Any) -> Tensor:
@@ -44,16 +46,19 @@ class Exports:
         self._numbers[_identity(storage)] = number
         return number, export
 
+    def forget(self, numbers: Iterable[int]) -> None:
+        """For exports that the reader drops."""
+        for number in numbers:
+            if self._numbers.get(identity := self._live.pop(number)[1]) == number:
+                del self._numbers[identity]
+
     def expired(self) -> list[int]:
         """The numbers that the reader must now drop."""
         gone = []
         for number, (reference, identity, _) in self._live.items():
             if (storage := reference()) is None or _identity(storage) != identity:
                 gone.append(number)
-                if self._numbers.get(identity) == number:
-                    del self._numbers[identity]
-        for number in gone:
-            del self._live[number]
+        self.forget(gone)
         return gone
 
     def close(self, received: int | None) -> None:
@@ -66,25 +71,23 @@ class Exports:
 
     def reclaim(self) -> None:
         if self._count:
+            accelerator.current.ignore_captures()
             accelerator.current.reclaim_exports()
-
-
-def _users(memory: Tensor) -> int:
-    return int(torch._C._storage_Use_Count(memory.untyped_storage()._cdata))
 
 
 @dataclass(eq=False)
 class _Mapping:
     memory: Tensor | None
-    idle_users: int
+    idle_users: tuple[int, int]
     lent_to: Any = None  # the stream of a user who got the memory itself
     last_use: Any = None  # an event on it, once the user has let go
 
     def unmap(self) -> bool:
         """Returns whether it could. The producer may then reuse the memory at once."""
         assert self.memory is not None
+        accelerator.current.ignore_captures()
         if self.lent_to is not None:
-            if _users(self.memory) > self.idle_users:
+            if users(self.memory) > self.idle_users:
                 return False
             self.last_use = self.last_use or self.lent_to.record_event()
             if not self.last_use.query():
@@ -94,15 +97,14 @@ class _Mapping:
         return True
 
 
-_lingering: list[_Mapping] = []
+lingering: list[_Mapping] = []
 
 
-def unmap_lingering() -> bool:
-    """Call now and then, from one thread, for as long as it returns True."""
-    for mapping in _lingering.copy():
+def unmap_lingering() -> None:
+    """Call now and then, from one thread."""
+    for mapping in lingering.copy():
         if mapping.unmap():
-            _lingering.remove(mapping)
-    return bool(_lingering)
+            lingering.remove(mapping)
 
 
 class Imports:
@@ -124,7 +126,7 @@ class Imports:
         """The storage's bytes. The caller must know that the producer has written them."""
         if number not in self._mappings:
             memory = accelerator.current.open_export(self._unopened[number], device)
-            self._mappings[number] = _Mapping(memory, _users(memory))
+            self._mappings[number] = _Mapping(memory, users(memory))
             del self._unopened[number]
         mapping = self._mappings[number]
         if lent_to is not None:
@@ -132,12 +134,13 @@ class Imports:
         assert mapping.memory is not None
         return mapping.memory
 
-    def drop(self, numbers: list[int]) -> None:
+    def drop(self, numbers: list[int], later: bool = False) -> None:
+        """With `later`, the unmapping is left to `unmap_lingering`."""
         for number in numbers:
             if (export := self._unopened.pop(number, None)) is not None:
                 accelerator.current.withdraw(export)
-            if (mapping := self._mappings.pop(number, None)) and not mapping.unmap():
-                _lingering.append(mapping)
+            if (mapping := self._mappings.pop(number, None)) and (later or not mapping.unmap()):
+                lingering.append(mapping)
 
     def close(self) -> None:
         self.drop([*self._unopened, *self._mappings])

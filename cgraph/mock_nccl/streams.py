@@ -114,6 +114,9 @@ class CpuAsGpu(Accelerator):
     def reclaim_exports(self) -> None:
         pass
 
+    def ignore_captures(self) -> None:
+        pass
+
     def pinned(self, size: int) -> Any:
         import torch
 

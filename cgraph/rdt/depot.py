@@ -9,6 +9,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ from cgraph.devices.nccl import NcclGroup
 from cgraph.devices.queue import transfers
 from cgraph.devices.sharing import Exports
 from cgraph.rdt import shelf
-from cgraph.rdt.descriptor import Shared, Source
+from cgraph.rdt.descriptor import Changed, Shared, Source
 
 REQUESTS, ANSWERS = range(2)  # the second half of a connection's key
 ANSWERS_IN_FLIGHT = 4
@@ -34,6 +35,7 @@ _IDLE_SECONDS = 2.0
 
 _lock = threading.Lock()
 _source: Source | None = None
+_pulled: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()  # by storage
 _servers: set["_Server"] = set()
 
 
@@ -94,7 +96,7 @@ def _serve(listener: Listener, reader: int, answers: socket.socket) -> None:
                     server.obey(request, *arguments)
                 case None:
                     server.exports.reclaim()
-            if expired := server.exports.expired():
+            if expired := server.expired():
                 control.send("expired", expired)
             links.tend(control.end)
             links.tend(end)
@@ -104,6 +106,8 @@ class _Server:
     def __init__(self, port: Port) -> None:
         self.exports = Exports()
         self._port = port
+        self._is_pulling = False
+        self._passing: set[int] = set()  # the exports that end with this pull
 
     def close(self, control: Control, is_local: bool) -> None:
         """On one node, only a death ends a connection unannounced."""
@@ -114,6 +118,10 @@ class _Server:
             is_local = False
         self.exports.close(0 if is_local else None)
 
+    def expired(self) -> list[int]:
+        self._passing.difference_update(numbers := self.exports.expired())
+        return numbers
+
     def _answer(self, value: Any) -> None:
         values.send(self._port, value, "cpu")
 
@@ -121,6 +129,9 @@ class _Server:
         try:
             if not (entry := shelf.entries.get(key)):
                 raise LookupError("its tensors have been freed")
+            if not self._is_pulling and entry.has_changed():  # so no target is touched
+                return self._answer(Changed())
+            self._is_pulling = request != "changed"
             getattr(self, f"_{request}")(entry, *arguments)
         except Closed:
             raise
@@ -130,6 +141,7 @@ class _Server:
     @contextlib.contextmanager
     def _reading(self, entry: shelf.Entry) -> Iterator[None]:
         for event in entry.ready.values():
+            accelerator.current.ignore_captures()
             event.synchronize()
         with accelerator.current.aside(entry.ready):
             yield
@@ -140,20 +152,26 @@ class _Server:
             self._answer([tensor[rows] if rows else tensor for tensor, rows in chosen])
 
     def _changed(self, entry: shelf.Entry) -> None:
+        self.exports.forget(self._passing)
+        self._passing.clear()
         self._answer(entry.has_changed())
 
-    def _share(self, tensor: Any) -> Shared | RuntimeError:
+    def _share(self, tensor: Any, reader: str) -> Shared | RuntimeError:
+        """A kept mapping delays freeing, so it waits until a second pull shows a long life."""
         try:
             number, export = self.exports.add(tensor)
         except RuntimeError as error:  # some allocators, and imported tensors, cannot export
             return RuntimeError(str(error))
+        if reader not in (readers := _pulled.setdefault(tensor.untyped_storage(), set())):
+            readers.add(reader)
+            self._passing.add(number)
         view = tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return Shared(number, export, *view)
+        return Shared(number, export, number not in self._passing, *view)
 
-    def _export(self, entry: shelf.Entry, indices: list[int]) -> None:
+    def _export(self, entry: shelf.Entry, indices: list[int], reader: str) -> None:
         with self._reading(entry):
             self.exports.reclaim()
-            self._answer([self._share(entry.tensors[index]) for index in indices])
+            self._answer([self._share(entry.tensors[index], reader) for index in indices])
 
     def _send(self, entry: shelf.Entry, indices: list[int], identifier: bytes, peer: int) -> None:
         """Answers whether the tensors follow by NCCL."""

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 from cgraph.channels.listener import Address
 
 
+class Changed(Exception):
+    """A ref's tensors had been changed in place before its pull began."""
+
+
 class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
@@ -18,6 +22,7 @@ class Shared(NamedTuple):
 
     storage: int
     export: Any  # None if the reader has had it
+    is_kept: bool  # mapped, after this pull
     offset: int
     strides: tuple[int, ...]
     is_conjugated: bool

@@ -48,11 +48,11 @@ class Line:
         links.tend(self._control.end)
         links.tend(self._answers)
 
-    def unmap_expired(self) -> None:
+    def take_expired(self) -> list[int]:
         """Only between pulls, when all exports so far have been heard."""
         self.tend()
-        self.imports.drop(self._expired)
-        self._expired = []
+        expired, self._expired = self._expired, []
+        return expired
 
     def hear(self) -> Any:
         while True:
@@ -79,12 +79,14 @@ def _sweep() -> None:
         with _lock:
             for line, until in list(_spare.items()):
                 with contextlib.suppress(Exception):
-                    line.unmap_expired()
+                    line.imports.drop(line.take_expired(), later=True)
                     if line.imports or time.monotonic() < until:
                         continue
                 del _spare[line]
                 line.close()
-            if not sharing.unmap_lingering() and not _spare:
+        sharing.unmap_lingering()  # outside the lock, as it may wait for the whole GPU
+        with _lock:
+            if not _spare and not sharing.lingering:
                 _sweeping = False
                 return
 
@@ -100,7 +102,7 @@ def line_to(source: Source) -> Iterator[Line]:
     reusable = False
     try:
         if line.imports:
-            line.unmap_expired()
+            line.imports.drop(line.take_expired(), later=True)
         yield line
         reusable = True
     finally:

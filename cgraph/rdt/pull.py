@@ -81,6 +81,7 @@ class Pull:
         self._callers = {device: self._gpu.current_stream(device) for device in devices}
         # Earlier kernels may still be using the targets.
         self._busy = {device for device in {*places} if not _has_caught_up(self._callers[device])}
+        self._passing: list[int] = []  # the mappings that end with this pull
         self._deferred: list[tuple[Tensor, Tensor]] = []
 
     def _on_gpus(self) -> dict[int, TensorInfo]:
@@ -122,6 +123,7 @@ class Pull:
                 self._by_host()
             finally:
                 self._synchronize()
+                self._line.imports.drop(self._passing)
         copies = [t for i, t in self._arrived.items() if not (self._lends and i in self._sources)]
         for tensor in (*copies, *(source for source, _ in self._deferred)):
             if stream := self._callers.get(tensor.device):
@@ -153,11 +155,12 @@ class Pull:
             self._accept(index, torch.empty(info.shape, dtype=DTYPES[info.dtype], device=device))
         if not indices:
             return
-        self._line.ask("export", self._key, indices)
+        self._line.ask("export", self._key, indices, ray.get_runtime_context().get_worker_id())
         answers = self._line.hear()
         for shared in answers:
             if isinstance(shared, Shared):
                 imports.add(shared.storage, shared.export)
+                self._passing += [shared.storage] * (not shared.is_kept)
         lends = self._lends
         for index, shared in zip(indices, answers, strict=True):
             device = self._sources[index]
@@ -165,7 +168,9 @@ class Pull:
                 if isinstance(shared, Exception):
                     raise shared
                 memory = imports.open(
-                    shared.storage, device, self._callers[device] if lends else None
+                    shared.storage,
+                    device,
+                    self._callers[device] if lends and shared.is_kept else None,
                 )
             except RuntimeError:  # a container may forbid the import
                 if insists:

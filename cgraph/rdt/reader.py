@@ -14,7 +14,7 @@ from cgraph.codec.tensors import DTYPES
 from cgraph.errors import ClosedByDeathError, task_error
 from cgraph.inplace import overwrite
 from cgraph.rdt import into, shelf
-from cgraph.rdt.descriptor import Descriptor
+from cgraph.rdt.descriptor import Changed, Descriptor
 from cgraph.rdt.line import line_to
 from cgraph.rdt.pull import Pull, Targets
 
@@ -43,6 +43,8 @@ def _fetch(descriptor: Descriptor, targets: Targets | None) -> list[Tensor] | No
     try:
         with line_to(descriptor.source) as line:
             return Pull(descriptor, line, targets).run()
+    except Changed:
+        return None
     except (Closed, ConnectionError) as error:
         raise ClosedByDeathError(
             f"The process that holds the tensors of {descriptor.name} has died, restarted or "

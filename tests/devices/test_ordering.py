@@ -87,7 +87,8 @@ def test_a_method_runs_only_on_what_has_arrived_and_that_is_safe_on_any_stream(e
         assert [graph.execute().get() for _ in range(3)] == [[(1, 1), (2, 2)]] * 3
 
 
-def test_under_overlap_the_next_calls_kernels_run_beside_a_send(ranks, latch):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_next_calls_kernels_run_beside_a_send(ranks, latch, overlap):
     def build(inp):
         tensor = sender.__ray_call__.bind(work, inp[0]).with_tensor_transport("nccl")
         return receiver.__ray_call__.bind(keep_doubled, tensor, inp[1])
@@ -97,7 +98,7 @@ def test_under_overlap_the_next_calls_kernels_run_beside_a_send(ranks, latch):
         return tensor
 
     sender, receiver = ranks[:2]
-    with compiled(build, _overlap_gpu_communication=True) as graph:
+    with compiled(build, _overlap_gpu_communication=overlap) as graph:
         refs = [graph.execute(index, latch) for index in range(6)]
         await_calls(sender, 6)
         latch.touch()
@@ -157,11 +158,11 @@ def test_a_prefetch_never_goes_ahead_of_a_send_that_its_sender_is_waiting_for(ra
         assert cgraph.get(refs, timeout=20) == [(index, index) for index in range(5)]
 
 
-def test_graphs_on_different_streams_keep_one_order(ranks, latch):
+def test_communicators_on_different_streams_keep_one_order(ranks, make_id, latch):
     sender, slow, other, _ = ranks
     with (
         relay(sender, slow, "nccl", _overlap_gpu_communication=True) as beside,
-        relay(sender, other, "nccl") as inline,
+        relay(sender, other, Streaming([sender, other], make_id())) as inline,
     ):
         refs = [beside.execute(1, latch)]
         await_entry(latch)
@@ -368,3 +369,68 @@ def test_mapping_a_buffer_waits_for_no_kernel_of_its_sender(neighbours):
 
     with compiled(build) as graph:
         assert graph.execute().get(timeout=10) == (1, 1)
+
+
+def test_a_method_may_call_the_actor_that_is_waiting_to_send_to_it(ranks):
+    def make(index):
+        summary(tensor := filled(index))  # which waits for the stream, with the gate shut
+        return tensor
+
+    def ask_upstream(upstream, tensor):
+        wait_until(lambda: ungated(upstream, _has_unfinished_transfer) or tensor[0] == 3)
+        ref = upstream.apply.options(tensor_transport="auto").remote(filled, 10)
+        return summary(tensor + ray.get(ref))
+
+    def build(inp):
+        value = ranks[0].apply.bind(make, inp).with_tensor_transport()
+        value = ranks[1].apply.bind(torch.abs, value).with_tensor_transport()
+        return ranks[2].apply.bind(ask_upstream, ranks[1], value)
+
+    with compiled(build) as graph:
+        refs = [graph.execute(index) for index in range(4)]
+        assert cgraph.get(refs, timeout=30) == [(index, index) for index in range(10, 14)]
+
+
+HOLDS = {
+    "a view": lambda tensor: tensor[1:],
+    "an alias": lambda tensor: tensor.detach(),
+    "its storage": lambda tensor: tensor.untyped_storage(),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+def test_a_sender_that_keeps_any_hold_on_a_tensor_cannot_change_its_send(ranks, latch, hold):
+    def produce(self, index):
+        for held in self.log:
+            (held if hold != "its storage" else filled(0).set_(held)).fill_(-1)
+        self.log.append(HOLDS[hold](tensor := filled(index)))
+        return tensor
+
+    def build(inp):
+        tensor = ranks[0].__ray_call__.bind(produce, inp).with_tensor_transport("nccl")
+        return ranks[1].__ray_call__.bind(keep_doubled, tensor, latch)
+
+    with compiled(build) as graph:
+        refs = [graph.execute(index) for index in range(3)]
+        await_calls(ranks[0], 3)
+        latch.touch()
+        ray.get(refs)
+    assert kept(ranks[1]) == [(0, 0), (2, 2), (4, 4)]
+
+
+def test_leaving_a_group_lets_a_send_that_has_returned_finish(ranks):
+    def send_late():
+        tensor = filled(1)
+        torch.sim.sleep(2.5)  # longer than leaving waits for the other ranks
+        collective.send(tensor, 1)
+        return torch.sim.current_stream().query()
+
+    def receive():
+        collective.recv(tensor := filled(0), 0)
+        return summary(tensor)
+
+    collective.create_collective_group(ranks[:3], "nccl", "default")
+    received = ranks[1].apply.remote(receive)
+    assert not inside(ranks[0], send_late)
+    collective.destroy_collective_group("default")
+    assert ray.get(received) == (1, 1)

@@ -12,6 +12,7 @@ from tests.devices.controls import (
     allocated,
     counts,
     filled,
+    leave_room,
     resume,
     stall,
     summary,
@@ -19,6 +20,7 @@ from tests.devices.controls import (
 )
 from tests.refs.test_tensor_refs import holds, produce
 from tests.support import PlainWorker, await_entry, compiled, inside, is_clean, wait_until
+from tests.tensors.communicators import Streaming
 from tests.tensors.samples import assert_same, every_kind
 
 MIB = 1 << 20
@@ -33,11 +35,12 @@ def ends(request, ranks, neighbours):
     return neighbours if request.param == "ipc" else ranks[:2]
 
 
-def hold_up(sender, receiver, latch):
+def hold_up(sender, receiver, identifier, latch):
     """Returns a graph whose unfinished send holds up the sender's default stream, and its refs."""
 
     def build(inp):
-        tensor = sender.apply.bind(filled, 0).with_tensor_transport("nccl")
+        tensor = sender.apply.bind(filled, 0)
+        tensor.with_tensor_transport(Streaming([sender, receiver], identifier))
         return receiver.wait_for.bind(inp, receiver.apply.bind(summary, tensor))
 
     graph = compiled(build)
@@ -48,7 +51,7 @@ def hold_up(sender, receiver, latch):
 
 
 @pytest.mark.parametrize("busy", ["producer", "reader"])
-def test_a_pull_does_not_wait_for_a_graphs_send(ends, ranks, latch, busy):
+def test_a_pull_does_not_wait_for_a_graphs_send(ends, ranks, make_id, latch, busy):
     def pull(self, refs):
         value = ray.get(refs[0])
         cgraph.get(refs[0], into=self.log[0])
@@ -58,7 +61,7 @@ def test_a_pull_does_not_wait_for_a_graphs_send(ends, ranks, latch, busy):
     producer, reader = ends
     ray.get(reader.__ray_call__.remote(lambda self: self.log.append(filled(0))))
     ray.wait([ref := produce(producer, filled, 7)], fetch_local=False)
-    graph, refs = hold_up(producer if busy == "producer" else reader, ranks[2], latch)
+    graph, refs = hold_up(producer if busy == "producer" else reader, ranks[2], make_id(), latch)
     assert ray.get(reader.__ray_call__.remote(pull, [ref]), timeout=15) == ((7, 7), (7, 7))
     latch.touch()
     ray.get(refs)
@@ -114,7 +117,7 @@ def weights(self):
     return self.log[0].add_(1)[:9], self.log[0][9:]
 
 
-def test_a_live_storage_is_exported_once_and_comes_back_when_it_is_freed(neighbours):
+def test_a_live_storage_is_not_exported_again_and_again_and_comes_back_when_it_is_freed(neighbours):
     producer, reader = neighbours
     before, memory = counts(producer), allocated(producer)
     for step in range(1, 6):
@@ -123,7 +126,7 @@ def test_a_live_storage_is_exported_once_and_comes_back_when_it_is_freed(neighbo
         assert found == [(step, step)] * 2
         del ref
         wait_until(lambda: not holds(producer))
-    assert (counts(producer) - before)["exports"] == 1
+    assert (counts(producer) - before)["exports"] == 2
     inside(reader, stall)  # unmapping must not wait for this
     ray.get(producer.reset.remote())
     wait_until(lambda: allocated(producer) <= memory and is_clean(producer, reader))
@@ -133,7 +136,7 @@ def test_shared_memory_is_not_given_back_while_a_reader_may_use_it(neighbours):
     def is_lingering():
         from cgraph.devices import sharing
 
-        return bool(sharing._lingering) and sharing.unmap_lingering()
+        return any(not mapping.unmap() for mapping in sharing.lingering)
 
     def use_late(self):
         stall()
@@ -145,7 +148,9 @@ def test_shared_memory_is_not_given_back_while_a_reader_may_use_it(neighbours):
 
     producer, reader = neighbours
     memory = allocated(producer)
-    ray.get(reader.record.remote(produce(producer, filled, 1, MIB, transport="cuda_ipc")))
+    ref = produce(producer, filled, 1, MIB, transport="cuda_ipc")
+    ray.get([reader.apply.remote(summary, ref), reader.record.remote(ref)])  # the second is kept
+    del ref
     wait_until(lambda: ungated(reader, is_lingering), 5)
     ray.get(reader.__ray_call__.remote(use_late))
     assert ungated(reader, is_lingering)
@@ -173,3 +178,31 @@ def test_a_change_before_an_ipc_copy_has_ended_is_an_error(neighbours, latch):
     latch.touch()
     with pytest.raises(RuntimeError, match="changed in place"):
         ray.get(pulling)
+
+
+@pytest.mark.parametrize("transport", ["auto", "cuda_ipc"])
+def test_a_tensor_that_was_pulled_once_frees_its_memory_with_its_ref(neighbours, transport):
+    def make(self):
+        wait_until(lambda: not cgraph.rdt.num_objects())
+        return filled(1, MIB)
+
+    producer, reader = neighbours
+    inside(producer, leave_room, 6 * MIB)
+    for _ in range(4):
+        ref = producer.__ray_call__.options(tensor_transport=transport).remote(make)
+        assert ray.get(reader.apply.remote(summary, ref)) == (1, 1)
+        ray.get(reader.pid.remote())  # by when its argument has gone
+        del ref
+
+
+def test_a_ref_that_has_changed_is_refused_before_its_target_is_touched(ends):
+    def pull(refs):
+        target = filled(0)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            cgraph.get(refs[0], into=target)
+        return summary(target)
+
+    keep = ends[0].__ray_call__.options(tensor_transport="auto")
+    ref = keep.remote(lambda self: self.log.append(filled(1)) or self.log[0])
+    ray.get(ends[0].__ray_call__.remote(lambda self: len(self.log[0].add_(1))))
+    assert inside(ends[1], pull, [ref]) == (0, 0)

@@ -10,6 +10,7 @@ import pickle
 import pytest
 import ray
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import cgraph
 from cgraph import accelerator
@@ -58,6 +59,46 @@ def test_a_model_trains_as_on_the_cpu():
 
 
 @in_an_actor
+def test_moving_a_module_keeps_its_parameters_and_their_ties():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = weight = model[0].weight
+    for device in ("sim", "cpu"):
+        model.to(device)(torch.ones(2, device=device)).sum().backward()
+        assert model[0].weight is model[1].weight is weight
+        assert weight.device.type == weight.grad.device.type == device
+
+
+@in_an_actor
+def test_checkpointing_repeats_the_same_dropout():
+    for reentrant in (False, True):
+        ones = filled(1, 100).requires_grad_()
+        dropped = checkpoint(torch.nn.functional.dropout, ones, use_reentrant=reentrant)
+        dropped.sum().backward()
+        assert ones.grad.tolist() == dropped.tolist() != [1] * 100
+
+
+@in_an_actor
+def test_everyday_operations_give_the_cpus_results():
+    nn = torch.nn
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1).eval()
+    modules = nn.ModuleList([nn.LSTM(4, 3), nn.GRU(4, 3), nn.GRU(4, 3, bias=False)])
+
+    def results(device):
+        whole = torch.arange(24, device=device).view(2, 3, 4)
+        real = (whole / 24).requires_grad_()
+        outputs = [module.to(device)(real)[0] for module in modules]
+        with torch.no_grad():
+            padded = encoder.to(device)(real, src_key_padding_mask=whole[..., 0] % 3 == 2)
+        gradients = torch.autograd.grad(sum(outputs).sum(), real)
+        found = whole % 5, whole & 1, 1 << whole, whole.fmod(2.5), padded, *outputs, *gradients
+        return [tensor.detach().cpu() for tensor in found]
+
+    torch.testing.assert_close(results("sim"), results("cpu"))
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(4)[filled(0).long()]
+
+
+@in_an_actor
 def test_tensors_can_be_copied_saved_and_autocast():
     tensor, file = filled(2), io.BytesIO()
     torch.save(tensor, file)
@@ -66,7 +107,8 @@ def test_tensors_can_be_copied_saved_and_autocast():
         assert (other.device, other.tolist()) == (tensor.device, [2] * 4)
         assert other.data_ptr() != tensor.data_ptr()
     with torch.autocast("sim", torch.bfloat16):
-        assert (tensor[None] @ tensor[:, None]).dtype is torch.bfloat16
+        assert (product := tensor[None] @ tensor[:, None]).dtype is torch.bfloat16
+        assert torch.nn.functional.cross_entropy(product, product).dtype is torch.float32
 
 
 @in_an_actor

@@ -16,6 +16,12 @@ class SimulatedGpu(Accelerator):
         super().__init__()
         backend.register()
 
+    def is_torchs_own(self, storage: Any) -> bool:
+        return bool((block := getattr(storage, "block", None)) and block.owner)
+
+    def ignore_captures(self) -> None:
+        pass
+
     def pinned(self, size: int) -> Any:
         return memory.pin(torch.empty(size, dtype=torch.uint8, device="cpu"))
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from cgraph.mock_nccl.sim import copies, gpus, memory, module, sparse
+from cgraph.mock_nccl.sim import compositions, copies, gpus, memory, module, sparse
 from cgraph.mock_nccl.sim.kernels import Kernel
 
 # These touch no data, so the CPU's kernels serve for any device.
@@ -20,10 +19,6 @@ _VIEWS = (
 )
 _LEFT_TO_TORCH = ("_efficientzerotensor", "_fused_sdp_choice")
 _WITHOUT_CPU_KERNELS = ("convolution", "convolution_backward")
-_AUTOCAST = (
-    *("addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "einsum", "linear", "matmul", "mm"),
-    "scaled_dot_product_attention",
-)
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -49,13 +44,6 @@ def _empty(shape: Any, *, memory_format: Any = None, **options: Any) -> Tensor:
 def _empty_strided(shape: Any, strides: Any, *, dtype: Any = None, **options: Any) -> Tensor:
     device = gpus.index_of(options.get("device"))
     return memory.empty(shape, strides, dtype or torch.get_default_dtype(), device)
-
-
-def _dropout(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU's would draw from the CPU's generator."""
-    p = 0 if train is False else p
-    mask = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(1 - p)
-    return tensor * mask * (1 / (1 - p) if p < 1 else 0), mask
 
 
 def _plainly(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,18 +72,6 @@ def _restore_storage(storage: Any, location: str) -> Any:
     )
 
 
-def _in_lower_precision(op: Any, *args: Any, **kwargs: Any) -> Any:
-    dtype = torch.get_autocast_dtype(gpus.KIND)
-
-    def cast(tensor: Tensor) -> Tensor:
-        suits = tensor.is_floating_point() and tensor.dtype is not torch.float64
-        return tensor.to(dtype) if suits and not tensor.is_cpu else tensor
-
-    with torch._C._DisableAutocast():
-        args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
-        return op(*args, **kwargs)
-
-
 def _dense_kernels(names: list[str]) -> dict[str, Callable[..., Any]]:
     kernels: dict[str, Callable[..., Any]] = {
         name: functools.partial(_run, name) for name in (*names, *_WITHOUT_CPU_KERNELS)
@@ -107,7 +83,6 @@ def _dense_kernels(names: list[str]) -> dict[str, Callable[..., Any]]:
         "resize_": memory.resize_,
         "set_": lambda t: memory.point(t, memory.new_storage(0, t.device.index), 0, (0,), (1,)),
         "record_stream": memory.record_stream,
-        "native_dropout": _dropout,
         "copy_": copies.copy_,
         "_foreach_copy_": copies.foreach_copy_,
         "_to_copy": copies.to_copy,
@@ -126,7 +101,8 @@ def register() -> object:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(gpus.KIND, module)
     dense = _dense_kernels(_implemented_for("CPU"))
     tables = {
-        "PrivateUse1": dense | sparse.conversions(_find, dense),
+        "PrivateUse1": dense | sparse.conversions(_find, dense) | compositions.DIFFERENTIABLE,
+        "AutogradPrivateUse1": compositions.DIFFERENTIABLE,
         "SparsePrivateUse1": sparse.kernels(_find, _implemented_for, "SparseCPU"),
         "SparseCsrPrivateUse1": sparse.kernels(_find, _implemented_for, "SparseCsrCPU"),
         "CPU": {
@@ -140,12 +116,12 @@ def register() -> object:
         for key, kernels in tables.items():
             for name, kernel in kernels.items():
                 library.impl(name, _plainly(kernel), key)
-    for name in _AUTOCAST:
-        library.impl(
-            name, functools.partial(_in_lower_precision, _find(name)), "AutocastPrivateUse1"
-        )
+    for name in (*compositions.LOWERED, *compositions.RAISED):
+        kernel = functools.partial(compositions.autocast, _find(name), name in compositions.LOWERED)
+        library.impl(name, kernel, "AutocastPrivateUse1")
     others = torch.library.Library("_", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     torch.serialization.register_package(0, lambda storage: None, _restore_storage)
+    torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
     torch.UntypedStorage.clone = _clone_storage  # type: ignore[method-assign]
     return library, others

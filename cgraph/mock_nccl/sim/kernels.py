@@ -58,6 +58,12 @@ class Kernel:
         self._required = [
             a.name for a in schema.arguments if not (a.kwarg_only or a.has_default_value())
         ]
+        self._strictly_tensors = [  # where Python would refuse the number that C++ passed
+            argument.name
+            for argument in schema.arguments
+            if str(argument.type) == "Tensor"
+            and not torch._C._should_allow_numbers_as_tensors(self._name)
+        ]
         self._outs = [argument.name for argument in schema.arguments if argument.is_out]
         self._in_place = all(result.alias_info for result in schema.returns)
         self._needs_data = not _NEEDS_DATA.isdisjoint(op.tags) and self._name != "index"
@@ -65,7 +71,9 @@ class Kernel:
     def _device(self, tensors: list[Tensor], wanted: Any) -> int:
         devices = {t.device for t in tensors if not t.is_cpu}
         strays = [t for t in tensors if t.is_cpu and t.dim()]
-        if len(devices) > 1 or (strays and self._name not in _TAKE_CPU_INDICES):
+        if len(devices) > 1 or (
+            strays and (self._name not in _TAKE_CPU_INDICES or tensors[0].is_cpu)
+        ):
             found = " and ".join(sorted({str(tensor.device) for tensor in tensors}))
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {self._name} found {found}."
@@ -75,6 +83,10 @@ class Kernel:
     def _prepare(self, named: dict[str, Any], device: int) -> Callable[[bool], Any]:
         """Returns the kernel on host memory, or, given False, a trial of it."""
         named = _mapped(named, lambda t: t.clone() if t.is_cpu else memory.on_host(t))
+        for name in self._strictly_tensors:
+            if isinstance(number := named[name], int | float | complex):
+                dtype = torch.result_type(_tensors(named)[0], number)
+                named[name] = torch.tensor(number, dtype=dtype, device="cpu")
         for name in self._unsized(named):
             named[name] = torch.empty(0, dtype=named[name].dtype, device="cpu")
         if "device" in self._names:

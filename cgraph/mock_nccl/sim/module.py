@@ -18,6 +18,7 @@ device_count, get_device_properties = gpus.device_count, gpus.get_device_propert
 init, is_available, is_initialized = gpus.init, gpus.is_available, gpus.is_initialized
 ipc_collect, memory_allocated = memory.ipc_collect, memory.memory_allocated
 memory_reserved = memory_allocated
+_initialized = True  # or activation checkpointing would not restore its random state
 set_per_process_memory_fraction = memory.set_per_process_memory_fraction
 
 

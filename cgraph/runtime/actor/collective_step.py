@@ -8,9 +8,9 @@ from torch import Tensor
 from cgraph import plan, topology
 from cgraph.channels import links
 from cgraph.codec.tensors import DTYPES
-from cgraph.devices import collectives
+from cgraph.devices import collectives, snapshots
 from cgraph.devices.collectives import Batch
-from cgraph.devices.group import Group, NoRoom, copies_of
+from cgraph.devices.group import Group, NoRoom
 from cgraph.devices.host import HostGroup
 from cgraph.devices.tree import TreeGroup
 from cgraph.runtime.actor.wiring import Action, Slots, Wiring
@@ -55,7 +55,8 @@ def _host_group(number: int, wiring: Wiring) -> HostGroup:
     return group
 
 
-def build(step: plan.Collective, wiring: Wiring) -> Action:
+def build(step: plan.Collective, wiring: Wiring, is_spent: bool) -> Action:
+    """`is_spent` says that no other step uses the first input."""
     team, host = wiring.assignment.teams[step.team], _host_group(step.team, wiring)
     names = [wiring.assignment.names[member] for member in team.members]
     on_host = on_device = collectives.Operation(
@@ -86,23 +87,27 @@ def build(step: plan.Collective, wiring: Wiring) -> Action:
         )
         return collectives.fuse(tensors, brought), brought
 
-    def snapshot(inputs: list[Any]) -> tuple[list[Batch], Any]:
+    def snapshot(slots: Slots, inputs: list[Any]) -> tuple[list[Batch], Any]:
         """The wait for the other ranks is outside the gate, where an ordinary call may write."""
         with wiring.gate_shut():
             batches, brought = examine(inputs)
-            if len(inputs) == 1 and (tensor := batches[0][1]) is not None:
-                batches = [([0], copies_of(inputs, [tensor])[0], brought[0])]
+            if len(inputs) == 1:  # or fusing has copied them
+                tensors: list[Any] = [batches.pop()[1]]
+                if is_spent:
+                    slots[sources[0]] = inputs[0] = None
+                batches = [([0], snapshots.take(tensors)[0], brought[0])]
         return batches, brought
 
-    def prepare(inputs: list[Any]) -> tuple[list[Batch], Any]:
+    def prepare(slots: Slots) -> tuple[list[Batch], Any]:
         """Returns the tensors, and what to tell the other ranks."""
+        inputs = [slots[source] for source in sources]
         if failure := first_failure(inputs):
             return [], failure
         if may_be_absent and inputs[0] is None:
             return [], None
         try:
             exposed = wiring.methods.gated and any(map(_is_on_a_gpu, inputs))
-            batches, brought = snapshot(inputs) if exposed else examine(inputs)
+            batches, brought = snapshot(slots, inputs) if exposed else examine(inputs)
             reserve(batches)
         except Exception as error:
             return [], Failure.capture(error, where, unseen)
@@ -128,7 +133,7 @@ def build(step: plan.Collective, wiring: Wiring) -> Action:
         return [failure] * len(targets) if failure else collectives.unfuse(batches, totals, brought)
 
     def collective(slots: Slots, number: int) -> None:
-        batches, mine = prepare([slots[source] for source in sources])
+        batches, mine = prepare(slots)
         agreed, some_absent = agree(number, mine)
         if some_absent and type(agreed) is not Failure:
             batches = batches or [([0], None, agreed[0])]

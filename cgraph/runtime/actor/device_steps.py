@@ -1,6 +1,6 @@
 """The closures of steps on device edges. Importing this imports torch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -25,7 +25,9 @@ class _Prepared(NamedTuple):
 class _Outgoing:
     """A value on its way to all of its readers in one group, packed once."""
 
-    def __init__(self, sends: list[plan.Send], wiring: Wiring, where: str) -> None:
+    def __init__(self, sends: list[plan.Send], wiring: Wiring, where: str, is_spent: bool) -> None:
+        """`is_spent` says that no other step uses the value."""
+        self._slot, self._is_spent = wiring.slot[sends[0].value], is_spent
         self._wiring, self._where, self.last = wiring, where, sends[-1]
         self.group = cast(Sender, wiring.groups["group", sends[0].group])
         self._packer = Packer(sends[0], self.group)
@@ -33,11 +35,13 @@ class _Outgoing:
         self._limit = min(port.limit for port in self.ports.values())
         self.prepared: _Prepared | None = None  # until its last send
 
-    def prepare(self, value: Any, *, snapshot: bool = False, prompt: bool = False) -> _Prepared:
-        if type(value) is Failure:
-            return _Prepared(self._stage(value.frame()), None)
+    def prepare(self, slots: Slots, *, snapshot: bool = False, prompt: bool = False) -> _Prepared:
+        if type(slots[self._slot]) is Failure:
+            return _Prepared(self._stage(slots[self._slot].frame()), None)
         try:
-            header, tensors, shapes = self._packer.pack(value, prompt)
+            header, tensors, shapes = self._packer.pack(slots[self._slot], prompt)
+            if self._is_spent:  # then its tensors may need no copy
+                slots[self._slot] = None
             if type(header) is not Frame:
                 header = pack(header, self._limit) or values.encode(header)
             elif snapshot:
@@ -125,6 +129,7 @@ class DeviceSteps:
         self, steps: tuple[plan.Step, ...], wiring: Wiring, producers: dict[int, str]
     ) -> None:
         self._wiring = wiring
+        self._uses = Counter(value for step in steps for value in plan.uses(step))
         sends: dict[int, dict[int, list[plan.Send]]] = defaultdict(lambda: defaultdict(list))
         for step in steps:
             if isinstance(step, plan.Send):
@@ -132,7 +137,10 @@ class DeviceSteps:
         self._outgoing: dict[int, dict[int, _Outgoing]] = defaultdict(dict)  # by value and group
         for value, by_group in sends.items():
             where = f"{wiring.name}.{producers[value]}, sending its result,"
-            self._outgoing[value] = {g: _Outgoing(s, wiring, where) for g, s in by_group.items()}
+            self._outgoing[value] = {
+                group: _Outgoing(some, wiring, where, len(some) == self._uses[value])
+                for group, some in by_group.items()
+            }
         self._incoming = {
             s.value: _Incoming(s, wiring) for s in steps if isinstance(s, plan.Receive)
         }
@@ -148,30 +156,30 @@ class DeviceSteps:
             case plan.Await():
                 return self._incoming[step.value].finish
         assert isinstance(step, plan.Collective)
-        return collective_step.build(step, self._wiring)
+        return collective_step.build(step, self._wiring, self._uses[step.inputs[0]] == 1)
 
     def may_block(self, step: plan.Send) -> bool:
         return self._outgoing[step.value][step.group].group.blocks
 
     def snapshot(self, results: tuple[int, ...]) -> Action:
         """Copies what is to be sent of a call's results, so that they may change before then."""
-        pairs = [(self._wiring.slot[v], o) for v in results for o in self._outgoing[v].values()]
+        each = [outgoing for value in results for outgoing in self._outgoing[value].values()]
 
         def snapshot(slots: Slots, number: int) -> None:
-            for slot, outgoing in pairs:
-                outgoing.prepared = outgoing.prepare(slots[slot], snapshot=True)
+            for outgoing in each:
+                outgoing.prepared = outgoing.prepare(slots, snapshot=True)
 
         return snapshot
 
     def _send(self, step: plan.Send) -> Action:
         wiring, link, outgoing = self._wiring, step.link, self._outgoing[step.value][step.group]
         peer = _rank(wiring, step.group, wiring.assignment.links[link].reader)
-        slot, port, is_last = wiring.slot[step.value], outgoing.ports[link], step is outgoing.last
+        port, is_last = outgoing.ports[link], step is outgoing.last
         may_be_prompt = not step.waits and len(outgoing.ports) == 1  # readers share one header
 
         def send(slots: Slots, number: int) -> None:
             prepared = outgoing.prepared or outgoing.prepare(
-                slots[slot], prompt=may_be_prompt and outgoing.group.is_prompt(peer)
+                slots, prompt=may_be_prompt and outgoing.group.is_prompt(peer)
             )
             outgoing.prepared = None if is_last else prepared
             frames.write(port, prepared.headers[link])

@@ -39,7 +39,7 @@ def join_groups(wiring: Wiring, ids: dict[int, Any]) -> None:
             side.warm_up()
         elif spec.kind == "nccl":
             wiring.groups[key] = group = nccl.NcclGroup(
-                ids[number], rank, len(spec.members), overlap, lambda: wiring.unloaded, lifelines
+                ids[number], rank, len(spec.members), True, lambda: wiring.unloaded, lifelines
             )
             if not wiring.unloaded:
                 group.warm_up(spec.pairs, spec.collectives)
