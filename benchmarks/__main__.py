@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks import gpu
 from benchmarks.cases import CASES, Case
 from benchmarks.harness import CGRAPH, MOST_GROWTH, Breakdown, Counts, Quantity, Scaling, Timing
+from tools import gpus
 
 
 def measure_here(case: Case, system: str) -> dict[str, Any]:
@@ -122,8 +123,10 @@ def main() -> None:
         case = next(case for case in (*CASES, *gpu.CASES) if case.name == name)
         Path(path).write_text(json.dumps(measure_here(case, system)))
         return
-    if arguments.gpu and not gpu.is_present():
-        parser.error("these cases need a GPU, and a build of torch for CUDA")
+    if arguments.gpu and not gpus.count():
+        parser.error(
+            "these cases need a GPU and a build of torch for CUDA, or CGRAPH_MOCK_NCCL=sim"
+        )
     cases = gpu.CASES if arguments.gpu else CASES
     words = [word.lower() for word in arguments.words or [""]]
     chosen = [case for case in cases if any(word in case.name.lower() for word in words)]

@@ -1,0 +1,45 @@
+"""Which GPUs the GPU check and benchmarks have, real or simulated, and how actors get them."""
+
+import os
+import uuid
+from typing import Any
+
+MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
+
+
+def device_type() -> str:
+    return "sim" if os.environ.get(MOCK_VARIABLE) == "sim" else "cuda"
+
+
+def module() -> Any:
+    """`torch.cuda`, or its simulated twin."""
+    import torch
+
+    import cgraph  # noqa: F401  # installs the simulated device
+
+    return torch.get_device_module(device_type())
+
+
+def count() -> int:
+    """What to tell Ray. There are two simulated GPUs, unless CUDA_VISIBLE_DEVICES lists some."""
+    if device_type() == "cuda":
+        return module().device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+    return len(visible.split(",")) if visible else 0
+
+
+def apart() -> dict[str, Any]:
+    """Options for one NCCL rank, which no other rank shares a GPU with, as NCCL sees it.
+
+    With one GPU, each rank poses as another host. Ray still assigns the GPU, as its Compiled Graph
+    looks for that assignment in CUDA_VISIBLE_DEVICES.
+    """
+    if count() > 1:
+        return {"num_gpus": 0.6}  # two never fit on one
+    variables = {"NCCL_HOSTID": uuid.uuid4().hex, "NCCL_NET": "Socket"}
+    return {"num_gpus": 0.1, "runtime_env": {"env_vars": variables}}
+
+
+def together() -> dict[str, Any]:
+    """Options for actors that share a GPU. Ray puts a fraction on the fullest GPU that has room."""
+    return {"num_gpus": 0.1}
