@@ -4,12 +4,16 @@ python examples/pipeline_decode.py "Once upon a time" "The ship" --stages 3 --to
 """
 
 import argparse
+import contextlib
+import io
+import re
 import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import devices
 import ray
 import torch
 import transformers
@@ -86,11 +90,25 @@ def decode(submit: Callable[[Step], Any], prompts: list[list[int]], count: int) 
     return texts
 
 
-def through(stages: list[Any], how: str, value: Any) -> Any:
-    """Chains the stages' calls, by `bind` for a graph or by `remote` for plain Ray calls."""
+def build_graph(stages: list[Any], device: str) -> Any:
+    """The hint picks NCCL between stages with their own GPUs, and CUDA IPC within one GPU."""
+    with cgraph.InputNode() as inp:
+        node = stages[0].forward.bind(inp)
+        for stage in stages[1:]:
+            node = stage.forward.bind(node if device == "cpu" else node.with_tensor_transport())
+    return node
+
+
+def call_plainly(stages: list[Any], value: Any) -> ray.ObjectRef:
     for stage in stages:
-        value = getattr(stage.forward, how)(value)
+        value = stage.forward.remote(value)
     return value
+
+
+def transports_between_stages(graph: cgraph.CompiledGraph) -> list[str]:
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        graph.explain()
+    return sorted(set(re.findall(r"forward -> Stage#\d+: (\w+),", text.getvalue())))
 
 
 @torch.no_grad()
@@ -107,48 +125,55 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--tokens", type=int, default=32, help="how many to add to each prompt")
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, by name or path")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--random-weights", action="store_true", help="use a small random model")
+    parser.add_argument("--device", choices=devices.CHOICES, default="cpu", help=devices.HELP)
     arguments = parser.parse_args()
     if arguments.tokens < 1 or arguments.stages < 1 or not all(arguments.prompts):
         parser.error("--tokens and --stages must be 1 or more, and no prompt may be empty")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU")
     return parser, arguments
+
+
+def choose_model(name: str | None) -> tuple[str | None, Any, Callable, Callable]:
+    """Returns the name for `load_model`, the model, and functions from text to tokens and back."""
+    if name:
+        try:
+            tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), load_model(name)
+            # transformers makes an empty tokenizer when its files don't come.
+            if not tokenizer.encode("a"):
+                raise OSError("The tokenizer's files are missing.")
+            return name, model, tokenizer.encode, tokenizer.decode
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            print(f"Could not download {name}, so this uses a small random model. ({reason})")
+    return (
+        None,
+        load_model(None),
+        lambda text: list(text.encode("ascii", "replace")),
+        lambda tokens: "".join(chr(t) if 31 < t < 127 else "?" for t in tokens),
+    )
 
 
 def main() -> None:
     parser, arguments = parse_arguments()
-    name, count = arguments.model, arguments.tokens
-    try:
-        tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), load_model(name)
-        if not tokenizer.encode("a"):  # transformers makes an empty one when its files don't come
-            raise OSError("The tokenizer's files are missing.")
-        to_tokens, to_text = tokenizer.encode, tokenizer.decode
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        print(f"Could not download {name}, so this uses a small random model. ({reason})")
-        name, model = None, load_model(None)
-        to_tokens = lambda text: list(text.encode("ascii", "replace"))  # noqa: E731
-        to_text = lambda tokens: "".join(chr(t) if 31 < t < 127 else "?" for t in tokens)  # noqa: E731
+    name, count = None if arguments.random_weights else arguments.model, arguments.tokens
+    name, model, to_tokens, to_text = choose_model(name)
     prompts = [to_tokens(prompt) for prompt in arguments.prompts]
     if max(map(len, prompts)) + count > model.config.n_positions:
         parser.error(f"a prompt and its new tokens must fit in {model.config.n_positions} tokens")
     if arguments.stages > model.config.n_layer:
         parser.error(f"this model has only {model.config.n_layer} blocks to split")
 
-    ray.init(logging_level="error", include_dashboard=False)
-    gpus = min(1, torch.cuda.device_count() / arguments.stages) * (arguments.device == "cuda")
-    actor = cgraph.remote(num_cpus=0, num_gpus=gpus)(Stage)
+    gpus = devices.start_ray(parser, arguments.device, wanted=arguments.stages)
+    actor = cgraph.remote(num_cpus=0, num_gpus=devices.share(gpus, arguments.stages))(Stage)
     stages = [
         actor.remote(name, i, arguments.stages, arguments.device) for i in range(arguments.stages)
     ]
-    with cgraph.InputNode() as inp:
-        dag = through(stages, "bind", inp)
+    dag = build_graph(stages, arguments.device)
 
     expected = [decode_in_one_process(model.to(arguments.device), p, count) for p in prompts]
     with dag.experimental_compile(_max_inflight_executions=len(prompts)) as graph:
-        ways = {"cgraph": graph.execute, "plain Ray calls": lambda x: through(stages, "remote", x)}
-        milliseconds = {}
+        ways = {"cgraph": graph.execute, "plain Ray calls": lambda x: call_plainly(stages, x)}
+        transports, milliseconds = transports_between_stages(graph), {}
         for way, submit in ways.items():
             decode(submit, prompts, min(count, 4))  # warms up
             start = time.perf_counter()
@@ -160,6 +185,8 @@ def main() -> None:
     for text in texts:
         print(f"\n{to_text(text).strip()}")
     print("\nThe tokens match transformers in one process.")
+    if transports:
+        print(f"Hidden states went between stages by {' and '.join(transports)}.")
     for way, each in milliseconds.items():
         print(f"{way:>16}: {each:.2f} ms per token")
 

@@ -6,7 +6,7 @@ python examples/serve.py      (needs `pip install "ray[serve]"`)
 import argparse
 import asyncio
 
-import ray
+import devices
 import torch
 from ray import serve
 
@@ -29,7 +29,7 @@ class Layer:
 
 class Model:
     def __init__(self, device: str) -> None:
-        layer = cgraph.remote(num_cpus=0, num_gpus=0.5 * (device == "cuda"))(Layer)
+        layer = cgraph.remote(num_cpus=0, num_gpus=0.5 * (device != "cpu"))(Layer)
         first, second = layer.remote(0, device), layer.remote(1, device)
         with cgraph.InputNode() as inp:
             dag = second.forward.bind(first.forward.bind(inp).with_tensor_transport())
@@ -63,11 +63,9 @@ async def send_requests(handle: serve.handle.DeploymentHandle) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=devices.CHOICES, default="cpu", help=devices.HELP)
     device = parser.parse_args().device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU")
-    ray.init(logging_level="error", include_dashboard=False)
+    devices.start_ray(parser, device)
     serve.start(proxy_location="Disabled")  # this example calls through a handle, not HTTP
     options = {"max_ongoing_requests": 64, "logging_config": {"log_level": "WARNING"}}
     deployment = serve.deployment(ray_actor_options={"num_cpus": 0}, **options)(Model)

@@ -1,12 +1,11 @@
 """Shards an MLP over two actors, and sums their partial results with an allreduce.
 
-python examples/tensor_parallel.py --device cpu|mock|cuda
+python examples/tensor_parallel.py --device cpu|cuda|sim|mock
 """
 
 import argparse
-import os
 
-import ray
+import devices
 import torch
 
 import cgraph
@@ -27,22 +26,16 @@ class Shard:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=["cpu", "mock", "cuda"], default="cpu")
+    choices = [*devices.CHOICES, "mock"]  # the mock is NCCL alone, on CPU tensors
+    parser.add_argument("--device", choices=choices, default="cpu", help=devices.HELP)
     device = parser.parse_args().device
-    if device == "cuda" and torch.cuda.device_count() < SHARDS:
-        parser.error(f"--device cuda needs {SHARDS} GPUs; --device mock needs none")
-    if device == "mock":
-        os.environ["CGRAPH_MOCK_NCCL"] = "1"
-    # The mock needs GPUs only as numbers, which a new cluster can be told that it has.
-    is_new = os.environ.get("RAY_ADDRESS", "local") == "local"
-    numbers = {"num_gpus": SHARDS} if device == "mock" and is_new else {}
-    ray.init(logging_level="error", include_dashboard=False, **numbers)
+    devices.start_ray(parser, device, wanted=SHARDS, least=SHARDS)
 
     torch.manual_seed(0)
     up, down = torch.randn(HIDDEN, WIDTH) / WIDTH**0.5, torch.randn(WIDTH, HIDDEN) / HIDDEN**0.5
     actor = cgraph.remote(num_cpus=0, num_gpus=int(device != "cpu"))(Shard)
     shards = [
-        actor.remote(rows.clone(), columns.clone(), "cuda" if device == "cuda" else "cpu")
+        actor.remote(rows.clone(), columns.clone(), "cpu" if device == "mock" else device)
         for rows, columns in zip(up.chunk(SHARDS), down.chunk(SHARDS, dim=1), strict=True)
     ]
 

@@ -7,7 +7,7 @@ import argparse
 import functools
 from pathlib import Path
 
-import ray
+import devices
 import torch
 from torch import nn
 
@@ -58,17 +58,15 @@ def main() -> None:
     parser.add_argument("--stages", type=int, choices=range(1, LAYERS + 1), default=2)
     parser.add_argument("--microbatches", type=int, choices=[1, 2, 4, 8, 16], default=4)
     parser.add_argument("--trace", type=Path, default=Path("trace.json"))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=devices.CHOICES, default="cpu", help=devices.HELP)
     arguments = parser.parse_args()
     if not arguments.text.is_file() or arguments.text.stat().st_size <= CONTEXT:
         parser.error(f"--text must be a file of more than {CONTEXT} bytes")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU")
     text = torch.tensor(list(arguments.text.read_bytes()))
 
-    ray.init(logging_level="error", include_dashboard=False)
-    gpus = min(1, torch.cuda.device_count() / arguments.stages) * (arguments.device == "cuda")
-    stage = cgraph.remote(num_cpus=0, num_gpus=gpus)(cgraph.pipeline.Stage)
+    gpus = devices.start_ray(parser, arguments.device, wanted=arguments.stages)
+    share = devices.share(gpus, arguments.stages)
+    stage = cgraph.remote(num_cpus=0, num_gpus=share)(cgraph.pipeline.Stage)
     adam = functools.partial(torch.optim.Adam, lr=3e-3)
     stages = [
         stage.remote(part, adam, next_byte_loss, device=arguments.device)

@@ -8,6 +8,7 @@ import hashlib
 import sys
 from typing import Any
 
+import devices
 import ray
 import torch
 
@@ -66,12 +67,9 @@ class Learner(WithPolicy):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=devices.CHOICES, default="cpu", help=devices.HELP)
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU")
-    ray.init(logging_level="error", include_dashboard=False)
-    gpus = {"num_gpus": 0.3 * (arguments.device == "cuda")}
+    gpus = {"num_gpus": 0.3 if devices.start_ray(parser, arguments.device) else 0}
     learner = Learner.options(**gpus).remote(0, arguments.device)
     rollouts = [Rollout.options(**gpus).remote(seed, arguments.device) for seed in (1, 2)]
 

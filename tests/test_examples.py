@@ -8,6 +8,8 @@ from tests.support import ROOT, finish, start_python
 
 pytestmark = pytest.mark.timeout(300)
 
+GPUS = ["sim", pytest.param("cuda", marks=needs_gpu)]
+
 
 def run(cluster, name, *arguments, **environment):
     return finish(start_python(cluster, [f"examples/{name}.py", *arguments], **environment))
@@ -24,6 +26,13 @@ def test_pipeline_decode_matches_transformers(cluster):
     assert re.search(r"(?s)Once upon a time.+tokens match.*cgraph: [\d.]+ ms.*Ray calls", output)
 
 
+def test_distilgpt2_decodes_on_the_simulated_device_through_an_nccl_edge(cluster):
+    output = run(cluster, "pipeline_decode", "Once upon a time", "--tokens=4", "--device=sim")
+    assert "random model" not in output
+    assert "The tokens match transformers in one process." in output
+    assert "Hidden states went between stages by nccl." in output
+
+
 def test_pipeline_decode_falls_back_to_a_random_model(cluster):
     arguments = "one", "and two", "--stages=3", "--model=no/such-model"
     output = run(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
@@ -37,12 +46,12 @@ def test_pipeline_decode_falls_back_if_only_the_tokenizer_is_missing(cluster, tm
     assert re.search(r"(?s)small random model.*tokenizer's files.*tokens match", output)
 
 
-@pytest.mark.parametrize("device", ["cpu", "mock", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", "mock", *GPUS])
 def test_tensor_parallel_matches_the_whole_model(cluster, device):
     assert "matches the unsharded model" in run(cluster, "tensor_parallel", f"--device={device}")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_weight_sync_learns_and_matches(cluster, device):
     output = run(cluster, "weight_sync", "--steps=40", f"--device={device}")
     first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
@@ -50,7 +59,7 @@ def test_weight_sync_learns_and_matches(cluster, device):
     assert "bit for bit" in output
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, device):
     trace = tmp_path / "trace.json"
     output = run(cluster, "train_pipeline", "--steps=30", f"--trace={trace}", f"--device={device}")
@@ -61,7 +70,7 @@ def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, device):
     }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_serve_answers_concurrent_requests_while_some_are_cancelled(cluster, device):
     output = run(cluster, "serve", f"--device={device}")
     assert "150 answers are right, and 50 requests were cancelled" in output
