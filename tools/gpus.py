@@ -1,5 +1,6 @@
 """Which GPUs the GPU check and benchmarks have, real or simulated, and how actors get them."""
 
+import functools
 import os
 import uuid
 from typing import Any
@@ -40,6 +41,11 @@ def apart() -> dict[str, Any]:
     return {"num_gpus": 0.1, "runtime_env": {"env_vars": variables}}
 
 
+@functools.cache
 def together() -> dict[str, Any]:
-    """Options for actors that share a GPU. Ray puts a fraction on the fullest GPU that has room."""
-    return {"num_gpus": 0.1}
+    """Options for actors that share a GPU, on the one cluster that this process starts."""
+    from ray.util import placement_group
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    group = placement_group([{"GPU": 0.2}])  # a fraction never spans two
+    return {"num_gpus": 0.1, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
