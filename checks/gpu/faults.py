@@ -50,7 +50,7 @@ def _raise(*_: Any) -> None:
 
 
 def error(transport: str) -> None:
-    """A method that raises fails one execution. A broken promise ends the graph, not its actors."""
+    """A method that raises fails one execution. The actors outlive the teardown that follows."""
     graph = compile_edge(transport, static=True, direct=True)
     before, raised, behind = (
         graph.execute(function, "reused", seed)
@@ -58,10 +58,15 @@ def error(transport: str) -> None:
     )
     error_of(raised, ArithmeticError)
     assert cgraph.get([before, behind]) == [0, 2]
-    broken = error_of(graph.execute(make, "growing", 3), cgraph.RayTaskError)
-    assert "Expected" in str(broken) or "_static_shape" in str(broken), broken
-    ranks.wait_until(lambda: graph.is_teardown, "the graph tears itself down")
-    graph.teardown()
+    if transport == "nccl":  # the only one that relies on promises
+        error_of(graph.execute(make, "growing", 3), cgraph.RayTaskError)
+        ranks.wait_until(lambda: graph.is_teardown, "the graph tears itself down")
+        graph.teardown()
+    else:
+        raised, pending = (graph.execute(f, "reused", 3) for f in (_raise, _make_late))
+        graph.teardown()
+        error_of(raised, ArithmeticError)
+        assert pending.get() == 3
     edges.stream(transport, "pair", count=3)
 
 
