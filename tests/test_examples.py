@@ -62,7 +62,8 @@ def test_weight_sync_learns_and_matches(cluster, device):
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, device):
     trace = tmp_path / "trace.json"
-    output = run(cluster, "train_pipeline", "--steps=30", f"--trace={trace}", f"--device={device}")
+    work = ["--steps=8", "--microbatches=2"] if device == "sim" else ["--steps=30"]  # sim is slow
+    output = run(cluster, "train_pipeline", *work, f"--trace={trace}", f"--device={device}")
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 0.5
     assert {"forward", "backward"} <= {
