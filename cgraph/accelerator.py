@@ -124,7 +124,8 @@ class Accelerator:
     def ignore_captures(self) -> None:
         """For a background thread, whose calls would spoil another's capture of a CUDA graph."""
         relaxed = ctypes.c_int(2)
-        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+        with contextlib.suppress(OSError):  # ROCm poses as CUDA, without its driver
+            _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
 
     def pinned(self, size: int) -> Any:
         """Bytes of host memory that the device can copy to and from by itself."""
