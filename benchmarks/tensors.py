@@ -138,12 +138,15 @@ def stub_out_nccl() -> None:
         pass
 
     event = type("Event", (), {"synchronize": nothing, "query": lambda self: True})()
-    stream = SimpleNamespace(cuda_stream=0, record_event=lambda: event)
+    stream = SimpleNamespace(cuda_stream=0, record_event=lambda: event, wait_stream=nothing)
     communicator = SimpleNamespace(send=nothing, recv=nothing, abort=nothing)
     binding = SimpleNamespace(NCCL_UINT8=1, NcclCommunicator=lambda *args: communicator)
     cgraph.mock_nccl.install()
     vars(accelerator.current).update(
-        nccl=lambda: binding, current_stream=lambda device: stream, queues_kernels=True
+        nccl=lambda: binding,
+        current_stream=lambda device: stream,
+        transfer_stream=lambda device: stream,
+        queues_kernels=True,
     )
 
 
@@ -171,13 +174,13 @@ def nccl_host_cost(system: str) -> list[float]:
     for rank, kind in enumerate((plan.Send, plan.Receive)):
         step = kind(0, 0, 0, None, system == STATIC, system == STATIC)
         lifelines = Lifelines({1 - rank: sockets[rank]})
-        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, False, lambda: False, lifelines)}
+        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, True, lambda: False, lifelines)}
         wiring = Wiring(("", 0), assignment, None, {}, print, {0: ends[rank]}, groups)
         actions.append(DeviceSteps((step,), wiring, {0: "produce"}).action(step))
-    (send, receive), sent, received = actions, [torch.zeros(8, 128)], [None]
+    (send, receive), tensor, received = actions, torch.zeros(8, 128), [None]
 
     def cross(index: int) -> Any:
-        send(sent, number := ends[1].count)
+        send([tensor], number := ends[1].count)
         receive(received, number)
         return received[0].shape
 

@@ -1,5 +1,6 @@
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,11 +9,23 @@ from tests.support import ROOT, finish, start_python
 
 pytestmark = pytest.mark.timeout(300)
 
-GPUS = ["sim", pytest.param("cuda", marks=needs_gpu)]
+# An example spends most of its time on one core, importing. So two run side by side.
+DEVICES = pytest.mark.parametrize(
+    "devices", [("cpu", "sim"), pytest.param(("cuda",), marks=needs_gpu)], ids="+".join
+)
+
+
+def start(cluster, name, *arguments, **environment):
+    return start_python(cluster, [f"examples/{name}.py", *arguments], **environment)
 
 
 def run(cluster, name, *arguments, **environment):
-    return finish(start_python(cluster, [f"examples/{name}.py", *arguments], **environment))
+    return finish(start(cluster, name, *arguments, **environment))
+
+
+def finish_all(processes):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(finish, processes))
 
 
 def test_hello_is_the_readmes_first_snippet_and_runs(cluster):
@@ -21,57 +34,57 @@ def test_hello_is_the_readmes_first_snippet_and_runs(cluster):
     assert "Hello, world!" in run(cluster, "hello")
 
 
-def test_pipeline_decode_matches_transformers(cluster):
-    output = run(cluster, "pipeline_decode", "Once upon a time", "--tokens=8")
-    assert re.search(r"(?s)Once upon a time.+tokens match.*cgraph: [\d.]+ ms.*Ray calls", output)
+def test_distilgpt2_decodes_as_in_one_process_on_the_cpu_and_through_a_simulated_nccl_edge(cluster):
+    ways = ["--tokens=8"], ["--tokens=4", "--device=sim"]
+    cpu, sim = finish_all([start(cluster, "pipeline_decode", "Once upon a time", *w) for w in ways])
+    assert re.search(r"(?s)Once upon a time.+tokens match.*cgraph: [\d.]+ ms.*Ray calls", cpu)
+    assert "random model" not in sim
+    assert "The tokens match transformers in one process." in sim
+    assert "Hidden states went between stages by nccl." in sim
 
 
-def test_distilgpt2_decodes_on_the_simulated_device_through_an_nccl_edge(cluster):
-    output = run(cluster, "pipeline_decode", "Once upon a time", "--tokens=4", "--device=sim")
-    assert "random model" not in output
-    assert "The tokens match transformers in one process." in output
-    assert "Hidden states went between stages by nccl." in output
-
-
-def test_pipeline_decode_falls_back_to_a_random_model(cluster):
+def test_pipeline_decode_falls_back_without_the_model_or_only_its_tokenizer(cluster, tmp_path):
     arguments = "one", "and two", "--stages=3", "--model=no/such-model"
-    output = run(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
-    assert re.search(r"(?s)small random model.*\none.*\nand two.*tokens match", output)
-
-
-def test_pipeline_decode_falls_back_if_only_the_tokenizer_is_missing(cluster, tmp_path):
+    missing = start(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
     save = "import sys, pipeline_decode as p; p.load_model(None).save_pretrained(sys.argv[1])"
     finish(start_python(cluster, ["-c", save, tmp_path], cwd=ROOT / "examples"))
-    output = run(cluster, "pipeline_decode", f"--model={tmp_path}", "--stages=1", "--tokens=2")
-    assert re.search(r"(?s)small random model.*tokenizer's files.*tokens match", output)
+    partial = start(cluster, "pipeline_decode", f"--model={tmp_path}", "--stages=1", "--tokens=2")
+    outputs = finish_all([missing, partial])
+    assert re.search(r"(?s)small random model.*\none.*\nand two.*tokens match", outputs[0])
+    assert re.search(r"(?s)small random model.*tokenizer's files.*tokens match", outputs[1])
 
 
-@pytest.mark.parametrize("device", ["cpu", "mock", *GPUS])
-def test_tensor_parallel_matches_the_whole_model(cluster, device):
-    assert "matches the unsharded model" in run(cluster, "tensor_parallel", f"--device={device}")
+@DEVICES
+def test_tensor_parallel_matches_the_whole_model(cluster, devices):
+    runs = [start(cluster, "tensor_parallel", f"--device={d}") for d in (*devices, "mock")]
+    for output in finish_all(runs):
+        assert "matches the unsharded model" in output
 
 
-@pytest.mark.parametrize("device", ["cpu", *GPUS])
-def test_weight_sync_learns_and_matches(cluster, device):
-    output = run(cluster, "weight_sync", "--steps=40", f"--device={device}")
-    first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
-    assert first < 0.4 < 0.7 < last
-    assert "bit for bit" in output
+@DEVICES
+def test_weight_sync_learns_and_matches(cluster, devices):
+    runs = [start(cluster, "weight_sync", "--steps=40", f"--device={d}") for d in devices]
+    for output in finish_all(runs):
+        first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
+        assert first < 0.4 < 0.7 < last
+        assert "bit for bit" in output
 
 
-@pytest.mark.parametrize("device", ["cpu", *GPUS])
-def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, device):
-    trace = tmp_path / "trace.json"
-    work = ["--steps=8", "--microbatches=2"] if device == "sim" else ["--steps=30"]  # sim is slow
-    output = run(cluster, "train_pipeline", *work, f"--trace={trace}", f"--device={device}")
-    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
-    assert last < first - 0.5
-    assert {"forward", "backward"} <= {
-        event["name"] for event in json.loads(trace.read_text())["traceEvents"]
-    }
+@DEVICES
+def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, devices):
+    def start_on(device):
+        work = ["--steps=8", "--microbatches=2"] if device == "sim" else ["--steps=30"]
+        trace = f"--trace={tmp_path / device}"
+        return start(cluster, "train_pipeline", *work, trace, f"--device={device}")
+
+    for device, output in zip(devices, finish_all([*map(start_on, devices)]), strict=True):
+        first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+        assert last < first - 0.5
+        events = json.loads((tmp_path / device).read_text())["traceEvents"]
+        assert {"forward", "backward"} <= {event["name"] for event in events}
 
 
-@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@pytest.mark.parametrize("device", ["cpu", "sim", pytest.param("cuda", marks=needs_gpu)])
 def test_serve_answers_concurrent_requests_while_some_are_cancelled(cluster, device):
     output = run(cluster, "serve", f"--device={device}")
     assert "150 answers are right, and 50 requests were cancelled" in output
