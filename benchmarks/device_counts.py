@@ -57,7 +57,7 @@ def _count(actors: list[Any], once: Callable[[], Any]) -> dict[str, list[float]]
     after = ray.get([actor.counts.remote() for actor in actors])
     sides = [late - early for early, late in zip(before, after, strict=True)]
     return {
-        column: [sum(side[key] for key in keys) / EXECUTIONS for side in sides]
+        column: [round(sum(side[key] for key in keys) / EXECUTIONS) for side in sides]
         for column, keys in COLUMNS.items()
     }
 
