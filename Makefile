@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard cgraph/channels/native/*)
+NATIVE := $(wildcard cgraph/*/native/*.[ch] cgraph/_native/*.c)
 LOCAL := $(BIN)/python -m tools.local_only
+
+# Without cached bytecode, every actor would compile all that it imports.
+export PYTHONDONTWRITEBYTECODE =
 
 .PHONY: install demo test test-gpu lint bench bench-gpu chaos soak
 .PHONY: test-floors gpu-kit gpu-check mutants coverage
@@ -28,7 +31,6 @@ $(BIN)/pip:
 	touch $@
 
 # make demo PROMPT="Once upon a time"
-demo: export PYTHONDONTWRITEBYTECODE =
 demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
 

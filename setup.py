@@ -1,4 +1,4 @@
-"""Builds the native channels. Everything else is declared in pyproject.toml."""
+"""Builds the extension. Everything else is declared in pyproject.toml."""
 
 import sys
 import sysconfig
@@ -33,9 +33,10 @@ setup(
     cmdclass={"build_ext": BuildWithAdvice},
     ext_modules=[
         Extension(
-            "cgraph.channels._native",
-            sources=sorted(glob("cgraph/channels/native/*.c")),
-            depends=sorted(glob("cgraph/channels/native/*.h")),
+            "cgraph._native.extension",
+            sources=sorted(glob("cgraph/**/*.c", recursive=True)),
+            depends=sorted(glob("cgraph/**/*.h", recursive=True)),
+            include_dirs=["cgraph"],
             define_macros=[("_GNU_SOURCE", "1")],
             extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
         )

@@ -10,8 +10,8 @@ import ray
 
 from benchmarks.harness import CGRAPH, Breakdown, check, cluster, executor
 from benchmarks.latency import chain_of, workers
+from cgraph._native import Receiver, Sender, pack, unpack
 from cgraph.channels import links
-from cgraph.channels._native import Port, pack, unpack
 
 EXTRA_CALLS = 10
 
@@ -33,14 +33,14 @@ def in_turns(works: dict[str, Callable[[int], Any]]) -> dict[str, float]:
 def of_an_echo() -> dict[str, float]:
     one, other = socket.socketpair()
     writer, reader = links.offer(one, reads=False, messages=10), links.accept(other, reads=True)
-    send, read = Port([writer], 100).send, reader.read
+    send, read = Sender([writer], 100).try_send, Receiver(reader).read
     with (
         cluster(),
         executor(CGRAPH, chain_of(workers(CGRAPH, 1))) as execute,
         executor(CGRAPH, chain_of(workers(CGRAPH, 1) * (1 + EXTRA_CALLS))) as longer,
     ):
         check((ray.get(execute(1)), ray.get(longer(1))), (2, 2 + EXTRA_CALLS))
-        submit = execute.__self__._run.port.send
+        submit = execute.__self__._deployment.submitter.try_send
         took = in_turns(
             {
                 "whole": lambda i: ray.get(execute(i)),

@@ -42,10 +42,10 @@ class Holder:
         return (tensor[0] + tensor[-1]).item()
 
     def make_id(self) -> Any:
-        return cgraph.accelerator.current.nccl().get_unique_id()
+        return cgraph.accelerators.current.nccl().get_unique_id()
 
     def join(self, identifier: Any, rank: int) -> None:
-        self.nccl = cgraph.accelerator.current.nccl()
+        self.nccl = cgraph.accelerators.current.nccl()
         self.rank, self.communicator = rank, self.nccl.NcclCommunicator(2, identifier, rank)
 
     def time_nccl(self, runs: int) -> list[float]:

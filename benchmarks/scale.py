@@ -32,7 +32,7 @@ def bind(actor: int, *args: Any) -> Any:
 
 
 def make_plan(outputs: list[Any], overlap: bool = False) -> None:
-    built = graph.build(cgraph.MultiOutputNode(outputs), str)
+    built = graph.build(nodes.as_dag(cgraph.MultiOutputNode(outputs)), str)
     places = [Place(f"node {int(actor) // 8}", (actor,)) for actor in built.actors]
     compiler.make_plan(built, Place("head"), places, 10, Preferences(overlap=overlap))
 

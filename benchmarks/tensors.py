@@ -132,7 +132,7 @@ def allreduce(size: int, system: str) -> list[float]:
 
 def stub_out_nccl() -> None:
     """Leaves cgraph's own work: the binding and the streams do nothing."""
-    from cgraph import accelerator
+    from cgraph import accelerators
 
     def nothing(*args: Any) -> None:
         pass
@@ -142,7 +142,7 @@ def stub_out_nccl() -> None:
     communicator = SimpleNamespace(send=nothing, recv=nothing, abort=nothing)
     binding = SimpleNamespace(NCCL_UINT8=1, NcclCommunicator=lambda *args: communicator)
     cgraph.mock_nccl.install()
-    vars(accelerator.current).update(
+    vars(accelerators.current).update(
         nccl=lambda: binding,
         current_stream=lambda device: stream,
         transfer_stream=lambda device: stream,
@@ -154,12 +154,14 @@ def nccl_host_cost(system: str) -> list[float]:
     """Both ends of one edge in one thread, from the value to the received tensor."""
     import torch
 
-    from cgraph import plan
     from cgraph.channels import links
-    from cgraph.devices.lifelines import Lifelines
-    from cgraph.devices.nccl import NcclGroup
+    from cgraph.codec.receiver import Receiver
+    from cgraph.comm.abort import AbortSignal
+    from cgraph.comm.nccl import NcclGroup
+    from cgraph.ir import plan
     from cgraph.runtime.actor.device_steps import DeviceSteps
-    from cgraph.runtime.actor.wiring import Wiring
+    from cgraph.runtime.actor.links import Links
+    from cgraph.runtime.actor.part import Part
 
     stub_out_nccl()
     left, right = socket.socketpair()
@@ -168,15 +170,18 @@ def nccl_host_cost(system: str) -> list[float]:
         program=plan.Program("actor", ()),
         names={0: "sender"},
         links={0: plan.Link(0, 1, "shm", 10)},
-        groups={0: plan.Group("nccl", None, (0, 1), (), False)},
+        groups={0: plan.DeviceGroup("nccl", None, (0, 1), (), False)},
     )
     actions, sockets = [], socket.socketpair()
     for rank, kind in enumerate((plan.Send, plan.Receive)):
         step = kind(0, 0, 0, None, system == STATIC, system == STATIC)
-        lifelines = Lifelines({1 - rank: sockets[rank]})
-        groups: Any = {("group", 0): NcclGroup(b"", rank, 2, True, lambda: False, lifelines)}
-        wiring = Wiring(("", 0), assignment, None, {}, print, {0: ends[rank]}, groups)
-        actions.append(DeviceSteps((step,), wiring, {0: "produce"}).action(step))
+        abort_signal = AbortSignal({1 - rank: sockets[rank]})
+        groups: Any = {0: NcclGroup(b"", rank, 2, True, lambda: False, abort_signal)}
+        part = Part(
+            ("", 0), assignment, Links(assignment, Receiver(ends[1])), None, {}, print, groups
+        )
+        part.links.ends[0] = ends[rank]
+        actions.append(DeviceSteps((step,), part, {0: "produce"}).action(step))
     (send, receive), tensor, received = actions, torch.zeros(8, 128), [None]
 
     def cross(index: int) -> Any:

@@ -1,7 +1,10 @@
 """Compiled graphs of Ray actor calls."""
 
-from cgraph import collective, mock_nccl, pipeline, rdt
-from cgraph import nodes as _nodes
+import importlib as _importlib
+import typing as _typing
+
+from cgraph import accelerators as _accelerators
+from cgraph import collective, pipeline, rdt
 from cgraph.actors import adopt, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
 from cgraph.errors import (
@@ -12,12 +15,15 @@ from cgraph.errors import (
     RayChannelTimeoutError,
     RayTaskError,
 )
-from cgraph.nodes import InputNode, MultiOutputNode
+from cgraph.nodes import InputNode, MultiOutputNode, compile
 from cgraph.rdt.calls import put
-from cgraph.rdt.shelf import wait_tensor_freed
-from cgraph.runtime.actor.blanks import empty
-from cgraph.runtime.driver.graph import CompiledGraph, compile
+from cgraph.rdt.store import wait_tensor_freed
+from cgraph.runtime.actor.allocation import empty
+from cgraph.runtime.driver.graph import CompiledGraph
 from cgraph.runtime.driver.waiting import get, wait
+
+if _typing.TYPE_CHECKING:
+    from cgraph import mock_nccl
 
 __all__ = [
     "ActorDiedError",
@@ -47,5 +53,11 @@ __all__ = [
     "wait_tensor_freed",
 ]
 
-_nodes.Node._compile = compile
-mock_nccl._install_if_asked()
+
+def __getattr__(name: str) -> object:
+    if name != "mock_nccl":  # which only those who use it load
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+_accelerators.StandIn().install()

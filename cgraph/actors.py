@@ -6,8 +6,10 @@ from typing import Any, NoReturn
 
 import ray
 
-from cgraph import gate, mock_nccl, nodes
+from cgraph import accelerators, nodes
 from cgraph.compat import handles
+from cgraph.ir.dag import caller_site
+from cgraph.process import gate
 from cgraph.rdt import calls
 
 _REF_OPTIONS = ("tensor_transport", "snapshot")
@@ -37,7 +39,7 @@ class ActorMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Makes an ordinary Ray call. With a `tensor_transport`, the result is a tensor ref."""
-        calls.note_arguments(self._actor, (*args, *kwargs.values()))
+        calls.track_arguments(self._actor, (*args, *kwargs.values()))
         enabled, declared = _declared(self._actor)
         options = declared.get(self._name, {}) | self._options
         transport, snapshot = (options.pop(name, None) for name in _REF_OPTIONS)
@@ -59,7 +61,7 @@ class ActorMethod:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns a node for this call's result, or a tuple of them if `num_returns` is over 1."""
-        site = nodes.caller_site()
+        site = caller_site()
         call = f"{handles.class_name(self._actor)}.{self._name}.bind() at {site}"
         facts = handles.method_facts(self._actor, self._name)
         returns = self._options.get("num_returns", facts.num_returns)
@@ -142,7 +144,7 @@ class ActorClass:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
-            f"{self._cls.__name__}.bind() at {nodes.caller_site()}: a graph needs live actors. "
+            f"{self._cls.__name__}.bind() at {caller_site()}: a graph needs live actors. "
             f"Start one with {self._cls.__name__}.remote(), and bind its methods."
         )
 
@@ -175,7 +177,7 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
     async def produce(self: Any, /, *args: Any) -> Any:
         return await calls.produce_async(self, *args)
 
-    return {"__cgraph_declare__": declare, "__cgraph_mock__": mock_nccl._Carrier()} | (
+    return {"__cgraph_declare__": declare, "__cgraph_stand_in__": accelerators.StandInCarrier()} | (
         {"__cgraph_produce__": produce} if gate.is_async(cls) else {}
     )
 
@@ -188,7 +190,7 @@ def _declared(actor: Any) -> tuple[bool, dict[str, dict[str, Any]]]:
 
 def _refuse_function(*args: Any, **kwargs: Any) -> NoReturn:
     raise ValueError(
-        f"bind() at {nodes.caller_site()}: remote functions cannot be in a graph. Make the "
+        f"bind() at {caller_site()}: remote functions cannot be in a graph. Make the "
         "function a method of an actor."
     )
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from cgraph.reduce_op import ReduceOp
+from cgraph.ir.dag import has_communicator_methods
+from cgraph.ir.reduce_op import ReduceOp
 
 registered: type | None = None
 
@@ -73,15 +74,11 @@ class Communicator(ABC):
         return None
 
 
-def looks_like_one(candidate: Any) -> bool:
-    return all(hasattr(candidate, name) for name in ("send", "recv", "get_rank"))
-
-
 def register_communicator(communicator_cls: type | None) -> None:
     """Makes graphs compiled from now on use this class in place of NCCL. None restores NCCL."""
     global registered
     if communicator_cls is not None and not (
-        inspect.isclass(communicator_cls) and looks_like_one(communicator_cls)
+        inspect.isclass(communicator_cls) and has_communicator_methods(communicator_cls)
     ):
         raise TypeError(
             f"Expected a Communicator class, not {communicator_cls!r}. Pass an instance to "

@@ -10,13 +10,16 @@ import coverage
 
 ROOT = Path(__file__).parent.parent
 LEAST_PERCENT = 95
-TESTS = ["tests/devices", "tests/tensors", "tests/refs", "tests/compiler/test_devices.py"]
+TESTS = [
+    *(f"tests/{name}" for name in ("accelerators", "codec", "collective", "comm", "compat", "rdt")),
+    "tests/compiler/test_devices.py",
+]
 DEVICE_CODE = [
-    *("devices/*.py", "rdt/*.py", "collective/member.py", "collective/by_notes.py"),
+    *("comm/*.py", "rdt/*.py"),
     *("codec/tensors.py", "codec/staging.py", "codec/bundles.py", "compiler/overlap.py"),
     *(f"runtime/actor/{name}.py" for name in ("collective_step", "device_steps", "joining")),
 ]
-BINDING = "accelerator.py"  # reported, and not counted: part of it needs CUDA itself
+BINDING = "accelerators/cuda.py"  # reported, and not counted: part of it needs CUDA itself
 
 # Ray kills its workers, so each saves as it goes.
 _START = """

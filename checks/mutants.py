@@ -39,9 +39,9 @@ def in_place(name: str, file: str, aside: str, tests: str) -> Mutant:
 
 
 QUEUE, NCCL, CUSTOM, IPC, SHARING = (
-    f"devices/{name}.py" for name in ("queue", "nccl", "custom", "ipc", "sharing")
+    f"comm/{name}.py" for name in ("queue", "nccl", "custom", "ipc", "sharing")
 )
-STAGING, PULL, DEPOT = "codec/staging.py", "rdt/pull.py", "rdt/depot.py"
+STAGING, PULL, SERVER = "codec/staging.py", "rdt/pull.py", "rdt/server.py"
 AHEAD, ARRIVED, ABORT = "runs_ahead and ", "has_arrived and ", "senders_abort and "
 SNAPSHOT = "snapshots.take(tensors)"
 
@@ -64,20 +64,20 @@ MUTANTS = [
     Mutant(
         "nccl: own stream",
         "runtime/actor/joining.py",
-        "True, lambda",
-        "False, lambda",
+        "True, part.is_unloaded",
+        "False, part.is_unloaded",
         "may_call_the",
     ),
     Mutant(
         "nccl: sole user",
-        "devices/snapshots.py",
+        "comm/snapshots.py",
         "users(alias) == _when_alone()",
         "True",
         "any_hold",
     ),
     without(
         "nccl: drain",
-        "collective/member.py",
+        "comm/member.py",
         "self.group.drain(lambda: self.peers.has_lost(self._last_receiver))",
         "leaving_a_group",
     ),
@@ -89,7 +89,7 @@ MUTANTS = [
         "transfers.finish, None",
         ARRIVED + "communicator",
     ),
-    without("nccl: news before abort", NCCL, "self._lifelines.close()", ABORT + "nccl"),
+    without("nccl: news before abort", NCCL, "self._abort_signal.close()", ABORT + "nccl"),
     without(
         "nccl: send after kernels",
         NCCL,
@@ -108,27 +108,27 @@ MUTANTS = [
     without(
         "custom: record_stream",
         CUSTOM,
-        "accelerator.current.record_stream(tensor, computing)",
+        "accelerators.current.record_stream(tensor, computing)",
         AHEAD + "communicator",
     ),
     without(
         "ipc: event",
         IPC,
-        "buffer.filled.record(accelerator.current.current_stream(self.device))",
+        "buffer.filled.record(accelerators.current.current_stream(self.device))",
         ARRIVED + "ipc",
     ),
     Mutant("ipc: its wait", IPC, "bool(self._events[number].query())", "True", ARRIVED + "ipc"),
     without(
         "ipc: host wait",
         IPC,
-        "accelerator.current.current_stream(self.device).synchronize()",
+        "accelerators.current.current_stream(self.device).synchronize()",
         ARRIVED + "ipc",
     ),
     Mutant(
         "ipc: held buffer",
         IPC,
-        "            values.send(self._port, (n",
-        "            self._free.append(buffer)\n            values.send(self._port, (n",
+        "            self._sender.send((n",
+        "            self._free.append(buffer)\n            self._sender.send((n",
         AHEAD + "ipc",
     ),
     in_place("sharing: export's stream", SHARING, "[tensor.device]", "mapping_a_buffer"),
@@ -150,8 +150,8 @@ MUTANTS = [
         "gpu.current_stream(targets[0].device).synchronize()",
         "comes_by_the_host",
     ),
-    without("pull: producer's kernels", DEPOT, "event.synchronize()", "that_make_its"),
-    in_place("pull: producer's stream", DEPOT, "entry.ready", "does_not_wait and producer"),
+    without("pull: producer's kernels", SERVER, "event.synchronize()", "that_make_its"),
+    in_place("pull: producer's stream", SERVER, "entry.ready", "does_not_wait and producer"),
     in_place("pull: reader's stream", PULL, "self._callers", "does_not_wait and reader"),
     Mutant(
         "pull: target's kernels", PULL, "poll(event.query, _BUSY_SECONDS)", "True", "into_waits"
@@ -206,7 +206,7 @@ def is_caught(mutant: Mutant) -> bool:
             "pytest",
             "-xq",
             "--tb=line",
-            "tests/devices",
+            "tests/accelerators",
             "-k",
             mutant.tests,
         ]

@@ -82,7 +82,7 @@ def work(habit: Any, graph: Any, seeds: Iterator[int], until: float) -> None:
 
 
 def uses_refs() -> bool:
-    return bool({"cgraph-depot", "cgraph-lines"} & {*footprint()})
+    return bool({"cgraph-rdt-server", "cgraph-rdt-clients"} & {*footprint()})
 
 
 def at_rest(actors: list[Any]) -> tuple[float, int]:

@@ -7,7 +7,7 @@ import ray
 from hypothesis import HealthCheck, settings
 from ray.cluster_utils import Cluster
 
-from tests.support import Worker, at
+from tests.support import Worker, at, tls_variables
 
 pytest_plugins = ["cgraph.mock_nccl.fixtures", "tests.ranks"]
 
@@ -21,6 +21,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that need no shared cluster go first, as some start clusters of their own."""
+    items.sort(key=lambda item: "cluster" in item.fixturenames)
+
+
+@pytest.fixture
+def use_tls(monkeypatch, tmp_path):
+    for name, value in tls_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="session")

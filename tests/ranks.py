@@ -9,9 +9,9 @@ import pytest
 import ray
 import torch
 
-from cgraph import accelerator, mock_nccl
-from cgraph.devices.lifelines import Lifelines
-from cgraph.devices.queue import transfers
+from cgraph import accelerators, mock_nccl
+from cgraph.comm.abort import AbortSignal
+from cgraph.comm.queue import TransferQueue
 from tests.support import Worker, at, inside
 
 needs_gpu = [
@@ -22,7 +22,7 @@ needs_gpu = [
 
 def on_device(data, dtype=None):
     """Runs in an actor."""
-    return torch.as_tensor(data, dtype=dtype).to(accelerator.current.device())
+    return torch.as_tensor(data, dtype=dtype).to(accelerators.current.device())
 
 
 _holding = contextlib.ExitStack()
@@ -33,7 +33,7 @@ def hold_device():
     ended = threading.Event()
     event = SimpleNamespace(query=ended.is_set)
     stream = SimpleNamespace(record_event=lambda: event)
-    transfers.launch(Lifelines(), stream, tuple, None, "a test")
+    TransferQueue.get().launch(AbortSignal(), stream, tuple, None, "a test")
     _holding.callback(ended.set)
 
 
@@ -108,4 +108,4 @@ def neighbours(backend, _spare_workers):
 
 @pytest.fixture
 def make_id(ranks):
-    return lambda: inside(ranks[0], lambda: accelerator.current.nccl().get_unique_id())
+    return lambda: inside(ranks[0], lambda: accelerators.current.nccl().get_unique_id())

@@ -14,7 +14,7 @@ def test_every_wait_has_a_mutant_that_takes_it_out():
         name = str(path.relative_to(ROOT / "cgraph"))
         if not name.startswith(("mock_nccl", "accelerator")):
             untouched[name] = {*filter(WAITS.search, path.read_text().splitlines())}
-    assert untouched["devices/queue.py"]
+    assert untouched["comm/queue.py"]
     for mutant in MUTANTS:
         compile(changed := mutant.apply(ROOT), mutant.file, "exec")
         untouched[mutant.file] &= {*changed.splitlines()}

@@ -16,9 +16,10 @@ from packaging.version import Version
 from ray.experimental import collective as rays_collective
 
 import cgraph
-from cgraph import collective, extras, mock_nccl
+from cgraph import collective, mock_nccl
+from cgraph.compat import extras
+from tests.samples import assert_same, every_kind
 from tests.support import ROOT, Worker, at, compiled, finish, start_python
-from tests.tensors.samples import assert_same, every_kind
 from tools import floors
 
 pytestmark = pytest.mark.timeout(300)
@@ -39,14 +40,14 @@ def test_a_wheel_built_from_the_sdist_runs_a_graph(cluster, source, tmp_path):
     built = python("-m", "build", "--no-isolation", source)
     assert built.returncode == 0, built.stdout + built.stderr
     [wheel] = source.glob("dist/*.whl")
-    assert {"cgraph/py.typed", "cgraph/channels/_native.pyi"} <= {
+    assert {"cgraph/py.typed", "cgraph/_native/extension.pyi"} <= {
         *zipfile.ZipFile(wheel).namelist()
     }
     site = tmp_path / "site"
     assert (
         python("-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel).returncode == 0
     )
-    where = "lambda self: sys.modules['cgraph.channels._native'].__file__"
+    where = "lambda self: sys.modules['cgraph._native.extension'].__file__"
     check = f"import ray, sys\nprint(cgraph.__file__, ray.get(first.__ray_call__.remote({where})))"
     (site / "hello.py").write_text((ROOT / "examples/hello.py").read_text() + check)
     output = finish(start_python(cluster, [site / "hello.py"], cwd=tmp_path, PYTHONPATH=""))

@@ -20,7 +20,7 @@ def draw_graph() -> None:
     with InputNode() as inp:
         sums = collective.allreduce.bind([call(f"Shard#{i}", "forward", inp) for i in range(2)])
         output = call("Head", "sample", call("Shard#0", "norm", sums[0]).with_tensor_transport())
-    built = graph.build(output, str)
+    built = graph.build(nodes.as_dag(output), str)
     places = [Place("a", ("0",)), Place("a", ("1",)), Place("b", ("0",))]
     plan = compiler.make_plan(built, Place("a"), places, 10, Preferences())
     pictures.render(pictures.draw(plan, (0,), False), IMAGES / "graph", "svg", False)

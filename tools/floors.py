@@ -20,26 +20,26 @@ _TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "tensordict")
 _GRAPH_TESTS = (
     "tests/channels/test_ring.py",
     "tests/compiler",
-    "tests/test_codec.py",
-    "tests/graphs/test_building.py",
-    "tests/graphs/test_failures.py",
-    "tests/graphs/test_actors.py::test_a_handle_pickles_compares_by_actor_and_gives_real_object_refs",
-    "tests/graphs/test_actors.py::test_a_stock_actor_can_be_adopted",
-    "tests/graphs/test_actors.py::test_graph_methods_and_ordinary_calls_never_overlap",
-    "tests/graphs/test_actors.py::test_async_methods_run_on_the_actors_event_loop",
-    "tests/graphs/test_actors.py::test_a_threaded_actor_takes_calls_during_a_graph_method",
-    "tests/graphs/test_death.py::test_the_same_dag_compiles_again_after_a_restart",
-    "tests/graphs/test_refs.py::test_get_and_wait_take_both_kinds_of_ref",
-    "tests/graphs/test_refs.py::test_tasks_submit_in_order_and_await_their_own_results",
-    "tests/graphs/test_teardown.py::test_nothing_is_left_after_many_compiles",
-    "tests/graphs/test_values.py::test_values_of_every_kind_and_size_pass_along_a_chain",
-    "tests/graphs/test_values.py::test_object_refs_in_dropped_results_are_freed_while_the_graph_lives",
-    "tests/tensors/test_pipeline.py::test_training_matches_one_process[3-5-mean-1f1b]",
+    "tests/codec/test_values.py",
+    "tests/test_nodes.py",
+    "tests/runtime/test_failures.py",
+    "tests/test_actors.py::test_a_handle_pickles_compares_by_actor_and_gives_real_object_refs",
+    "tests/test_actors.py::test_a_stock_actor_can_be_adopted",
+    "tests/test_actors.py::test_graph_methods_and_ordinary_calls_never_overlap",
+    "tests/test_actors.py::test_async_methods_run_on_the_actors_event_loop",
+    "tests/test_actors.py::test_a_threaded_actor_takes_calls_during_a_graph_method",
+    "tests/runtime/test_death.py::test_the_same_dag_compiles_again_after_a_restart",
+    "tests/runtime/test_refs.py::test_get_and_wait_take_both_kinds_of_ref",
+    "tests/runtime/test_refs.py::test_tasks_submit_in_order_and_await_their_own_results",
+    "tests/runtime/test_teardown.py::test_nothing_is_left_after_many_compiles",
+    "tests/runtime/test_values.py::test_values_of_every_kind_and_size_pass_along_a_chain",
+    "tests/runtime/test_values.py::test_object_refs_in_dropped_results_are_freed_while_the_graph_lives",
+    "tests/pipeline/test_pipeline.py::test_training_matches_one_process[3-5-mean-1f1b]",
     "tests/test_packaging.py::test_the_nodes_of_this_ray_compile",
     "tests/test_packaging.py::test_tensors_cross_the_host_and_the_mock_of_nccl",
     "tests/test_packaging.py::test_tensor_refs_name_the_ray_that_they_need",
 )
-_REF_TESTS = ("tests/refs/test_tensor_refs.py",)
+_REF_TESTS = ("tests/rdt/test_tensor_refs.py",)
 
 
 @dataclass(frozen=True)

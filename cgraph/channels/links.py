@@ -6,13 +6,20 @@ import socket
 import ssl
 import struct
 
-from cgraph.channels import _native, tls
-from cgraph.channels._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End
-from cgraph.channels.frames import SPARE_SECONDS, size_limit
+from cgraph._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End, RingEnd, StreamEnd
+from cgraph.channels import tls
+
+SIZE_LIMIT_VARIABLE = "CGRAPH_MAX_MESSAGE_BYTES"
+SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
 
 _CAPACITY = struct.Struct("<Q")
 _BEATS = 5  # signs of life in each timeout
 _RING_BUDGET = 256 << 10
+
+
+def size_limit() -> int:
+    """The largest message that a socket carries."""
+    return int(os.environ.get(SIZE_LIMIT_VARIABLE, 16 << 30))
 
 
 def inline_limit(messages: int) -> int:
@@ -26,28 +33,28 @@ def ring_capacity(messages: int) -> int:
     return messages * -(-(inline_limit(messages) + HEADER_SIZE) // RING_ALIGN) * RING_ALIGN
 
 
-def _is_local(connection: socket.socket) -> bool:
+def is_local(connection: socket.socket) -> bool:
     return connection.family == socket.AF_UNIX
 
 
 def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: float = 0) -> End:
     """Opens the dialling side of a link: on one node a ring that holds this many messages."""
-    if not _is_local(connection):
+    if not is_local(connection):
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         capacity = ring_capacity(messages)
-        fd = _native.create_ring_file(capacity)
+        fd = RingEnd.create_file(capacity)
         try:
             socket.send_fds(connection, [_CAPACITY.pack(capacity)], [fd])
         except BaseException:
             os.close(fd)
             raise
-        return _native.open_ring(fd, capacity, reads, connection.detach())
+        return RingEnd(fd, capacity, reads, connection.detach())
 
 
 def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End:
     """Opens the other side of an `offer`."""
-    if not _is_local(connection):
+    if not is_local(connection):
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
         data, fds, flags, _ = socket.recv_fds(connection, _CAPACITY.size, 1)
@@ -56,7 +63,7 @@ def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End
         if not fds:
             raise ConnectionError("the peer hung up before it shared its memory")
         os.set_inheritable(fds[0], False)
-        return _native.open_ring(fds[0], _CAPACITY.unpack(data)[0], reads, connection.detach())
+        return RingEnd(fds[0], _CAPACITY.unpack(data)[0], reads, connection.detach())
 
 
 def _keep_alive(connection: socket.socket, timeout: float) -> None:
@@ -71,7 +78,7 @@ def open_stream(
     connection: socket.socket, timeout: float = 0, *, reads: bool = True, writes: bool = True
 ) -> End:
     """Opens a link on the socket itself. Over TCP, `tend` fails it after `timeout` of silence."""
-    if _is_local(connection):
+    if is_local(connection):
         timeout = 0  # the peer's death closes it
     elif isinstance(connection, ssl.SSLSocket):
         # Heartbeats would need the relay, and so the GIL. The kernel's probes need neither.
@@ -79,15 +86,10 @@ def open_stream(
             _keep_alive(connection, timeout)
         connection, timeout = tls.tunnel(connection), 0
     heartbeat, patience = writes * timeout / _BEATS, reads * timeout
-    return _native.open_stream(connection.detach(), size_limit(), heartbeat, patience)
+    return StreamEnd(connection.detach(), size_limit(), heartbeat, patience, reads and writes)
 
 
 def tend(end: End) -> bool:
     """Call a few times a second. Returns True if it has just found the link silent."""
     end.trim(SPARE_SECONDS)
     return end.check_silence()
-
-
-def open_pool() -> End:
-    """An end whose only use is `loan`: memory that is reused, as fresh pages are slow."""
-    return _native.open_ring(_native.create_ring_file(RING_ALIGN), RING_ALIGN, False)

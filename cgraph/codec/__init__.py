@@ -1,1 +1,1 @@
-"""Turns values into frames and back."""
+"""Values to messages and back. A `Sender` picks each encoding, and a `Receiver` undoes it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.channels.frames import Part
+from cgraph.codec.frames import Part
 
 Array = np.ndarray[Any, Any]
 

@@ -2,23 +2,24 @@
 
 Without buffers, a frame is just a pickle. With them it is the buffers, each padded to 64 bytes,
 then the pickle, then each buffer's size and their count as 64-bit numbers. A tensor that
-travels by a device transport, or as cargo, keeps its place in that table, with a size that says so.
+travels by a device transport, or is handed over, keeps its place in that table, with a size that
+says so.
 """
 
 import struct
 from collections.abc import Container
 from typing import Any
 
-from cgraph.channels._native import KIND_CARGO, KIND_NOTED
-from cgraph.channels.frames import Frame, Part
+from cgraph._native import KIND_HANDLES, KIND_HANDOVER
+from cgraph.codec.frames import Frame, Part
 
 PICKLE = 0x01
 BUFFERS = 0x02
 FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
 FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a GPU, and as what
 TENSOR = 0x40  # one tensor, in a layout of its own
-HANDLES = KIND_NOTED  # the last buffer is a pickle of the Ray refs and handles in the value
-CARGO = KIND_CARGO  # some buffers are not in the frame, but in blocks that came with it
+HANDLES = KIND_HANDLES  # the last buffer is a pickle of the Ray refs and handles in the value
+HANDOVER = KIND_HANDOVER  # some buffers are not in the frame, but in blocks that came with it
 
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
@@ -46,7 +47,7 @@ def join(kind: int, pickled: list[Part], buffers: list[Part | None], handles: An
 
 
 def without(frame: Frame, moved: Container[int], manifest: bytes) -> Frame:
-    """The frame for a reader that gets these parts, by index, as cargo."""
+    """The frame for a reader that is handed these parts, by index, in their blocks."""
     kind, parts = frame.kind, frame.parts
     if kind == TENSOR:
         return Frame(kind, [parts[1], manifest], len(parts[1]) + len(manifest))

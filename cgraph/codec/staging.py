@@ -10,8 +10,8 @@ import ray
 import torch
 from torch import Tensor
 
-from cgraph import accelerator
-from cgraph.channels._native import borrow
+from cgraph import accelerators
+from cgraph.channels import borrow
 from cgraph.codec import bundles
 
 # For one message. torch never gives pinned memory back, so the rest is copied without it.
@@ -20,12 +20,12 @@ MOST_PINNED_BYTES = 256 << 20
 
 @functools.cache
 def _warn_if_unassigned() -> None:
-    if not ray.is_initialized() or not accelerator.current.queues_kernels:
+    if not ray.is_initialized() or not accelerators.current.queues_kernels:
         return
     context = ray.get_runtime_context()
     if context.get_actor_id() and not context.get_accelerator_ids().get("GPU"):
         warnings.warn(
-            f"This actor received a GPU tensor, and put it on {accelerator.current.device()}. Ray "
+            f"This actor received a GPU tensor, and put it on {accelerators.current.device()}. Ray "
             "gave it no GPU, and may have given that one to another actor. Give it a share with "
             'num_gpus, or have the tensor sent on the CPU: with_tensor_transport(device="cpu") '
             "in a graph, and into= with CPU tensors for a tensor ref.",
@@ -36,7 +36,7 @@ def _warn_if_unassigned() -> None:
 
 def arrival_device() -> torch.device:
     """Where a tensor that is meant for a GPU goes."""
-    device: torch.device = accelerator.current.device()
+    device: torch.device = accelerators.current.device()
     _warn_if_unassigned()
     return device
 
@@ -47,7 +47,7 @@ def _view(pinned: Tensor) -> memoryview:
 
 def download(tensors: Sequence[Tensor]) -> list[memoryview]:
     """The bytes of dense tensors, with one wait for each device that they are on."""
-    gpu, found = accelerator.current, [memoryview(b"")] * len(tensors)
+    gpu, found = accelerators.current, [memoryview(b"")] * len(tensors)
     pinned, start = gpu.pinned(sum(tensor.nbytes for tensor in tensors)), 0
     whole, devices = _view(pinned), {tensor.device for tensor in tensors}
     for device in devices:
@@ -63,7 +63,7 @@ def download(tensors: Sequence[Tensor]) -> list[memoryview]:
 
 def upload(sources: Sequence[Any], targets: Sequence[Tensor]) -> None:
     """Fills dense tensors on one device from buffers, with one wait."""
-    gpu, sizes = accelerator.current, [target.nbytes for target in targets]
+    gpu, sizes = accelerators.current, [target.nbytes for target in targets]
     if not (planned := bundles.plan(sizes)):
         return
     ends = accumulate(sum(sizes[index] for index in bundle) for bundle in planned)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgraph import accelerator
-from cgraph.channels._native import INLINE_LIMIT, borrow, pack, unpack
-from cgraph.channels.frames import Frame, Part
+from cgraph import accelerators
+from cgraph.channels import borrow
 from cgraph.codec import bundles, layout, staging
+from cgraph.codec.frames import Frame, Part
 
 # A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
 Spec = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
@@ -174,19 +174,18 @@ def is_simple(value: Any) -> bool:
 def _has_plain_memory(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
-        and (tensor.is_cpu or accelerator.current.holds(tensor))
+        and (tensor.is_cpu or accelerators.current.holds(tensor))
         and not (tensor.is_quantized or tensor.is_nested)
     )
 
 
 @lru_cache(1024)
 def _trailer(spec: Spec) -> bytes:
-    text = pack(spec, INLINE_LIMIT)
-    assert text
+    text = marshal.dumps(spec)
     return text + len(text).to_bytes(2, "little")
 
 
-_parse_spec = lru_cache(1024)(unpack)
+_parse_spec = lru_cache(1024)(marshal.loads)
 
 
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:
@@ -198,10 +197,10 @@ def encode_simple(tensor: Tensor, device: str | None) -> Frame:
     return Frame(layout.TENSOR, parts, len(part) + len(trailer))
 
 
-def decode_simple(data: Any, cargo: Any = None) -> Tensor:
+def decode_simple(data: Any, handed_over: Any = None) -> Tensor:
     view = memoryview(data)
     end = -2 - view[-2] - 256 * view[-1]
-    return rebuild(cargo or view[:end], _parse_spec(view[end:-2].tobytes()))
+    return rebuild(handed_over or view[:end], _parse_spec(view[end:-2].tobytes()))
 
 
 def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tensor:

@@ -18,10 +18,8 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from cgraph.channels import frames
-from cgraph.channels._native import Parcel, Port
-from cgraph.channels.frames import Frame, Part
 from cgraph.codec import arrays, layout
+from cgraph.codec.frames import Frame, Part
 from cgraph.compat.refs import reduce_unpinned
 
 # Pickled in place of a buffer that the reducer has already set aside.
@@ -167,10 +165,10 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
         return tensor_codec().decode_simple(data)
     if kind == layout.PICKLE:
         return pickle.loads(data)
-    if kind == layout.TENSOR | layout.CARGO:
-        return tensor_codec().decode_simple(data, data.cargo[0])
-    if kind & layout.CARGO:
-        diverted = (memoryview(data.cargo[index]) for index in sorted(data.cargo))
+    if kind == layout.TENSOR | layout.HANDOVER:
+        return tensor_codec().decode_simple(data, data.slices[0])
+    if kind & layout.HANDOVER:
+        diverted = (memoryview(data.slices[index]) for index in sorted(data.slices))
     pickled, buffers = layout.split(kind, memoryview(data))
     if diverted is not None:
         tensors = iter(diverted)
@@ -184,17 +182,6 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
         return pickle.loads(pickled, buffers=buffers)
     finally:
         gc.enable()
-
-
-def send(port: Port, value: Any, device: str | None = None) -> None:
-    """Writes a value that holds no handles, waiting for room."""
-    if port.send(value) is None:
-        frames.write(port, frames.stage_all(encode(value, device), port))
-
-
-def opened(message: Any) -> Any:
-    """The value of what an end has read."""
-    return decode(message.kind, message) if type(message) is Parcel else message
 
 
 def decode_handles(kind: int, data: Any) -> Handles:

@@ -20,7 +20,7 @@ from cgraph.collective.local import (
     recv,
     send,
 )
-from cgraph.reduce_op import ReduceOp
+from cgraph.ir.reduce_op import ReduceOp
 
 __all__ = [
     "ReduceOp",

@@ -2,49 +2,28 @@
 
 import contextlib
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from cgraph import accelerator, mesh, mock_nccl
+from cgraph import accelerators
+from cgraph.accelerators import StandIn
 from cgraph.collective import local
-from cgraph.extras import need_torch
+from cgraph.comm.registry import CollectiveGroup, Registry
+from cgraph.compat.extras import need_torch
+from cgraph.process import mesh
 
 _GLOO_SECONDS = 1800.0
 
 
-@dataclass(frozen=True, eq=False)
-class CollectiveGroup:
-    actors: list[Any]
-    name: str
-    backend: str
-
-    def get_rank(self, actor: Any) -> int:
-        """Returns -1 for an actor outside the group."""
-        return self.actors.index(actor) if actor in self.actors else -1
-
-
-_by_job: dict[tuple[str, str], dict[str, CollectiveGroup]] = {}
-
-
-def _groups() -> dict[str, CollectiveGroup]:
-    """Groups end with `ray.shutdown()`."""
-    context = ray.get_runtime_context()
-    job = context.get_node_id(), context.get_job_id()
-    if job not in _by_job:
-        _by_job.clear()
-    return _by_job.setdefault(job, {})
-
-
-def _prepare(instance: Any, name: str, backend: str, mock: str) -> None:
+def _prepare(instance: Any, name: str, backend: str, stand_in: StandIn) -> None:
     """Raises whatever would make one rank fail to join while the others wait for it."""
     need_torch("A collective group")
     local.check_name_is_free(name)
-    mock_nccl._install_as(mock)
+    stand_in.install()
     if backend == "NCCL":
-        accelerator.current.nccl()
-    import cgraph.collective.member  # noqa: F401
+        accelerators.current.nccl()
+    import cgraph.comm.member  # noqa: F401
 
 
 def _make_id(instance: Any) -> bytes:
@@ -56,8 +35,7 @@ def _join(instance: Any, *details: Any) -> None:
 
 
 def _leave(instance: Any, name: str, identifier: bytes | None = None) -> None:
-    if name in local.members and identifier in (None, local.members[name].identifier):
-        local.leave(name)
+    local.leave(name, identifier)
 
 
 def create_collective_group(
@@ -74,10 +52,10 @@ def create_collective_group(
             raise RuntimeError(
                 f"{actor} is already in group {group.name!r} for {backend}. Destroy that first."
             )
-    if name in _groups():
+    if name in Registry.get().made:
         raise ValueError(f"A group named {name!r} exists. Destroy it, or choose another name.")
-    calls, mock = [actor.__ray_call__ for actor in actors], mock_nccl._install_if_asked()
-    ray.get([call.remote(_prepare, name, backend, mock) for call in calls])
+    calls, stand_in = [actor.__ray_call__ for actor in actors], StandIn().install()
+    ray.get([call.remote(_prepare, name, backend, stand_in) for call in calls])
     identifier = ray.get(calls[0].remote(_make_id))
     try:
         ray.get(
@@ -90,30 +68,28 @@ def create_collective_group(
         for call in calls:
             call.remote(_leave, name, identifier)
         raise
-    group = _groups()[name] = CollectiveGroup(actors, name, backend)
+    group = Registry.get().made[name] = CollectiveGroup(actors, name, backend)
     return group
 
 
 def get_collective_groups(actors: list[Any], backend: Any = None) -> list[CollectiveGroup]:
     """The groups that include all of these actors."""
-    wanted = backend and local.parse_backend(backend)
-    groups = [group for group in _groups().values() if wanted in (None, group.backend)]
-    return [group for group in groups if all(actor in group.actors for actor in actors)]
+    return Registry.get().made_with(actors, local.parse_backend(backend) if backend else None)
 
 
 def destroy_collective_group(group_or_name: CollectiveGroup | str = "default") -> None:
     """Destroys a group that this process made, dead members and all, or leaves one."""
     name = getattr(group_or_name, "name", group_or_name)
-    if group := _groups().pop(str(name), None):
+    if group := Registry.get().made.pop(str(name), None):
         for leaving in [actor.__ray_call__.remote(_leave, name) for actor in group.actors]:
             with contextlib.suppress(ray.exceptions.RayActorError):
                 ray.get(leaving)
-    elif name in local.members:
+    elif local.is_group_initialized(str(name)):
         local.leave(str(name))
     else:
         raise ValueError(f"No group with name {name!r} found in this process.")
 
 
 def destroy_all_collective_groups() -> None:
-    for name in list(_groups()):
+    for name in list(Registry.get().made):
         destroy_collective_group(name)

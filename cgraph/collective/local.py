@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cgraph import mesh
+from cgraph.comm.registry import Registry
 from cgraph.compat import store
-from cgraph.reduce_op import ReduceOp
+from cgraph.ir.reduce_op import ReduceOp
+from cgraph.process import mesh
 
 if TYPE_CHECKING:
-    from cgraph.collective.member import Member
-
-members: "dict[str, Member]" = {}
+    from cgraph.comm.member import Member
 
 
 def parse_backend(backend: Any) -> str:
@@ -22,23 +21,25 @@ def parse_backend(backend: Any) -> str:
     return name
 
 
+def _members() -> "dict[str, Member]":
+    return Registry.get().members
+
+
 def check_name_is_free(name: str) -> None:
-    if name in members:
+    if name in _members():
         raise RuntimeError(f"This actor is already in a group named {name!r}. Destroy that first.")
 
 
 def join(identifier: bytes, name: str, size: int, rank: int, backend: str, timeout: float) -> None:
-    from cgraph.collective.member import Member
+    from cgraph.comm.member import Member
 
-    members[name] = Member(identifier, name, size, rank, backend, timeout)
-
-
-def find(identifier: bytes) -> "Member | None":
-    return next((m for m in members.copy().values() if m.identifier == identifier), None)
+    _members()[name] = Member(identifier, name, size, rank, backend, timeout)
 
 
-def leave(name: str) -> None:
-    if member := members.pop(name, None):
+def leave(name: str, identifier: bytes | None = None) -> None:
+    """With an id, only that one of the groups that have had this name."""
+    if (member := _members().get(name)) and identifier in (None, member.identifier):
+        del _members()[name]
         member.leave()
 
 
@@ -76,26 +77,26 @@ def init_collective_group(
 
 
 def _member(name: str) -> "Member":
-    if name not in members:
+    if name not in _members():
         raise RuntimeError(
             f"The collective group {name!r} is not initialized in this process. Call this inside "
             "one of its actors, with its name as group_name, or use .bind() for a graph."
         )
-    return members[name]
+    return _members()[name]
 
 
 def is_group_initialized(group_name: str = "default") -> bool:
-    return group_name in members
+    return group_name in _members()
 
 
 def get_rank(group_name: str = "default") -> int:
     """Returns -1 outside the group."""
-    return members[group_name].rank if group_name in members else -1
+    return _members()[group_name].rank if group_name in _members() else -1
 
 
 def get_collective_group_size(group_name: str = "default") -> int:
     """Returns -1 outside the group."""
-    return members[group_name].size if group_name in members else -1
+    return _members()[group_name].size if group_name in _members() else -1
 
 
 def allreduce(tensor: Any, group_name: str = "default", op: ReduceOp = ReduceOp.SUM) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph import nodes
+from cgraph.ir.dag import caller_site
+from cgraph.ir.reduce_op import ReduceOp
 from cgraph.nodes import ValueNode
-from cgraph.reduce_op import ReduceOp
 
 
 def _is_list(value: Any) -> bool:
@@ -17,7 +18,7 @@ def _bind(
 ) -> list[Any]:
     if not _is_list(inputs):
         raise ValueError(
-            f"{kind}.bind() at {nodes.caller_site()} needs a list with one node for each rank."
+            f"{kind}.bind() at {caller_site()} needs a list with one node for each rank."
         )
     by_rank = nodes.bind_collective(
         kind, [[node] for node in inputs], ReduceOp.of(op), root, transport
@@ -32,9 +33,7 @@ def allreduce(
     if not _is_list(input_nodes) or not all(map(_is_list, input_nodes)):
         return _bind("allreduce", input_nodes, transport, op)
     if len(set(map(len, input_nodes))) > 1:
-        raise ValueError(
-            f"allreduce.bind() at {nodes.caller_site()} got lists of different lengths."
-        )
+        raise ValueError(f"allreduce.bind() at {caller_site()} got lists of different lengths.")
     by_rank: list[Sequence[Any]] = list(zip(*input_nodes, strict=True))
     return nodes.bind_collective("allreduce", by_rank, ReduceOp.of(op), 0, transport)
 

@@ -1,4 +1,4 @@
-"""Translates a graph built with `ray.dag` into cgraph's nodes.
+"""Translates a graph built with `ray.dag` into cgraph's records.
 
 It only reads the nodes' attributes, so it neither imports `ray.dag` nor runs Ray's executor.
 """
@@ -11,16 +11,17 @@ from typing import Any
 import networkx as nx
 import ray
 
-from cgraph import arguments, nodes
-from cgraph.arguments import Constant, Hole
 from cgraph.compat import handles
-from cgraph.reduce_op import ReduceOp
+from cgraph.ir import arguments, dag
+from cgraph.ir.arguments import Hole, Template
+from cgraph.ir.reduce_op import ReduceOp
 
 _COLLECTIVES = {
     "AllGatherOp": "allgather",
     "AllReduceOp": "allreduce",
     "ReduceScatterOp": "reducescatter",
 }
+_HINTS = ("AutoTransportType", "TorchTensorType")
 _KNOWN = (
     "InputNode",
     "InputAttributeNode",
@@ -104,32 +105,42 @@ def _transport(hint: Any) -> Any:
 
 class _Translation:
     def __init__(self) -> None:
-        self._made: dict[int, Any] = {}
+        self.records: list[dag.Input | dag.Invocation] = []
+        self._made: dict[int, Any] = {}  # a value for each node, or a list of them
 
     def of(self, node: Any) -> Any:
         return self._made[id(node)]
 
-    def _argument(self, argument: Any) -> Any:
-        slots: list[Any] = []
+    def _record(self, node: Any, call: dag.Invocation) -> None:
+        self.records.append(call)
+        self._made[id(node)] = call.results() if call.returns > 1 else call.results()[0]
 
-        def to_slot(leaf: Hole[Any] | Constant) -> Hole[int]:
-            slots.append(self.of(leaf.value) if isinstance(leaf, Hole) else leaf.value)
-            return Hole(len(slots) - 1)
+    def _call(self, node: Any) -> None:
+        hidden = {*map(id, node._upstream_nodes)}
 
-        template = arguments.parse(argument, lambda item: Hole(item) if is_node(item) else None)
-        return arguments.builder(arguments.substitute(template, to_slot))(slots)
+        def as_hole(item: Any) -> Hole[dag.Value] | None:
+            hidden.discard(id(item))
+            return Hole(self._value(item, _name(node))) if is_node(item) else None
 
-    def _call(self, node: Any) -> Any:
-        args = [self._argument(argument) for argument in node.get_args()]
-        kwargs = {name: self._argument(argument) for name, argument in node.get_kwargs().items()}
-        actor, method = node._get_actor_handle(), node.get_method_name()
-        results = nodes.bind(actor, method, args, kwargs, node.num_returns, _name(node))
-        if {*map(id, node._upstream_nodes)} - {*map(id, _visible(node))}:
+        def parse(argument: Any) -> Template[dag.Value]:
+            return arguments.parse(argument, as_hole)
+
+        args = tuple(map(parse, node.get_args()))
+        kwargs = {name: parse(argument) for name, argument in node.get_kwargs().items()}
+        if hidden:
             raise ValueError(
                 f"{_name(node)} has a node hidden in an object. Pass nodes directly, or inside "
                 "lists, tuples, dicts and dataclasses."
             )
-        return results if len(results) > 1 else results[0]
+        actor, method = node._get_actor_handle(), node.get_method_name()
+        self._record(
+            node, dag.Invocation(actor, method, args, kwargs, node.num_returns, _name(node))
+        )
+
+    def _value(self, node: Any, reader: str) -> dag.Value:
+        if not isinstance(value := self._made.get(id(node)), dag.Value):
+            raise ValueError(f"{reader} got {_name(node)}, which is not one value.")
+        return value
 
     def _collective(self, ranks: list[Any]) -> None:
         shared = ranks[0].collective_op
@@ -137,46 +148,38 @@ class _Translation:
         if len(ranks) < len(shared.actor_handles):
             raise ValueError(f"{_name(ranks[0])} has ranks that are not connected to this graph.")
         op = ReduceOp.of(getattr(shared._op, "reduceOp", ReduceOp.SUM))
-        inputs: list[Any] = [[self.of(source) for source in rank.get_args()] for rank in ranks]
+        inputs = [[self.of(source) for source in rank.get_args()] for rank in ranks]
         transport = shared.type_hint.get_custom_communicator()
-        results = nodes.bind_collective(_COLLECTIVES[_kind(shared._op)], inputs, op, 0, transport)
-        for rank, made in zip(ranks, results, strict=True):
-            self._made[id(rank)] = made if len(made) > 1 else made[0]
+        calls = dag.ranks_of_collective(_COLLECTIVES[_kind(shared._op)], inputs, op, 0, transport)
+        for rank, call in zip(ranks, calls, strict=True):
+            self._record(rank, call)
 
-    def _single(self, node: Any) -> Any:
+    def _selection(self, node: Any) -> Any:
         if _kind(node) == "InputNode":
-            return nodes.InputNode()
+            self.records.append(whole := dag.Input(dag.caller_site()))
+            return dag.Value(whole, None)
         if _kind(node) == "InputAttributeNode":
-            return self.of(node._dag_input_node)[node._key]
+            return self.of(node._dag_input_node).origin.select(node._key)
         if _kind(node) == "MultiOutputNode":
-            return nodes.MultiOutputNode([self.of(output) for output in node.get_args()])
-        if _is_call(node):
-            return self._call(node)
+            return [self._value(output, _name(node)) for output in node.get_args()]
         call, index = node.get_args()
         return self.of(call)[index]
 
     def add(self, event: list[Any]) -> None:
-        if _kind(event[0]) == "CollectiveOutputNode" and _is_call(event[0]):
+        if not _is_call(first := event[0]):
+            self._made[id(first)] = self._selection(first)
+        elif _kind(first) == "CollectiveOutputNode":
             self._collective(event)
         else:
-            self._made[id(event[0])] = self._single(event[0])
+            self._call(first)
         for node in event:
-            hint = node.type_hint
-            if _kind(hint) in ("AutoTransportType", "TorchTensorType") and isinstance(
-                self.of(node), nodes.ValueNode
-            ):
-                self.of(node).with_tensor_transport(
-                    _transport(hint), hint.device.value, hint._static_shape, hint._direct_return
-                )
+            hint, value = node.type_hint, self.of(node)
+            if _kind(hint) in _HINTS and isinstance(value, dag.Value):
+                promises = hint._static_shape, hint._direct_return
+                value.hint = dag.Hint.parse(_transport(hint), hint.device.value, *promises)
 
 
-def _visible(node: Any) -> Iterator[Any]:
-    for argument in (*node.get_args(), *node.get_kwargs().values()):
-        template = arguments.parse(argument, lambda item: Hole(item) if is_node(item) else None)
-        yield from (leaf.value for leaf in arguments.leaves(template) if isinstance(leaf, Hole))
-
-
-def translate(root: Any) -> nodes.Node:
+def translate(root: Any) -> dag.Dag:
     translation = _Translation()
     try:
         component = _component(root)
@@ -189,5 +192,7 @@ def translate(root: Any) -> nodes.Node:
             f"The nodes of Ray {ray.__version__} are not as cgraph expects ({error}). Build the "
             "graph with cgraph.adopt() and cgraph.InputNode instead."
         ) from error
-    output: nodes.Node = translation.of(root)
-    return output
+    returns_list = isinstance(outputs := translation.of(root), list)
+    if outputs == []:
+        raise ValueError("Ray's MultiOutputNode needs one list or tuple of nodes.")
+    return dag.Dag(translation.records, (*outputs,) if returns_list else (outputs,), returns_list)

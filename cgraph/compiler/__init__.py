@@ -1,4 +1,4 @@
-"""Pure passes from nodes to a plan: graph, placement, schedule, overlap, verify."""
+"""Pure passes from a DAG to a plan: graph, placement, schedule and lowering, overlap, verify."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from cgraph.compiler.overlap import overlap
 from cgraph.compiler.placement import Place, Preferences, place
 from cgraph.compiler.schedule import schedule
 from cgraph.compiler.verify import verify
-from cgraph.plan import Plan
+from cgraph.ir.plan import Plan
 
 
 def make_plan(

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import networkx as nx
 
-from cgraph import plan as steps
-from cgraph.plan import DRIVER, Collective, Plan, Read, Receive, Send, Step
+from cgraph.ir import plan as steps
+from cgraph.ir.plan import DRIVER, Collective, Plan, Read, Receive, Send, Step
 
 Position = tuple[int, int]  # a party, and an index into its steps
 
@@ -59,18 +59,20 @@ def _pair_messages(
 
 
 def _match_collectives(plan: Plan, positions: list[Position]) -> list[tuple[Position, ...]]:
-    """A team's nth collective is the nth on each of its ranks."""
+    """A host group's nth collective is the nth on each of its ranks."""
     found: dict[int, dict[int, list[Position]]] = defaultdict(lambda: defaultdict(list))
     what = {}
     for position in positions:
         if isinstance(step := step_at(plan, position), Collective):
-            found[step.team][position[0]].append(position)
+            found[step.host_group][position[0]].append(position)
             what[position] = step.method, step.op, step.root, step.site, len(step.inputs)
     matched: list[tuple[Position, ...]] = []
-    for team, by_party in found.items():
+    for host_group, by_party in found.items():
         sequences = {tuple(what[position] for position in mine) for mine in by_party.values()}
-        if len(sequences) > 1 or by_party.keys() != {*plan.teams[team].members}:
-            raise PlanError(f"The ranks of team {team} do not run the same collectives.")
+        if len(sequences) > 1 or by_party.keys() != {*plan.host_groups[host_group].members}:
+            raise PlanError(
+                f"The ranks of host group {host_group} do not run the same collectives."
+            )
         matched += zip(*by_party.values(), strict=True)
     return matched
 

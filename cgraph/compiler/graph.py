@@ -1,4 +1,4 @@
-"""Numbers the actors and values of a sketch, and refuses what cannot be a graph."""
+"""Numbers the actors and values of a DAG, and refuses what cannot be a graph."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -8,9 +8,9 @@ from typing import Any
 
 import networkx as nx
 
-from cgraph import arguments, nodes, plan
-from cgraph.arguments import Constant, Hole, Template
-from cgraph.nodes import Hint, Input, Invocation, Joint, Selector, Value
+from cgraph.ir import arguments, dag, plan
+from cgraph.ir.arguments import Constant, Hole, Template
+from cgraph.ir.dag import Dag, Hint, Input, Invocation, Selector, Value
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Signature:
 class Operation:
     actor: int
     step: plan.Call | plan.Collective
-    joint: Joint | None = None
+    collective: dag.Collective | None = None
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Graph:
 
     def events(self) -> list[list[int]]:
         """Operations, by index, in bind order. The ranks of a collective come together."""
-        joints = groupby(range(len(self.operations)), lambda i: self.operations[i].joint or i)
-        return [list(indices) for _, indices in joints]
+        runs = groupby(range(len(self.operations)), lambda i: self.operations[i].collective or i)
+        return [list(indices) for _, indices in runs]
 
     def readers(self, order: Iterable[int] | None = None) -> dict[int, list[int]]:
         """The other parties that need each value, by this order of operations or else bind order.
@@ -111,10 +111,9 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
     return tuple(f"{name}#{next(seen[name])}" if totals[name] > 1 else name for name in names)
 
 
-def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
-    records = root._sketch.current().records
+def build(source: Dag, name_actor: Callable[[Any], str]) -> Graph:
+    records, outputs = source.records, source.outputs
     invocations = sorted((r for r in records if isinstance(r, Invocation)), key=lambda r: r.order)
-    outputs = root._values
 
     used: dict[Selector, str] = {}
     uses = [(value, call.site) for call in invocations for value in call.reads()]
@@ -146,11 +145,11 @@ def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
         for key, result in enumerate(results):
             numbers[call, key], producer[result] = result, index
         step: plan.Call | plan.Collective = plan.Call(call.method, args, kwargs, results, call.site)
-        if joint := call.joint:
+        if collective := call.collective:
             step = plan.Collective(
-                call.method, plan.uses(step), results, joint.op, joint.root, call.site
+                call.method, plan.uses(step), results, collective.op, collective.root, call.site
             )
-        operations.append(Operation(actors.setdefault(call.actor, len(actors)), step, joint))
+        operations.append(Operation(actors.setdefault(call.actor, len(actors)), step, collective))
         flow.add_node(index)
         flow.add_edges_from((producer[v], index) for v in plan.uses(step) if v in producer)
 
@@ -164,5 +163,5 @@ def build(root: nodes.Node, name_actor: Callable[[Any], str]) -> Graph:
         constants,
         {numbers[value.origin, value.key]: value.hint for value, _ in uses if value.hint},
         tuple(numbers[value.origin, value.key] for value in outputs),
-        isinstance(root, nodes.MultiOutputNode),
+        source.returns_list,
     )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from cgraph import plan as steps
 from cgraph.compiler.events import Events, events_of
 from cgraph.compiler.ranking import Ranking
-from cgraph.plan import (
+from cgraph.ir import plan as steps
+from cgraph.ir.plan import (
     Await,
     Call,
     Collective,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgraph.compiler.graph import Graph
-from cgraph.nodes import Joint
-from cgraph.plan import DRIVER, Group
+from cgraph.ir.dag import Collective
+from cgraph.ir.plan import DRIVER, DeviceGroup
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Preferences:
 @dataclass(frozen=True)
 class Placement:
     places: tuple[Place, ...]  # by party: the driver's comes last, where DRIVER indexes
-    groups: tuple[Group, ...]
+    groups: tuple[DeviceGroup, ...]
     group_of: dict[tuple[int, int], int]  # by value and reader, for edges that use a group
-    teams: tuple[tuple[tuple[int, ...], int | None], ...]  # the members and group of each
-    team_of: dict[Joint, int]
+    host_groups: tuple[tuple[tuple[int, ...], int | None], ...]  # the members and group of each
+    host_group_of: dict[Collective, int]
     communicators: tuple[Any, ...]
 
     def transport(self, writer: int, reader: int) -> str:
         return "shm" if self.places[writer].node == self.places[reader].node else "tcp"
 
 
-class _Groups:
+class _DeviceGroups:
     """Edges share a group, unless that would put two ranks on one GPU, which NCCL refuses."""
 
     def __init__(self, graph: Graph, places: tuple[Place, ...], preferences: Preferences) -> None:
@@ -149,17 +149,19 @@ class _Groups:
             self._collectives.add(number)
         return number
 
-    def finish(self) -> tuple[Group, ...]:
+    def finish(self) -> tuple[DeviceGroup, ...]:
         groups = []
         for (kind, communicator, _), number in self._numbers.items():
             rank = {party: index for index, party in enumerate(self._members[number])}
             pairs = tuple((rank[writer], rank[reader]) for writer, reader in self._pairs[number])
-            groups.append(Group(kind, communicator, (*rank,), pairs, number in self._collectives))
+            groups.append(
+                DeviceGroup(kind, communicator, (*rank,), pairs, number in self._collectives)
+            )
         return tuple(groups)
 
 
 def _place_edges(
-    graph: Graph, places: tuple[Place, ...], groups: _Groups
+    graph: Graph, places: tuple[Place, ...], groups: _DeviceGroups
 ) -> dict[tuple[int, int], int]:
     group_of, readers = {}, graph.readers()
     for value, hint in graph.hints.items():
@@ -184,22 +186,22 @@ def place(
     graph: Graph, driver: Place, actors: Sequence[Place], preferences: Preferences
 ) -> Placement:
     places = (*actors, driver)
-    groups = _Groups(graph, places, preferences)
+    groups = _DeviceGroups(graph, places, preferences)
     group_of = _place_edges(graph, places, groups)
-    teams: dict[tuple[tuple[int, ...], int | None], int] = {}
-    team_of = {}
+    host_groups: dict[tuple[tuple[int, ...], int | None], int] = {}
+    host_group_of = {}
     for event in graph.events():
         first = graph.operations[event[0]]
-        if joint := first.joint:
+        if collective := first.collective:
             members, group = tuple(graph.operations[index].actor for index in event), None
             if (
                 groups.could_serve(members)
-                if joint.transport == "auto"
-                else joint.transport != "shm"
+                if collective.transport == "auto"
+                else collective.transport != "shm"
             ):
                 what = f"the {first.step.method} bound at {first.step.site}"
-                group = groups.join(joint.transport, members, True, what)
-            team_of[joint] = teams.setdefault((members, group), len(teams))
+                group = groups.join(collective.transport, members, True, what)
+            host_group_of[collective] = host_groups.setdefault((members, group), len(host_groups))
     return Placement(
-        places, groups.finish(), group_of, (*teams,), team_of, (*groups.communicators,)
+        places, groups.finish(), group_of, (*host_groups,), host_group_of, (*groups.communicators,)
     )

@@ -1,4 +1,4 @@
-"""Puts every event in one total order, and deals each party its own share of it.
+"""Puts every event in one total order, and gives each party its own share of it.
 
 The earliest unfinished event then always has its partners ready, so the plan cannot deadlock.
 """
@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import networkx as nx
 
-from cgraph import plan, topology
-from cgraph.compiler.dealer import Dealer
 from cgraph.compiler.graph import Graph
+from cgraph.compiler.lowering import Lowering
 from cgraph.compiler.placement import Placement
-from cgraph.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Report, Step
+from cgraph.ir import plan, topology
+from cgraph.ir.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Report, Step
 
 
 def _rounds(graph: Graph) -> list[list[int]]:
@@ -45,7 +45,7 @@ def _seen(graph: Graph) -> set[tuple[int, int]]:
         for operation in (graph.operations[index] for index in layer):
             for value in graph.reads(operation):
                 seen |= {(operation.actor, value), (graph.owner(value), value)}
-            if operation.joint:
+            if operation.collective:
                 seen |= {(operation.actor, value) for value in operation.step.results}
     return seen
 
@@ -64,18 +64,18 @@ def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
     return tuple(reversed(backwards))
 
 
-def _team_links(placement: Placement) -> Iterator[plan.Link]:
-    for team, (members, _) in enumerate(placement.teams):
+def _host_group_links(placement: Placement) -> Iterator[plan.Link]:
+    for host_group, (members, _) in enumerate(placement.host_groups):
         for pair in ((members[w], members[r]) for w, r in topology.pairs(len(members))):
-            yield plan.Link(*pair, placement.transport(*pair), plan.TEAM_MESSAGES, team)
+            yield plan.Link(*pair, placement.transport(*pair), plan.HOST_GROUP_MESSAGES, host_group)
 
 
-def _ipc_links(placement: Placement, dealer: Dealer, depth: int) -> Iterator[plan.Link]:
+def _ipc_links(placement: Placement, lowering: Lowering, depth: int) -> Iterator[plan.Link]:
     """One says which buffer is full, and one which is free again."""
     for number, group in enumerate(placement.groups):
         if group.kind == "ipc":
             writer, reader = group.members
-            capacity = dealer.messages[dealer.links[writer, reader]] * depth + 1
+            capacity = lowering.messages[lowering.links[writer, reader]] * depth + 1
             for pair in ((writer, reader), (reader, writer)):
                 yield plan.Link(*pair, "shm", capacity, group=number)
 
@@ -83,14 +83,14 @@ def _ipc_links(placement: Placement, dealer: Dealer, depth: int) -> Iterator[pla
 def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     actors = range(len(graph.actors))
     inputs = range(len(graph.signature.selectors))
-    rounds, dealer = _rounds(graph), Dealer(graph, placement)
+    rounds, lowering = _rounds(graph), Lowering(graph, placement)
     readers = graph.readers(index for indices in rounds for index in indices)
 
     for value in inputs:
-        dealer.write(DRIVER, readers[value], value)
-    dealer.write(DRIVER, [a for a in actors if (DRIVER, a) not in dealer.links], TICKET)
+        lowering.write(DRIVER, readers[value], value)
+    lowering.write(DRIVER, [a for a in actors if (DRIVER, a) not in lowering.links], TICKET)
     for actor in actors:
-        dealer.fetch_all(DRIVER, actor)
+        lowering.fetch_all(DRIVER, actor)
 
     for indices in rounds:
         transfers = []  # these block both sides, so they wait until the round has computed
@@ -98,18 +98,18 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
             actor, step = operation.actor, operation.step
             for value in graph.reads(operation):
                 if graph.owner(value) != actor:
-                    dealer.fetch(graph.owner(value), actor, value)
-            if operation.joint and isinstance(step, plan.Collective):
-                step = replace(step, team=placement.team_of[operation.joint])
-            dealer.steps[actor].append(step)
+                    lowering.fetch(graph.owner(value), actor, value)
+            if operation.collective and isinstance(step, plan.Collective):
+                step = replace(step, host_group=placement.host_group_of[operation.collective])
+            lowering.steps[actor].append(step)
             for value in step.results:
                 groups = {
                     reader: placement.group_of.get((value, reader)) for reader in readers[value]
                 }
-                dealer.write(actor, [r for r in readers[value] if groups[r] is None], value)
+                lowering.write(actor, [r for r in readers[value] if groups[r] is None], value)
                 transfers += [(actor, r, value, g) for r, g in groups.items() if g is not None]
         for transfer in transfers:
-            dealer.transfer(*transfer)
+            lowering.transfer(*transfer)
 
     # Every operation leads to an output or a report, so the driver knows when all have run.
     outputs, unread = set(graph.outputs), defaultdict(list)
@@ -118,31 +118,31 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
             unread[operation.actor].append(operation.step.results[0])
     for actor in actors:
         if actor in unread:
-            link = dealer.post(actor, DRIVER, STATUS)
-            dealer.steps[actor].append(Report(tuple(unread[actor]), link))
-        dealer.fetch_all(actor, DRIVER)
+            link = lowering.post(actor, DRIVER, STATUS)
+            lowering.steps[actor].append(Report(tuple(unread[actor]), link))
+        lowering.fetch_all(actor, DRIVER)
 
     seen, constants = _seen(graph), defaultdict(list)
     for value, bound in graph.constants.items():
         constants[graph.operations[bound.operation].actor].append(value)
 
     def program(actor: int) -> Program:
-        steps = dealer.steps[actor]
+        steps = lowering.steps[actor]
         unseen = {v for step in steps for v in plan.defines(step) if (actor, v) not in seen}
         given = tuple(constants[actor])
         return Program(graph.names[actor], _with_drops(steps, set(given)), given, frozenset(unseen))
 
     links = [
-        plan.Link(*pair, placement.transport(*pair), dealer.messages[link] * depth)
-        for pair, link in dealer.links.items()
+        plan.Link(*pair, placement.transport(*pair), lowering.messages[link] * depth)
+        for pair, link in lowering.links.items()
     ]
     return Plan(
-        Program("driver", tuple(dealer.steps[DRIVER]), (*inputs, TICKET)),
+        Program("driver", tuple(lowering.steps[DRIVER]), (*inputs, TICKET)),
         tuple(map(program, actors)),
-        (*links, *_team_links(placement), *_ipc_links(placement, dealer, depth)),
+        (*links, *_host_group_links(placement), *_ipc_links(placement, lowering, depth)),
         graph.outputs,
         depth,
         placement.groups,
-        tuple(plan.Team(*team) for team in placement.teams),
+        tuple(plan.HostGroup(*host_group) for host_group in placement.host_groups),
         placement.communicators,
     )

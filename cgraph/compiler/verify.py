@@ -8,9 +8,9 @@ prefetch is left out: it goes ahead only when its send is waiting for nothing el
 
 import networkx as nx
 
-from cgraph import plan as steps
 from cgraph.compiler.events import PlanError, Position, events_of, step_at
-from cgraph.plan import DRIVER, Await, Call, Collective, Drop, Plan, Read, Transfer
+from cgraph.ir import plan as steps
+from cgraph.ir.plan import DRIVER, Await, Call, Collective, Drop, Plan, Read, Transfer
 
 
 def _check_program(plan: Plan, party: int) -> None:

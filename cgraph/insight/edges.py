@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cgraph import plan as steps
-from cgraph.plan import DRIVER, Call, Collective, Plan, Read, Receive
+from cgraph.ir import plan as steps
+from cgraph.ir.plan import DRIVER, Call, Collective, Plan, Read, Receive
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from cgraph.compiler.placement import Place, on_different_gpus, on_one_gpu
 from cgraph.insight.edges import Edge, edges, group_transport, producers
-from cgraph.plan import DRIVER, Plan
+from cgraph.ir.plan import DRIVER, Plan
 
 
 def _reason(edge: Edge, hint: str | None) -> str:
@@ -49,15 +49,14 @@ def explain(
         if edge.relay is not None:
             lines.append(f"    it crosses once, and {plan.program(edge.relay).name} passes it on")
         lines += [f"    slow path: {advice}" for advice in _advice(edge, both, hint, unshared)]
-    for number, team in enumerate(plan.teams):
+    for number, host_group in enumerate(plan.host_groups):
         how = "host links"
-        if team.group is not None:
-            how = (
-                f"{group_transport(plan, team.group)} for GPU tensors, and host links for the rest"
-            )
-        lines.append(f"  team {number}, {plan.names(team.members)}: {how}")
-        if team.group is None and all(places[member].gpus for member in team.members):
-            problems = filter(None, (places[member].nccl_problem for member in team.members))
+        if host_group.group is not None:
+            on_gpus = group_transport(plan, host_group.group)
+            how = f"{on_gpus} for GPU tensors, and host links for the rest"
+        lines.append(f"  host group {number}, {plan.names(host_group.members)}: {how}")
+        if host_group.group is None and all(places[member].gpus for member in host_group.members):
+            problems = filter(None, (places[member].nccl_problem for member in host_group.members))
             why = next(
                 problems, "NCCL needs a different GPU for each rank, and no other transport named"
             )

@@ -8,9 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from cgraph import plan as steps
 from cgraph.insight.edges import calls, edges, group_transport
-from cgraph.plan import DRIVER, Collective, Plan
+from cgraph.ir import plan as steps
+from cgraph.ir.plan import DRIVER, Collective, Plan
 
 _IMAGES = ("png", "svg", "pdf", "jpeg", "jpg")
 _COLOURS = {"tcp": "#d95f02", "nccl": "#1b9e77", "ipc": "#66a61e", "communicator": "#7570b3"}
@@ -45,7 +45,7 @@ def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing
         node_of |= dict.fromkeys(step.results, node)
         members[party].append(node)
         if isinstance(step, Collective):
-            ranks[step.team][party].append(node)
+            ranks[step.host_group][party].append(node)
     crossing = {(edge.value, edge.reader): edge for edge in edges(plan)}
 
     def arrow(value: int, party: int, target: str) -> _Arrow:
@@ -61,7 +61,7 @@ def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing
         if value in node_of
     ]
     for number, by_party in ranks.items():
-        group = plan.teams[number].group
+        group = plan.host_groups[number].group
         transport = "host" if group is None else group_transport(plan, group)
         for first, *others in zip(*by_party.values(), strict=True):
             arrows += [

@@ -10,13 +10,13 @@ from typing import Any
 
 import ray
 
-from cgraph import mesh
-from cgraph.channels._native import Closed
-from cgraph.channels.control import Control
+from cgraph.channels import Closed
 from cgraph.mock_nccl import streams
 from cgraph.mock_nccl.engine import Engine
 from cgraph.mock_nccl.operations import DTYPES, Operation
 from cgraph.mock_nccl.streams import Work
+from cgraph.process import mesh
+from cgraph.process.connection import Connection
 
 available = True
 
@@ -86,7 +86,7 @@ class NcclCommunicator:
         self._connected: set[tuple[str, int | None]] = set()
         self._engine: Engine | None = None
         try:
-            peers = mesh.controls(*mesh.sockets(commId, rank, ndev, 1))
+            peers = mesh.connections(*mesh.sockets(commId, rank, ndev, 1))
             self._engine = Engine(rank, peers, self._find_remote(peers), NcclError)
         except (OSError, Closed, ValueError) as error:
             raise NcclError(_SYSTEM_ERROR, f"rank {rank} could not join: {error}") from error
@@ -101,17 +101,17 @@ class NcclCommunicator:
         """Puts the work on its streams, and returns what must finish first."""
         return [earlier for stream in {s for _, s in calls} for earlier in stream.enqueue(work)]
 
-    def _find_remote(self, peers: dict[int, Control]) -> set[int]:
+    def _find_remote(self, peers: dict[int, Connection]) -> set[int]:
         """The ranks on other hosts."""
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
         host, gpu = os.environ.get("NCCL_HOSTID", node), self._gpu()
-        for control in peers.values():
-            control.send("place", host, gpu)
-        places = {peer: mesh.hear(control) for peer, control in peers.items()}
+        for connection in peers.values():
+            connection.send((host, gpu))
+        places = {peer: mesh.hear(connection) for peer, connection in peers.items()}
         if gpu and len({(host, gpu), *places.values()}) < self._size:
-            for control in peers.values():
-                control.flush()
-                control.end.close()
+            for connection in peers.values():
+                connection.flush()
+                connection.close()
             raise NcclError(_INVALID_USAGE, "Duplicate GPU detected")
         return {peer for peer, place in places.items() if place[0] != host}
 

@@ -13,10 +13,10 @@ from collections.abc import Generator
 from concurrent.futures import wait
 from typing import Any
 
-from cgraph.channels._native import Closed
-from cgraph.channels.control import Control
+from cgraph.channels import Closed
 from cgraph.mock_nccl.operations import Operation
 from cgraph.mock_nccl.streams import Work
+from cgraph.process.connection import Connection
 
 
 class Mismatch(Exception):
@@ -37,7 +37,7 @@ def _first_in(lane: str, operations: list[Operation]) -> int | None:
 
 class Engine:
     def __init__(
-        self, rank: int, peers: dict[int, Control], remote: set[int], error_class: Any
+        self, rank: int, peers: dict[int, Connection], remote: set[int], error_class: Any
     ) -> None:
         self.error: BaseException | None = None  # what `check_async_error` raises
         self._mismatched = False
@@ -70,18 +70,18 @@ class Engine:
             self._changed.notify_all()
         self._batches.put(None)
         self._threads[0].join()
-        for peer, control in self._peers.items():
-            control.send("end", peer in cut_short or None in cut_short)
+        for peer, connection in self._peers.items():
+            connection.send(("end", peer in cut_short or None in cut_short))
             if not abort:
-                control.flush()
-            control.end.close()
+                connection.flush()
+            connection.close()
         for thread in self._threads:
             thread.join()
 
     def _listen(self, peer: int) -> None:
         with contextlib.suppress(Closed):
             while message := self._peers[peer].receive(None):
-                self._deliver(peer, message[0], *message[1])
+                self._deliver(peer, *message)
         # Only a network reports a lost peer, and even then its operations wait for an abort.
         if peer in self._remote and not self._inbox[peer, "end"]:
             self.error = self.error or self._error_class(6, f"the link to rank {peer} failed")
@@ -146,7 +146,7 @@ class Engine:
     ) -> Generator[None, None, None]:
         mine = [operation for operation in batch if operation.peer in (peer, None)]
         if mine:
-            self._peers[peer].send("batch", mine)
+            self._peers[peer].send(("batch", mine))
         expected = []
         while mine:
             theirs = self._theirs[peer] = self._theirs[peer] or (
@@ -154,7 +154,7 @@ class Engine:
             )
             for operation in self._match(peer, mine, theirs):
                 if operation.name != "recv":
-                    self._peers[peer].send(operation.lane, operation.read(self._rank, self._size))
+                    self._peers[peer].send((operation.lane, operation.read(self._rank, self._size)))
                 if operation.name != "send":
                     expected.append(operation)
         for operation in expected:

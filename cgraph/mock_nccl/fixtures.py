@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import pytest
 
-from cgraph import accelerator
+from cgraph import accelerators
 
 
 @pytest.fixture
 def mock_nccl() -> Iterator[None]:
     """Graphs compiled during the test use the mock, which then stays installed in their actors."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(accelerator.MOCK_VARIABLE, "1")
-        patch.setattr(accelerator, "current", accelerator.current)
+        patch.setenv(accelerators.MOCK_VARIABLE, "1")
+        patch.setattr(accelerators, "current", accelerators.current)
         yield

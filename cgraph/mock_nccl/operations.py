@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from cgraph.devices import reductions
-from cgraph.reduce_op import ReduceOp
+from cgraph.comm import reductions
+from cgraph.ir.reduce_op import ReduceOp
 
 # In NCCL's order. CuPy has no names for the last two.
 DTYPES = (

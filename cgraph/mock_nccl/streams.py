@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from cgraph.accelerator import Accelerator
+from cgraph.accelerators.cuda import Accelerator
 
 Work = Future[None]
 

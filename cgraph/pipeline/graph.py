@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cgraph.actors import adopt
-from cgraph.nodes import InputNode
+from cgraph.nodes import InputNode, compile
 from cgraph.pipeline import schedules
-from cgraph.runtime.driver.graph import CompiledGraph, compile
+from cgraph.runtime.driver.graph import CompiledGraph
 
 
 class Pipeline:

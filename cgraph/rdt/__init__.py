@@ -1,5 +1,5 @@
 """Tensor refs: ObjectRefs whose tensors stay with their producer until a reader pulls them."""
 
-from cgraph.rdt.shelf import num_objects
+from cgraph.rdt.store import num_objects
 
 __all__ = ["num_objects"]

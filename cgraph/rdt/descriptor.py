@@ -3,11 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cgraph.channels.listener import Address
-
-
-class Changed(Exception):
-    """A ref's tensors had been changed in place before its pull began."""
+from cgraph.process.service import Address
 
 
 class TensorInfo(NamedTuple):
@@ -15,18 +11,6 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     gpu: str | None  # which one holds it
-
-
-class Shared(NamedTuple):
-    """Where a tensor lies in GPU memory that its producer has exported."""
-
-    storage: int
-    export: Any  # None if the reader has had it
-    is_kept: bool  # mapped, after this pull
-    offset: int
-    strides: tuple[int, ...]
-    is_conjugated: bool
-    is_negated: bool
 
 
 @dataclass(frozen=True)

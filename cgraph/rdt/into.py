@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from cgraph.inplace import overwrite
+from cgraph.codec.inplace import overwrite
 
 
 @dataclass

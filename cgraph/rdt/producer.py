@@ -1,20 +1,22 @@
-"""Turns a value into a descriptor, and shelves its tensors. Importing this imports torch."""
+"""Turns a value into a descriptor, and stores its tensors. Importing this imports torch."""
 
 from typing import Any
 
 import ray
 from torch import Tensor
 
-from cgraph import accelerator
+from cgraph import accelerators
 from cgraph.codec import values
 from cgraph.codec.tensors import DTYPE_NAMES
-from cgraph.collective import local
+from cgraph.comm.registry import Registry
 from cgraph.compat import refs
-from cgraph.rdt import depot, reader, shelf
+from cgraph.rdt import reader
 from cgraph.rdt.descriptor import Descriptor, TensorInfo
+from cgraph.rdt.server import Server
+from cgraph.rdt.store import Entry, Store
 
 
-class Parked:
+class Published:
     """Becomes the value when Ray unpickles it."""
 
     def __init__(self, descriptor: Descriptor) -> None:
@@ -24,7 +26,7 @@ class Parked:
         return reader.materialise, (self._descriptor,)
 
 
-def park(value: Any, transport: str, snapshot: bool, name: str) -> Any:
+def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     tensors: list[Tensor] = []
 
     def divert(tensor: Tensor) -> bool:
@@ -34,20 +36,17 @@ def park(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     frame = values.encode(value, None, divert)
     if not tensors:
         return value
-    gpu = accelerator.current
+    gpu = accelerators.current
     infos = [
         TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t)) for t in tensors
     ]
     devices = {tensor.device for tensor, info in zip(tensors, infos, strict=True) if info.gpu}
     ready = {device: gpu.current_stream(device).record_event() for device in devices}
-    groups = {m.identifier: m.rank for m in local.members.copy().values() if m.backend == "NCCL"}
+    members = Registry.get().members.copy().values()
+    groups = {m.identifier: m.rank for m in members if m.backend == "NCCL"}
 
-    token = ray.put(None)
-    refs.when_out_of_scope(token, shelf.remove)
-    shelf.entries[token.binary()] = shelf.Entry(
-        tensors, ready, transport == "CUDA_IPC" and bool(ready)
-    )
-    rest = frame.kind, bytes(frame.joined())
-    return Parked(
-        Descriptor(token, name, depot.source(), transport, groups, infos, rest, frame.handles)
-    )
+    token, store = ray.put(None), Store.get()
+    refs.when_out_of_scope(token, store.remove)
+    store.entries[token.binary()] = Entry(tensors, ready, transport == "CUDA_IPC" and bool(ready))
+    source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
+    return Published(Descriptor(token, name, source, transport, groups, infos, rest, frame.handles))

@@ -11,20 +11,20 @@ import ray
 import torch
 from torch import Tensor
 
-from cgraph import accelerator
+from cgraph import accelerators
 from cgraph.codec import staging, tensors
+from cgraph.codec.inplace import overwrite
 from cgraph.codec.tensors import DTYPES
-from cgraph.collective import local
-from cgraph.devices.queue import poll, transfers
-from cgraph.inplace import overwrite
-from cgraph.rdt import depot
-from cgraph.rdt.descriptor import Descriptor, Shared, TensorInfo
-from cgraph.rdt.line import Line
+from cgraph.comm.queue import TransferQueue, poll
+from cgraph.comm.registry import Registry
+from cgraph.rdt import protocol
+from cgraph.rdt.client import Client
+from cgraph.rdt.descriptor import Descriptor, TensorInfo
+from cgraph.rdt.protocol import Piece, Shared
 
 _BUSY_SECONDS = 1.0  # how long `into=` waits for a stream that a transfer may be holding up
 _BATCH_BYTES = 2 << 20  # small enough to stay in the cache between its two copies
 
-Piece = tuple[int, slice | None]  # a tensor, and some of its rows or all of it
 Targets = dict[int, list[Tensor]]
 
 
@@ -49,7 +49,7 @@ def _has_caught_up(stream: Any) -> bool:
     """Waits for the kernels so far, unless a transfer is in their way."""
     event = stream.record_event()
     while not poll(event.query, _BUSY_SECONDS):
-        if transfers.retire():
+        if TransferQueue.get().retire():
             return False
     return True
 
@@ -63,9 +63,9 @@ def _view(memory: Tensor, shared: Shared, info: TensorInfo) -> Tensor:
 
 
 class Pull:
-    def __init__(self, descriptor: Descriptor, line: Line, targets: Targets | None) -> None:
-        self._descriptor, self._line, self._targets = descriptor, line, targets
-        self._gpu, self._key = accelerator.current, descriptor.token.binary()
+    def __init__(self, descriptor: Descriptor, client: Client, targets: Targets | None) -> None:
+        self._descriptor, self._client, self._targets = descriptor, client, targets
+        self._gpu, self._key = accelerators.current, descriptor.token.binary()
         self._wanted = dict(enumerate(descriptor.tensors))
         self._arrived: dict[int, Tensor] = {}
         self._lends = descriptor.transport == "CUDA_IPC" and targets is None  # the memory itself
@@ -109,7 +109,7 @@ class Pull:
 
     def _find_member(self) -> Any:
         groups = self._descriptor.groups if self._descriptor.transport in ("NCCL", "AUTO") else ()
-        return next((m for m in map(local.find, groups) if m and m.group), None)
+        return next((m for m in map(Registry.get().member_with, groups) if m and m.group), None)
 
     def run(self) -> list[Tensor] | None:
         """Returns None if the tensors changed on the way."""
@@ -123,14 +123,14 @@ class Pull:
                 self._by_host()
             finally:
                 self._synchronize()
-                self._line.imports.drop(self._passing)
+                self._client.imports.drop(self._passing)
         copies = [t for i, t in self._arrived.items() if not (self._lends and i in self._sources)]
         for tensor in (*copies, *(source for source, _ in self._deferred)):
             if stream := self._callers.get(tensor.device):
                 self._gpu.record_stream(tensor, stream)
         for pair in self._deferred:
             overwrite(*pair)
-        return None if self._line.hear() else [self._arrived[i] for i in sorted(self._arrived)]
+        return None if self._client.hear() else [self._arrived[i] for i in sorted(self._arrived)]
 
     def _synchronize(self) -> None:
         for device in self._callers:
@@ -148,15 +148,16 @@ class Pull:
                 overwrite(tensor, place)
 
     def _by_ipc(self, insists: bool) -> None:
-        infos, imports = self._descriptor.tensors, self._line.imports
+        infos, imports = self._descriptor.tensors, self._client.imports
         indices = [index for index in self._sources if infos[index].nbytes]
         for index in self._sources.keys() - indices:  # which have no memory to share
             info, device = infos[index], self._sources[index] if insists else self._home or "cpu"
             self._accept(index, torch.empty(info.shape, dtype=DTYPES[info.dtype], device=device))
         if not indices:
             return
-        self._line.ask("export", self._key, indices, ray.get_runtime_context().get_worker_id())
-        answers = self._line.hear()
+        reader = ray.get_runtime_context().get_worker_id()
+        self._client.ask(protocol.Export(self._key, indices, reader))
+        answers = self._client.hear()
         for shared in answers:
             if isinstance(shared, Shared):
                 imports.add(shared.storage, shared.export)
@@ -187,11 +188,13 @@ class Pull:
         member = self._member
         assert member
         shapes = [(DTYPES[self._wanted[i].dtype], self._wanted[i].shape) for i in indices]
-        with transfers.if_free(depot.PROMPT_SECONDS) as free:
+        with TransferQueue.get().if_free(protocol.PROMPT_SECONDS) as free:
             if not free or member.peers.is_broken():
                 return False
-            self._line.ask("send", self._key, indices, member.identifier, member.rank)
-            if not self._line.hear():
+            self._client.ask(
+                protocol.SendByNccl(self._key, indices, member.identifier, member.rank)
+            )
+            if not self._client.hear():
                 return False
             with member.transferring():
                 sender = self._descriptor.groups[member.identifier]
@@ -217,16 +220,14 @@ class Pull:
     def _by_host(self) -> None:
         """Keeps a few batches in flight, and ends by asking whether the tensors have changed."""
         batches = list(_batches(self._wanted, split=self._targets is not None))
-        requests: list[Any] = [
-            *(("rows", self._key, batch) for batch in batches),
-            ("changed", self._key),
-        ]
-        ahead = depot.ANSWERS_IN_FLIGHT - 1
+        requests: list[Any] = [protocol.ReadPieces(self._key, batch) for batch in batches]
+        requests.append(protocol.EndPull(self._key))
+        ahead = protocol.ANSWERS_IN_FLIGHT - 1
         for request in requests[:ahead]:
-            self._line.ask(*request)
+            self._client.ask(request)
         for number, batch in enumerate(batches):
-            received = self._uploaded(batch, self._line.hear())
+            received = self._uploaded(batch, self._client.hear())
             for (index, rows), tensor in zip(batch, received, strict=True):
                 self._accept(index, tensor, rows)
             for request in requests[number + ahead :][:1]:
-                self._line.ask(*request)
+                self._client.ask(request)

@@ -7,42 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgraph import cluster
-from cgraph.channels._native import Closed
+from cgraph.channels import Closed
 from cgraph.codec import values
+from cgraph.codec.inplace import overwrite
 from cgraph.codec.tensors import DTYPES
 from cgraph.errors import ClosedByDeathError, task_error
-from cgraph.inplace import overwrite
-from cgraph.rdt import into, shelf
-from cgraph.rdt.descriptor import Changed, Descriptor
-from cgraph.rdt.line import line_to
+from cgraph.process import cluster
+from cgraph.rdt import into
+from cgraph.rdt.client import Clients
+from cgraph.rdt.descriptor import Descriptor
+from cgraph.rdt.protocol import Changed
 from cgraph.rdt.pull import Pull, Targets
+from cgraph.rdt.store import Store
 
 
 def _match(descriptor: Descriptor, target: Any) -> Targets:
     """Checks the target against a value whose tensors have no memory, before anything moves."""
-    blanks = [
-        torch.empty(i.shape, dtype=DTYPES[i.dtype], device="meta") for i in descriptor.tensors
-    ]
-    storages = [blank.untyped_storage() for blank in blanks]
+    metas = [torch.empty(i.shape, dtype=DTYPES[i.dtype], device="meta") for i in descriptor.tensors]
+    storages = [meta.untyped_storage() for meta in metas]
     index_of = {id(storage): index for index, storage in enumerate(storages)}
     targets: Targets = {}
-    for blank, place in into.pairs(values.decode(*descriptor.rest, blanks), target):
-        targets.setdefault(index_of[id(blank.untyped_storage())], []).append(place)
-    if len(targets) < len(blanks):
+    for meta, place in into.pairs(values.decode(*descriptor.rest, metas), target):
+        targets.setdefault(index_of[id(meta.untyped_storage())], []).append(place)
+    if len(targets) < len(metas):
         raise ValueError("into= reaches only tensors in dicts, lists, tuples and dataclasses.")
     return targets
 
 
 def _fetch(descriptor: Descriptor, targets: Targets | None) -> list[Tensor] | None:
-    if entry := shelf.entries.get(descriptor.token.binary()):  # this process made it
+    if entry := Store.get().entries.get(descriptor.token.binary()):  # this process made it
         for index, places in (targets or {}).items():
             for place in places:
                 overwrite(entry.tensors[index], place)
         return entry.tensors
     try:
-        with line_to(descriptor.source) as line:
-            return Pull(descriptor, line, targets).run()
+        with Clients.get().of(descriptor.source) as client:
+            return Pull(descriptor, client, targets).run()
     except Changed:
         return None
     except (Closed, ConnectionError) as error:

@@ -1,16 +1,21 @@
-"""What a driver and an actor's host say to each other.
+"""What a driver and an actor's agent say to each other.
 
-Only the first contact is a Ray call. The rest uses a socket, which works while the actor is busy,
-and whose end tells either side that the other has died.
+Only the first contact is a Ray call. The rest uses a connection, which works while the actor is
+busy, and whose end tells either side that the other has died.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from cgraph.channels.listener import Address
-from cgraph.channels.network import Network
+from cgraph.accelerators import StandIn
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import Flat
 from cgraph.compiler.placement import Place
-from cgraph.plan import Group, Link, Program, Team
+from cgraph.insight.status import ActorStatus
+from cgraph.ir.plan import DeviceGroup, HostGroup, Link, Program
+from cgraph.process.connection import Request
+from cgraph.process.network import Network
+from cgraph.process.service import Address
 
 # A link's key is its graph's tag and its number. Tags start at 1.
 CONTROL_KEY = (0, 0)
@@ -19,13 +24,15 @@ INBOX_KEY = (0, 1)
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 
 
-def lifeline_number(group: int, dialler: int) -> int:
-    """For the key of a lifeline, above all links' numbers."""
+def abort_signal_number(group: int, dialler: int) -> int:
+    """For the key of an abort signal's socket, above all links' numbers."""
     return (group + 1) << 32 | dialler
 
 
 @dataclass(frozen=True)
 class Invitation:
+    """The argument of the Ray call, whose result is Welcome or Occupied."""
+
     driver: str
     session: str
     secret: bytes = field(repr=False)
@@ -34,7 +41,7 @@ class Invitation:
     peers: dict[int, Any]  # by party: the Ray handles of the actors that this one writes to
     kept: Any  # the refs and handles among the constants, which Ray must see us pass
     uses_devices: bool
-    mock: str  # which stand-in for a GPU the driver asks for, if any
+    stand_in: StandIn
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,94 @@ class Assignment:
     links: dict[int, Link]
     names: dict[int, str]  # by party
     addresses: dict[int, Address]  # by party
-    constants: tuple[int, bytearray]  # a frame's kind and bytes
-    groups: dict[int, Group]
-    teams: dict[int, Team]
-    communicators: dict[int, tuple[int, bytearray]]  # by group: the user's, and the members
+    constants: Flat
+    groups: dict[int, DeviceGroup]
+    host_groups: dict[int, HostGroup]
+    communicators: dict[int, Flat]  # by group: the user's, and the members
     overlap: bool
     network: Network  # the driver's
+
+
+# From the driver.
+
+
+@dataclass
+class Load(Request[Failure | Flat | None]):
+    """An actor with device groups replies with the ids of those that it leads."""
+
+    tag: int
+    assignment: Assignment
+    lead: int | None  # the link whose messages start executions, in place of tickets
+
+
+class JoinGroups(Request[Failure | None]):
+    """Goes by the inbox, with all the ids."""
+
+
+@dataclass
+class ResumeTickets:
+    number: int  # the first execution that is sure to have one
+
+
+@dataclass
+class Unload(Request[bool]):
+    """The reply says whether the driver has handles to claim."""
+
+    tag: int
+    patience: float  # until a call that is still running counts as stuck
+
+
+@dataclass
+class AskStatus(Request[tuple[ActorStatus, dict[int, int]] | None]):
+    """The reply also has the number of messages that have passed each of the actor's ends."""
+
+    tag: int
+    submitted: int  # an actor that gets no tickets cannot tell whether work is due, or since when
+    busy_seconds: float
+
+
+class AskClock(Request[int]):
+    pass
+
+
+@dataclass
+class Record(Request[Any]):
+    """Turning it off gives the rows."""
+
+    tag: int
+    on: bool
+
+
+# From an actor.
+
+
+@dataclass(frozen=True)
+class Stuck:
+    call: str | None  # one that has outlived its graph's teardown, or None once it has returned
+
+
+@dataclass(frozen=True)
+class LinkLost:
+    tag: int
+    link: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class TransportLost:
+    """Like a lost link, it may only be the first sign of a death."""
+
+    tag: int
+    text: str
+
+
+@dataclass(frozen=True)
+class LoopFailed:
+    tag: int
+    text: str
+
+
+@dataclass(frozen=True)
+class PromiseBroken:
+    tag: int
+    failure: Failure

@@ -29,7 +29,7 @@ def _driver() -> str:
 def _nccl() -> str:
     """The cases that need no NCCL can still run without it."""
     try:
-        version = cgraph.accelerator.current.nccl().get_version()
+        version = cgraph.accelerators.current.nccl().get_version()
     except RuntimeError as error:
         return str(error)
     import cupy

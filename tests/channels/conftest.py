@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
-from cgraph.channels import frames, links
-from cgraph.channels._native import Port
-from cgraph.channels.frames import Frame
-from cgraph.channels.listener import Listener, dial
-from cgraph.channels.network import Network
-from tests.support import tls_variables
+from cgraph.channels import links
+from cgraph.codec.frames import Frame
+from cgraph.codec.receiver import Receiver
+from cgraph.codec.sender import Sender
+from cgraph.process.network import Network
+from cgraph.process.service import Service, dial
 
 MESSAGES = 8
 SECRET = b"secret"
@@ -18,11 +18,12 @@ LOOPBACK = Network("127.0.0.1")
 class Channel:
     def __init__(self, writer, reader):
         self.writer, self.reader = writer, reader
-        self.port = Port([writer], links.inline_limit(MESSAGES))
+        self.sender = Sender([writer], links.inline_limit(MESSAGES))
+        self.receiver = reader and Receiver(reader)
 
     def send(self, *parts, kind=1):
         frame = Frame(kind, list(parts), sum(map(len, parts)))
-        frames.write(self.port, frames.stage_all(frame, self.port))
+        self.sender.write(self.sender.stage(frame))
 
     def close(self):
         self.writer.close()
@@ -36,10 +37,10 @@ def open_ring():
 
 
 def open_dialled(nearby=False):
-    with contextlib.closing(Listener(SECRET, LOOPBACK)) as door:
-        connection = dial(door.address, SECRET, (1, 2), LOOPBACK, nearby)
+    with contextlib.closing(Service(SECRET, LOOPBACK)) as service:
+        connection = dial(service.address, SECRET, (1, 2), LOOPBACK, nearby)
         writer = links.offer(connection, reads=False, messages=MESSAGES)
-        return Channel(writer, links.accept(door.take((1, 2), bool), reads=True))
+        return Channel(writer, links.accept(service.take((1, 2), bool), reads=True))
 
 
 def open_unix_stream():
@@ -47,12 +48,6 @@ def open_unix_stream():
 
 
 OPENERS = {"ring": open_ring, "unix": open_unix_stream, "tcp": open_dialled, "tls": open_dialled}
-
-
-@pytest.fixture
-def use_tls(monkeypatch, tmp_path):
-    for name, value in tls_variables(tmp_path).items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(params=OPENERS)

@@ -10,9 +10,11 @@ import struct
 import numpy as np
 import psutil
 
-from cgraph.channels import _native, links
-from cgraph.channels._native import Closed, Parcel
+from cgraph import _native
+from cgraph._native import Buffer, Closed
+from cgraph.channels import Pool, links
 from cgraph.codec import layout, values
+from cgraph.codec.receiver import Receiver
 from tests.channels.conftest import Channel, open_ring
 
 generator = random.Random(0)
@@ -41,15 +43,15 @@ def drain(end):
     with contextlib.closing(end):
         try:
             while True:
-                if type(message := end.read(10)) is Parcel:
-                    for part in (message, *(message.cargo or {}).values()):
+                if type(message := Receiver(end).read(10)) is Buffer:
+                    for part in (message, *(message.slices or {}).values()):
                         bytes(part)
         except Closed as closed:
             return "other side" not in closed.args[0]
 
 
 def write_some(channel):
-    channel.port.send(VALUE)
+    channel.sender.try_send(VALUE)
     channel.send(b"small")
     channel.send(bytes(20_000))
 
@@ -96,20 +98,24 @@ def ring():
 
 
 def manifest():
-    channel, pool = open_ring(), links.open_pool()
-    parts = [memoryview(pool.loan(_native.CARGO_BYTES))]
-    _native.unhook(parts)
-    text, moved = channel.writer.consign(parts)
-    channel.port.write([(1, [mangle(text)], moved)])
+    channel, pool = open_ring(), Pool()
+    parts = [memoryview(pool.loan(_native.HANDOVER_BYTES))]
+    _native.slice_blocks(parts)
+    text, moved = channel.writer.offer_blocks(parts)
+    channel.sender.try_write([(1, [mangle(text)], moved)])
     channel.writer.close()
     with contextlib.closing(pool):
         return drain(channel.reader)
 
 
+def feed(share=1.0):
+    plan = {plain: 30_000, frame: 5000, stream: 3000, ring: 3000, manifest: 1000}
+    for parser, runs in plan.items():
+        print(sum(parser() for _ in range(int(runs * share))) / int(runs * share))
+
+
 if __name__ == "__main__":
     before = psutil.Process().memory_info()
     resource.setrlimit(resource.RLIMIT_AS, (before.vms + (256 << 20),) * 2)
-    plan = {plain: 30_000, frame: 5000, stream: 3000, ring: 3000, manifest: 1000}
-    for parser, runs in plan.items():
-        print(sum(parser() for _ in range(runs)) / runs)
+    feed()
     assert psutil.Process().memory_info().rss < before.rss + (32 << 20)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cgraph.channels._native import INLINE_LIMIT, Closed, Port
+from cgraph._native import INLINE_LIMIT, Closed, ResultQueue, Submitter
 from tests.channels.conftest import MESSAGES
 from tests.support import descriptors, footprint, shared_bytes, wait_until
 
@@ -24,8 +24,8 @@ def noise(size, seed=0):
     "value", [None, True, -(2**63), 1.5, "é", b"", (), [1, ("a", {"b": [None]})]], ids=ascii
 )
 def test_plain_values_arrive_with_their_type(channel, value):
-    assert channel.port.send(value) == ()
-    assert repr(channel.reader.read(10)) == repr(value)
+    assert channel.sender.try_send(value)
+    assert repr(channel.receiver.read(10)) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def test_plain_values_arrive_with_their_type(channel, value):
     ids=lambda v: type(v).__name__,
 )
 def test_other_values_are_left_to_the_codec(channel, value):
-    assert channel.port.send([value]) is None
-    assert channel.port.count == 0
+    assert channel.sender.try_send([value]) is None
+    assert channel.sender.count == 0
 
 
 def test_every_size_arrives_whole_and_in_order(channel):
@@ -46,8 +46,8 @@ def test_every_size_arrives_whole_and_in_order(channel):
             lambda: [channel.send(noise(s // 2, s), b"", bytes(s - s // 2), kind=7) for s in sizes]
         )
         for number, size in enumerate(sizes):
-            parcel = channel.reader.expect(number)
-            assert (parcel.kind, bytes(parcel)) == (
+            buffer = channel.receiver.expect(number)
+            assert (buffer.kind, bytes(buffer)) == (
                 7,
                 noise(size // 2, size) + bytes(size - size // 2),
             )
@@ -61,7 +61,7 @@ def test_its_capacity_can_be_written_before_anything_is_read(channel, size):
         source[:] = bytes([index]) * size  # each message is a snapshot
         channel.send(source)
     for index in range(MESSAGES):
-        assert bytes(channel.reader.read(10)) == bytes([index]) * size
+        assert bytes(channel.receiver.read(10)) == bytes([index]) * size
 
 
 @pytest.mark.parametrize("size", [100, MIB])
@@ -69,9 +69,9 @@ def test_held_messages_are_writable_never_change_and_outlive_the_channel(channel
     held = []
     for index in range(5 * MESSAGES):
         channel.send(noise(size, index))
-        parcel = channel.reader.read(10)
+        buffer = channel.receiver.read(10)
         if index % 2:
-            held.append((index, memoryview(parcel)))
+            held.append((index, memoryview(buffer)))
             held[-1][1][0] = 255
     channel.close()
     assert all(view == b"\xff" + noise(size, index)[1:] for index, view in held)
@@ -80,59 +80,68 @@ def test_held_messages_are_writable_never_change_and_outlive_the_channel(channel
 def test_a_timeout_loses_nothing(channel):
     for timeout in (0, 0.01):
         with pytest.raises(TimeoutError):
-            channel.reader.read(timeout)
-    channel.port.send(1)
-    assert channel.reader.read(10) == 1
+            channel.receiver.read(timeout)
+    channel.sender.try_send(1)
+    assert channel.receiver.read(10) == 1
 
 
 def test_a_signal_interrupts_a_wait(channel):
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        channel.reader.read(None)
-    channel.port.send(1)
-    assert channel.reader.read(10) == 1
+        channel.receiver.read(None)
+    channel.sender.try_send(1)
+    assert channel.receiver.read(10) == 1
 
 
 @pytest.mark.parametrize("side", ["reader", "writer"])
 def test_closing_either_side_wakes_the_reader(channel, side):
     threading.Timer(0.05, getattr(channel, side).close).start()
     with pytest.raises(Closed):
-        channel.reader.read(None)
+        channel.receiver.read(None)
 
 
 def test_what_was_written_before_a_close_can_be_read(channel):
-    channel.port.send("last")
+    channel.sender.try_send("last")
     channel.writer.close()
-    assert channel.reader.read(10) == "last"
+    assert channel.receiver.read(10) == "last"
     with pytest.raises(Closed, match="other side"):
-        channel.reader.read(10)
+        channel.receiver.read(10)
+
+
+def test_after_a_shutdown_what_has_arrived_can_still_be_read(channel):
+    channel.sender.try_send("last")
+    wait_until(lambda: channel.reader.traffic()[1])
+    channel.reader.shutdown()
+    assert channel.receiver.read(10) == "last"
+    with pytest.raises(Closed):
+        channel.receiver.read(None)
 
 
 def test_a_writer_learns_that_the_reader_has_gone(channel):
     channel.reader.close()
     with pytest.raises(Closed):
-        wait_until(lambda: channel.port.send(1) is None)
+        wait_until(lambda: channel.sender.try_send(1) is None)
 
 
 def test_a_message_of_another_execution_fails_the_link(channel):
-    channel.port.send("number 0")
+    channel.sender.try_send("number 0")
     with pytest.raises(Closed, match="wrong execution"):
-        channel.reader.expect(1)
+        channel.receiver.expect(1)
 
 
-def test_many_threads_each_get_their_own_cell(open_channel):
+def test_many_threads_each_get_their_own_result_slot(open_channel):
     requests, replies = open_channel(), open_channel()
-    port = Port([requests.writer], 100, replies=[replies.reader], ordered=True)
+    submitter = Submitter(requests.sender, [(0, set())], 1, [ResultQueue(replies.receiver)], 4)
 
     def serve():
         for number in range(2000):
-            replies.port.send(requests.reader.expect(number))
+            replies.sender.try_send(requests.receiver.expect(number))
 
     def ask(thread):
         for index in range(500):
-            [cell] = port.send((thread, index))
-            assert cell.wait(30)
-            assert cell.value == (thread, index)
+            [slot] = submitter.try_send((thread, index))
+            assert slot.wait(30)
+            assert slot.value == (thread, index)
 
     with ThreadPoolExecutor(5) as pool:
         for future in [pool.submit(serve), *(pool.submit(ask, thread) for thread in range(4))]:
@@ -143,7 +152,7 @@ def test_the_pool_reuses_blocks_and_gives_spare_ones_back(channel):
     before = shared_bytes()
     for _ in range(30):
         channel.send(bytes(4 * MIB))
-        channel.reader.read(10)
+        channel.receiver.read(10)
     assert 4 * MIB <= shared_bytes() - before < 5 * MIB
     channel.writer.trim(0)
     channel.reader.trim(0)
@@ -155,7 +164,7 @@ def test_closing_frees_all_but_the_messages_still_held(open_channel):
     channel = open_channel()
     for _ in range(4):
         channel.send(bytes(4 * MIB))
-    held, *others = (channel.reader.read(10) for _ in range(4))
+    held, *others = (channel.receiver.read(10) for _ in range(4))
     with open(f"/proc/self/fd/{pool_descriptor()}") as file:
         del others
         channel.close()
@@ -172,12 +181,12 @@ def pool_descriptor():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_disturbs_nothing(channel):
     channel.send(noise(MIB))
-    held = channel.reader.read(10)
+    held = channel.receiver.read(10)
     if not (child := os.fork()):
         del held
         channel.close()
         os._exit(0)
     os.waitpid(child, 0)
     channel.send(bytes(MIB))
-    assert bytes(channel.reader.read(10)) == bytes(MIB)
+    assert bytes(channel.receiver.read(10)) == bytes(MIB)
     assert bytes(held) == noise(MIB)

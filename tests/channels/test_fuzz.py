@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cgraph._native import Closed, pack, unpack
 from cgraph.channels import links
-from cgraph.channels._native import Closed, pack, unpack
 from tests.channels.conftest import open_unix_stream
 from tests.support import ROOT, shared_bytes
 
@@ -64,5 +64,5 @@ def test_a_sender_refuses_what_the_reader_would(monkeypatch):
     with pytest.raises(ValueError, match="CGRAPH_MAX_MESSAGE_BYTES"):
         channel.send(bytes(100_001))
     channel.send(bytes(100_000))
-    assert channel.reader.read(10).size == 100_000
+    assert channel.receiver.read(10).size == 100_000
     channel.close()

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from cgraph.channels import _native, links
-from cgraph.channels.listener import Listener, dial
+from cgraph import _native
+from cgraph.channels import Pool
+from cgraph.process.service import Service, dial
 from tests.channels.conftest import LOOPBACK, OPENERS, SECRET, open_ring
 from tests.support import ROOT, descriptors, footprint, shared_bytes
 
@@ -41,7 +42,7 @@ def in_subprocess(test):
 
 def carry(channel, size, fill=0):
     channel.send(bytes([fill]) * size)
-    return channel.reader.read(10)
+    return channel.receiver.read(10)
 
 
 def trim(channel, age=0):
@@ -49,17 +50,17 @@ def trim(channel, age=0):
     channel.reader.trim(age)
 
 
-def is_full_of(parcel, fill):
-    return bytes(parcel) == bytes([fill]) * len(parcel)
+def is_full_of(buffer, fill):
+    return bytes(buffer) == bytes([fill]) * len(buffer)
 
 
 @in_subprocess
 def test_a_listener_closes_and_leaves_nothing():
     before = descriptors()
-    door = Listener(SECRET, LOOPBACK)
-    dial(door.address, SECRET, (1, 1), LOOPBACK, False).close()  # so its thread is in its loop
-    door.close()
-    door.close()
+    service = Service(SECRET, LOOPBACK)
+    dial(service.address, SECRET, (1, 1), LOOPBACK, False).close()  # so its thread is in its loop
+    service.close()
+    service.close()
     assert not footprint()
     assert descriptors() == before
 
@@ -72,7 +73,7 @@ def test_spare_blocks_give_their_pages_back_and_the_pool_grows_again(kind):
     for fill in range(3):
         held = [carry(channel, size, fill) for size in (MIB, 9 * MIB, 20_000, 3 * MIB)]
         trim(channel)
-        assert all(is_full_of(parcel, fill) for parcel in held)
+        assert all(is_full_of(buffer, fill) for buffer in held)
         del held
         trim(channel, age=1000)
         assert shared_bytes() - before > 13 * MIB
@@ -136,10 +137,10 @@ def test_a_block_that_is_being_filled_survives_the_close_of_both_sides(order):
 
 def hand_over(channel, parts):
     """Passes on the block that `parts` alone refers to, and returns the receiver's view of it."""
-    assert _native.unhook(parts)
-    manifest, moved = channel.writer.consign(parts)
-    channel.port.write([(1, [manifest], moved)])
-    return channel.reader.read(10).cargo[0]
+    assert _native.slice_blocks(parts)
+    manifest, moved = channel.writer.offer_blocks(parts)
+    channel.sender.try_write([(1, [manifest], moved)])
+    return channel.receiver.read(10).slices[0]
 
 
 @in_subprocess
@@ -154,7 +155,7 @@ def test_a_block_that_was_handed_on_survives_the_close_of_its_first_link():
 
 @in_subprocess
 def test_a_block_that_was_handed_on_comes_home_and_gives_its_pages_back():
-    pool, channel = links.open_pool(), open_ring()
+    pool, channel = Pool(), open_ring()
     before = shared_bytes()
     received = hand_over(channel, [memoryview(pool.loan(4 * MIB))])
     pool.trim(0)

@@ -8,8 +8,8 @@ from cgraph import InputNode, collective
 from cgraph.compiler.events import PlanError
 from cgraph.compiler.placement import Place
 from cgraph.compiler.verify import verify
-from cgraph.plan import Await, Collective, Receive, Send
-from tests.compiler.sketching import call, plan_of
+from cgraph.ir.plan import Await, Collective, Receive, Send
+from tests.compiler.building import call, plan_of
 from tests.compiler.test_verify import with_steps
 
 GPUS = {

@@ -5,8 +5,8 @@ from collections import Counter
 from cgraph import InputNode
 from cgraph.collective import allreduce
 from cgraph.compiler.placement import Place
-from cgraph.plan import DRIVER, Call, messages_written
-from tests.compiler.sketching import call, plan_of
+from cgraph.ir.plan import DRIVER, Call, messages_written
+from tests.compiler.building import call, plan_of
 
 
 def test_a_plan_prints_as_each_partys_steps():

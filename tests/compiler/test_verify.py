@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from cgraph import InputNode
 from cgraph.compiler.events import PlanError
 from cgraph.compiler.verify import verify
-from cgraph.plan import DRIVER, Drop, Read, Write
-from tests.compiler.sketching import call, plan_of
+from cgraph.ir.plan import DRIVER, Drop, Read, Write
+from tests.compiler.building import call, plan_of
 
 
 def crossing():

@@ -1,16 +1,9 @@
-/* Opening, failing and closing an end. */
-#include "objects.h"
+#include "end.h"
 
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-/* A signal may reach another thread, or come just before a sleep, so sleeps are cut in slices. */
 #define SLICE_NS (100 * MILLISECOND)
 
-static End *open_ends;
+static LIST_HEAD(, End) open_ends;
 
-/* None waits for ever. Zero gives the deadline 0, which saves a poll the clock. */
 bool parse_deadline(PyObject *timeout, int64_t *deadline) {
     *deadline = FOREVER;
     if (timeout == Py_None) return true;
@@ -25,172 +18,45 @@ int64_t next_slice(int64_t deadline) {
     return slice < deadline ? slice : deadline;
 }
 
-static End *end_new(void) {
-    End *self = (End *)PyType_GenericAlloc(&End_Type, 0);
+End *end_new(PyTypeObject *type, const transport *transport) {
+    End *self = (End *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->pool.fd = self->stream.fd = self->courier = -1;
-    if ((self->next = open_ends)) self->next->link = &self->next;
-    *(self->link = &open_ends) = self;
-    int collecting = PyGC_Disable(); /* a guest opens in the middle of a read */
-    if (!(self->noted = PyList_New(0)) || !(self->guests = PyList_New(0))) Py_CLEAR(self);
-    if (collecting) PyGC_Enable();
+    self->transport = transport;
+    LIST_INSERT_HEAD(&open_ends, self, among_open);
     return self;
 }
 
-static PyObject *fail_to_open(End *self, int error) {
-    Py_DECREF(self);
-    errno = error;
-    return PyErr_SetFromErrno(PyExc_OSError);
+static void leave(End *self) {
+    if (--self->busy || !self->closed) return;
+    self->transport->release(self);
+    if (self->pool) pool_object_close(self->pool);
+    LIST_REMOVE(self, among_open);
 }
 
-/* Every pool's file starts with a ring, if only an empty one. Fails with errno. */
-static bool map_file(End *self, uint64_t capacity) {
-    struct stat status;
-    if (fstat(self->pool.fd, &status)) return false;
-    uint64_t size = sizeof(ring_memory) + capacity;
-    errno = EINVAL;
-    if (capacity % RING_ALIGN || size < capacity || size > (uint64_t)status.st_size) return false;
-    ring_memory *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, self->pool.fd, 0);
-    if (memory == MAP_FAILED) return false;
-    self->ring.memory = memory;
-    self->ring.capacity = capacity;
-    self->inode = status.st_ino;
-    pool_init(&self->pool, self->pool.fd, &memory->returned, size);
-    return true;
-}
-
-PyObject *create_ring_file(PyObject *Py_UNUSED(module), PyObject *argument) {
-    unsigned long long capacity = PyLong_AsUnsignedLongLong(argument);
-    if (PyErr_Occurred()) return NULL;
-    int fd = pool_create_file(sizeof(ring_memory) + capacity);
-    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
-}
-
-PyObject *open_ring(PyObject *Py_UNUSED(module), PyObject *args) {
-    int fd, reads, courier = -1;
-    unsigned long long capacity;
-    End *self = PyArg_ParseTuple(args, "iKp|i", &fd, &capacity, &reads, &courier) ? end_new() : NULL;
-    if (!self) return NULL;
-    self->shared = true;
-    self->reads = reads;
-    self->pool.fd = fd;
-    self->courier = courier;
-    errno = EINVAL;
-    return capacity && map_file(self, capacity) ? (PyObject *)self : fail_to_open(self, errno);
-}
-
-PyObject *open_guest(int fd) {
-    End *self = end_new();
-    if (!self) return close(fd), NULL;
-    self->is_guest = true;
-    self->pool.fd = fd;
-    if (!map_file(self, 0)) Py_CLEAR(self);
-    return (PyObject *)self;
-}
-
-/* A stream gets its pool with its first large message. Fails with errno. */
-bool end_open_pool(End *self) {
-    return (self->pool.fd = pool_create_file(sizeof(ring_memory))) >= 0 && map_file(self, 0);
-}
-
-PyObject *open_stream(PyObject *Py_UNUSED(module), PyObject *args) {
-    int fd;
-    unsigned long long size_limit;
-    double heartbeat, patience;
-    End *self = PyArg_ParseTuple(args, "iKdd", &fd, &size_limit, &heartbeat, &patience) ? end_new() : NULL;
-    if (!self) return NULL;
-    self->reads = true;
-    self->size_limit = size_limit;
-    self->patience = (int64_t)(patience * SECOND);
-    self->checked_at = now_ns();
-    int error = stream_open(&self->stream, fd, (int64_t)(heartbeat * SECOND));
-    return error ? fail_to_open(self, error) : (PyObject *)self;
-}
-
-/* Values that are still held keep the whole file alive, so empty the rest of it. */
-static void keep_held_blocks(End *self) {
-    size_t count = 0;
-    for (Parcel *p = self->parcels; p; p = p->next) count++;
-    block *held = count ? malloc(count * sizeof *held) : NULL, *next = held;
-    if (!held) return;
-    for (Parcel *p = self->parcels; p; p = p->next) *next++ = p->block;
-    pool_keep_only(&self->pool, held, count, self->ring.memory->writer_left);
-    free(held);
-}
-
-static bool has_blocks_in_use(End *self) {
-    for (Parcel *p = self->parcels; p; p = p->next)
-        if (p->owned) return true;
-    return self->has_lent;
-}
-
-/* A ring's writer, or a stream's reader. */
-bool end_takes_blocks(End *self) { return !self->is_guest && self->shared != self->reads; }
-
-static void free_resources(End *self) {
-    Py_CLEAR(self->held);
-    if (self->ring.memory && self->reads && self->shared) end_discard_unread(self);
-    if (self->ring.memory && end_takes_blocks(self)) pool_trim(&self->pool, FOREVER);
-    if (self->ring.memory && self->shared && !self->reads) self->ring.memory->writer_left = !has_blocks_in_use(self);
-    if (self->ring.memory && self->reads && !self->has_lent) keep_held_blocks(self);
-    for (Py_ssize_t i = 0; self->guests && i < PyList_GET_SIZE(self->guests); i++)
-        Py_DECREF(end_close((End *)PyList_GET_ITEM(self->guests, i), NULL));
-    if (self->courier >= 0) close(self->courier);
-    self->courier = -1;
-    pool_close(&self->pool);
-    if (self->ring.memory) munmap(self->ring.memory, sizeof(ring_memory) + self->ring.capacity);
-    self->ring.memory = NULL;
-    if (self->stream.fd >= 0) stream_free(&self->stream);
-    if (self->link && (*self->link = self->next)) self->next->link = self->link;
-    self->link = NULL;
-    Py_CLEAR(self->arriving);
-}
-
-void end_leave(End *self) {
-    if (!--self->busy && self->closed) free_resources(self);
-}
-
-PyObject *end_close(End *self, PyObject *Py_UNUSED(ignored)) {
-    if (self->closed) Py_RETURN_NONE;
+void end_close(End *self) {
+    if (self->closed) return;
     self->closed = true;
     self->busy++;
-    if (self->ring.memory && !self->is_guest) ring_close(&self->ring);
-    if (self->stream.fd >= 0) stream_shut(&self->stream);
-    while (self->first_cell) Py_DECREF(cell_dequeue(self));
-    end_leave(self);
-    Py_RETURN_NONE;
+    self->transport->shut(self);
+    leave(self);
 }
 
-/* Runs in the child of a fork. Its copies of the sockets would hide the parent's death. */
 void ends_disown(void) {
-    for (End *end = open_ends; end; end = end->next) {
-        end->closed = end->inherited = true;
-        if (end->stream.fd >= 0) close(end->stream.fd);
-        if (end->pool.fd >= 0) close(end->pool.fd);
-        if (end->courier >= 0) close(end->courier);
-        end->stream.fd = end->pool.fd = end->courier = -1;
-        end->link = NULL;
+    End *self;
+    LIST_FOREACH(self, &open_ends, among_open) {
+        self->closed = true;
+        self->transport->disown(self);
     }
-    open_ends = NULL;
+    LIST_INIT(&open_ends);
 }
 
-void end_dealloc(End *self) {
-    Py_SET_REFCNT(self, 1); /* discarding an unread block refers to the end for a moment */
-    Py_DECREF(end_close(self, NULL));
-    Py_XDECREF(self->error);
-    Py_XDECREF(self->noted);
-    Py_XDECREF(self->guests);
-    free(self->introduced);
-    PyObject_Free(self);
-}
-
-bool end_is_usable(End *self) { return !self->closed && !self->error; }
-
-void end_fail(End *self, const char *reason) {
+bool end_fail(End *self, const char *reason) {
+    PyErr_Clear();
     if (end_is_usable(self) && !(self->error = PyUnicode_FromString(reason))) {
         PyErr_Clear();
         self->error = Py_NewRef(Py_True);
     }
+    return false;
 }
 
 PyObject *end_raise_closed(End *self) {
@@ -200,3 +66,155 @@ PyObject *end_raise_closed(End *self) {
     Py_XDECREF(arguments);
     return NULL;
 }
+
+bool end_accept_buffer(End *self, incoming *message, Buffer *buffer) {
+    return (message->buffer = buffer) || end_fail(self, "there is no memory for a message");
+}
+
+bool end_accept_bytes(End *self, incoming *message, const char *bytes) {
+    header *h = &message->header;
+    if (h->kind != KIND_PLAIN) return end_accept_buffer(self, message, buffer_new_copy(bytes, h->size, h->kind));
+    message->buffer = NULL;
+    message->bytes = bytes;
+    return true;
+}
+
+bool end_take(End *self, incoming *message) {
+    if (!end_is_usable(self) || !self->transport->take(self, message)) return false;
+    self->count++;
+    return true;
+}
+
+int end_wait(End *self, int64_t deadline, bool sliced) {
+    self->busy++;
+    bool came = self->transport->wait(self, deadline, sliced);
+    leave(self);
+    if (came || !deadline) return came;
+    return PyErr_CheckSignals() ? -1 : now_ns() < deadline;
+}
+
+bool end_read(End *self, int64_t deadline, bool sliced, incoming *message) {
+    while (!end_take(self, message)) {
+        int status = end_is_usable(self) ? end_wait(self, deadline, sliced) : 0;
+        if (status > 0) continue;
+        if (!status) end_is_usable(self) ? PyErr_SetNone(PyExc_TimeoutError) : (void)end_raise_closed(self);
+        return false;
+    }
+    return true;
+}
+
+bool end_write(End *self, outgoing *message) {
+    if (self->closed) return false; /* by another thread, while an earlier write had released the GIL */
+    self->sent++;
+    self->busy++;
+    bool written = self->transport->write(self, message);
+    leave(self);
+    return written;
+}
+
+void end_wait_room(End *self, int64_t deadline) {
+    if (self->closed || !self->transport->wait_room) return;
+    self->busy++;
+    self->transport->wait_room(self, next_slice(deadline));
+    leave(self);
+}
+
+static PyObject *read_method(End *self, PyObject *timeout) {
+    int64_t deadline;
+    incoming message;
+    if (!parse_deadline(timeout, &deadline) || !end_read(self, deadline, true, &message)) return NULL;
+    return (PyObject *)(message.buffer ? message.buffer : buffer_new_copy(message.bytes, message.header.size, KIND_PLAIN));
+}
+
+static PyObject *write_method(End *self, PyObject *data) {
+    if (!PyBytes_CheckExact(data) || self->transport->shares_memory)
+        return PyErr_Format(PyExc_TypeError, "only bytes go without a sender, and only on a socket");
+    outgoing message = {.header = {.size = PyBytes_GET_SIZE(data), .kind = 1}, .parts = message.own_parts, .count = 1};
+    message.parts[1] = (struct iovec){PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data)};
+    return PyBool_FromLong(end_is_usable(self) && end_write(self, &message));
+}
+
+static PyObject *loan_method(End *self, PyObject *size) {
+    if (!self->transport->shares_memory) return PyErr_Format(PyExc_ValueError, "no such loan");
+    return end_is_usable(self) ? pool_object_loan(self->pool, size) : end_raise_closed(self);
+}
+
+static PyObject *trim_method(End *self, PyObject *age) {
+    return self->pool ? pool_object_trim(self->pool, age) : Py_NewRef(Py_None);
+}
+
+static PyObject *poke_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    if (end_is_usable(self) && self->transport->poke) self->transport->poke(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *check_silence_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    if (!end_is_usable(self) || !self->transport->check_silence) Py_RETURN_FALSE;
+    self->transport->check_silence(self);
+    return PyBool_FromLong(self->error != NULL);
+}
+
+static PyObject *traffic_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    uint64_t taken = 0, waiting = 0;
+    if (!self->closed) self->transport->traffic(self, &taken, &waiting);
+    return Py_BuildValue("KK", (unsigned long long)taken, (unsigned long long)waiting);
+}
+
+static PyObject *has_backlog_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    return PyBool_FromLong(!self->closed && self->transport->has_backlog && self->transport->has_backlog(self));
+}
+
+static PyObject *fileno_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromLong(self->closed ? -1 : self->transport->fileno(self));
+}
+
+static PyObject *shutdown_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    if (!self->closed) self->transport->shut(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *close_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    end_close(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_shared(End *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->transport->shares_memory);
+}
+
+static void end_dealloc(End *self) {
+    end_close(self);
+    Py_XDECREF(self->pool);
+    Py_XDECREF(self->error);
+    PyObject_Free(self);
+}
+
+PyTypeObject End_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.End",
+    .tp_basicsize = sizeof(End),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)end_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"read", (PyCFunction)read_method, METH_O, NULL},
+        {"write", (PyCFunction)write_method, METH_O, NULL},
+        {"loan", (PyCFunction)loan_method, METH_O, NULL},
+        {"trim", (PyCFunction)trim_method, METH_O, NULL},
+        {"poke", (PyCFunction)poke_method, METH_NOARGS, NULL},
+        {"check_silence", (PyCFunction)check_silence_method, METH_NOARGS, NULL},
+        {"traffic", (PyCFunction)traffic_method, METH_NOARGS, NULL},
+        {"has_backlog", (PyCFunction)has_backlog_method, METH_NOARGS, NULL},
+        {"fileno", (PyCFunction)fileno_method, METH_NOARGS, NULL},
+        {"shutdown", (PyCFunction)shutdown_method, METH_NOARGS, NULL},
+        {"close", (PyCFunction)close_method, METH_NOARGS, NULL},
+        {NULL},
+    },
+    .tp_getset = (PyGetSetDef[]){{"shared", (getter)get_shared, NULL, NULL, NULL}, {NULL}},
+    .tp_members = (PyMemberDef[]){
+        {"closed", T_BOOL, offsetof(End, closed), READONLY, NULL},
+        {"error", T_OBJECT, offsetof(End, error), READONLY, NULL},
+        {"count", T_LONGLONG, offsetof(End, count), READONLY, NULL},
+        {"sent", T_LONGLONG, offsetof(End, sent), READONLY, NULL},
+        {NULL},
+    },
+};

@@ -1,4 +1,4 @@
-/* What precedes every message, in a ring and on a socket. */
+/* What precedes every message, on any transport. */
 #pragma once
 
 #include <stdint.h>
@@ -11,16 +11,15 @@ typedef struct {
 } header;
 
 enum {
-    KIND_PLAIN = 0,       /* a value in the format of plain.c, which the reader decodes at once */
-    KIND_NOTED = 0x80,    /* flag: a collecting reader also lists the message's cell */
-    KIND_LIMIT = 0x100,   /* the codec's kinds lie below this */
-    KIND_BLOCK = 0x100,   /* flag, rings only: the bytes that follow locate a pool block */
-    KIND_HEARTBEAT = 0x200, /* sockets only: shows that the link is alive */
-    KIND_CARGO = 0x400,   /* flag, rings only: the message ends in a manifest of other blocks */
+    KIND_PLAIN = 0,         /* decoded as it is read, so it needs no buffer */
+    KIND_LIMIT = 0x100,     /* the codec's kinds lie below this */
+    KIND_BLOCK = 0x100,     /* flag, rings only: the bytes that follow locate a pool block */
+    KIND_HEARTBEAT = 0x200, /* streams only: shows that the link is alive */
+    KIND_HANDOVER = 0x400,  /* flag, rings only: the message ends in a manifest of other blocks */
 };
 
 /* The most bytes that a message carries in a ring, or as KIND_PLAIN. */
 #define INLINE_LIMIT (16 * 1024)
 
 /* Copying fewer bytes than this is quicker than handing their block over. */
-#define CARGO_BYTES (256 * 1024)
+#define HANDOVER_BYTES (256 * 1024)

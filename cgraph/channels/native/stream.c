@@ -158,7 +158,7 @@ ssize_t stream_fill(stream *s, int64_t deadline) {
 
 bool stream_has_backlog(stream *s) {
     pthread_mutex_lock(&s->lock);
-    bool has = s->first && !s->send_error;
+    bool has = s->first && !s->send_error && !s->stopping;
     pthread_mutex_unlock(&s->lock);
     return has;
 }

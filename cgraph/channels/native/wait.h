@@ -7,6 +7,7 @@
 
 #define MILLISECOND 1000000LL
 #define SECOND (1000 * MILLISECOND)
+#define FOREVER INT64_MAX
 
 /* A futex word that may live in shared memory. Bit 0 says that somebody sleeps on it. */
 typedef _Atomic uint32_t bell;

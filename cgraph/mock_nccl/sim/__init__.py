@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cgraph.accelerator import Accelerator
+from cgraph.accelerators.cuda import Accelerator
 from cgraph.mock_nccl.sim import backend, gpus, ipc, memory
 
 

@@ -1,1 +1,1 @@
-"""What runs inside an actor: a host that obeys the driver, and one loop for all graphs."""
+"""What runs inside an actor: an agent that obeys the driver, and one loop for all graphs."""

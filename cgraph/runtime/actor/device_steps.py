@@ -4,35 +4,35 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
-from cgraph import plan
-from cgraph.channels import frames
-from cgraph.channels._native import Closed, Parcel, pack
-from cgraph.channels.frames import Frame
-from cgraph.codec import layout, values
-from cgraph.devices.edge import Arrival, BrokenPromise, Packer, Unpacker
-from cgraph.devices.group import Receiver, Sender
-from cgraph.runtime import handoff
-from cgraph.runtime.actor import collective_step
-from cgraph.runtime.actor.wiring import Action, Slots, Wiring
-from cgraph.runtime.failure import Failure
+from cgraph.channels import Buffer, Closed
+from cgraph.codec import layout
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import Frame
+from cgraph.codec.sender import Staged
+from cgraph.comm.edge import Arrival, BrokenPromise, Packer, Unpacker
+from cgraph.comm.group import TensorReceiver, TensorSender
+from cgraph.ir import plan
+from cgraph.runtime import protocol
+from cgraph.runtime.actor.collective_step import CollectiveStep
+from cgraph.runtime.actor.part import Action, Part, Slots
 
 
 class _Prepared(NamedTuple):
-    headers: dict[int, list[Any]]  # by link
+    headers: dict[int, Staged]  # by link
     send: Callable[[int], Any] | None  # None for a failure
 
 
 class _Outgoing:
     """A value on its way to all of its readers in one group, packed once."""
 
-    def __init__(self, sends: list[plan.Send], wiring: Wiring, where: str, is_spent: bool) -> None:
+    def __init__(self, sends: list[plan.Send], part: Part, where: str, is_spent: bool) -> None:
         """`is_spent` says that no other step uses the value."""
-        self._slot, self._is_spent = wiring.slot[sends[0].value], is_spent
-        self._wiring, self._where, self.last = wiring, where, sends[-1]
-        self.group = cast(Sender, wiring.groups["group", sends[0].group])
+        self._slot, self._is_spent = part.slot[sends[0].value], is_spent
+        self._part, self._where, self.last = part, where, sends[-1]
+        self.group = cast(TensorSender, part.groups[sends[0].group])
         self._packer = Packer(sends[0], self.group)
-        self.ports = {send.link: wiring.port((send.link,)) for send in sends}
-        self._limit = min(port.limit for port in self.ports.values())
+        self.senders = {send.link: part.links.sender(send.link) for send in sends}
+        self._narrowest = min(self.senders.values(), key=lambda sender: sender.limit)
         self.prepared: _Prepared | None = None  # until its last send
 
     def prepare(self, slots: Slots, *, snapshot: bool = False, prompt: bool = False) -> _Prepared:
@@ -43,7 +43,7 @@ class _Outgoing:
             if self._is_spent:  # then its tensors may need no copy
                 slots[self._slot] = None
             if type(header) is not Frame:
-                header = pack(header, self._limit) or values.encode(header)
+                header = self._narrowest.encode(header)
             elif snapshot:
                 header = header._replace(parts=[header.joined()])
             send = self.group.prepare(tensors, snapshot)
@@ -52,59 +52,57 @@ class _Outgoing:
             raise
         except BrokenPromise as broken:
             failure = Failure.capture(ValueError(broken), self._where, fatal=True)
-            self._wiring.tell_driver("broken", failure)
+            self._part.tell_driver(protocol.PromiseBroken(self._part.tag, failure))
             return _Prepared(self._stage(failure.frame(unsent=True)), None)
         except BaseException as error:
             failure = Failure.capture(error, self._where)
             return _Prepared(self._stage(failure.frame(unsent=True)), None)
         self._packer.sent(shapes)
         if type(header) is Frame and header.handles:
-            self._wiring.hand_over(header.handles, (*self.ports,))
+            self._part.lend(header.handles, (*self.senders,))
         return _Prepared(staged, send)
 
-    def _stage(self, header: Frame | bytes) -> dict[int, list[Any]]:
-        if isinstance(header, bytes):
-            return dict.fromkeys(self.ports, [header])  # noqa: RUF024
-        return {link: frames.stage_all(header, port) for link, port in self.ports.items()}
+    def _stage(self, header: Frame | bytes) -> dict[int, Staged]:
+        return {link: sender.stage(header) for link, sender in self.senders.items()}
 
 
-def _rank(wiring: Wiring, group: int, party: int) -> int:
-    return wiring.assignment.groups[group].members.index(party)
+def _rank(part: Part, group: int, party: int) -> int:
+    return part.assignment.groups[group].members.index(party)
 
 
 class _Incoming:
     """The steps that bring one value in."""
 
-    def __init__(self, step: plan.Receive, wiring: Wiring) -> None:
-        writer = wiring.assignment.links[step.link].writer
-        group = cast(Receiver, wiring.groups["group", step.group])
-        self._wiring, self._waits = wiring, step.waits
-        self._unpacker = Unpacker(step, group, _rank(wiring, step.group, writer))
-        self._end, self._slot = wiring.ends[step.link], wiring.slot[step.value]
-        self._unseen = wiring.is_unseen(step.value)
-        self._where = f"{wiring.name}, taking a value from {wiring.assignment.names[writer]},"
+    def __init__(self, step: plan.Receive, part: Part) -> None:
+        writer = part.assignment.links[step.link].writer
+        group = cast(TensorReceiver, part.groups[step.group])
+        self._part, self._waits = part, step.waits
+        self._unpacker = Unpacker(step, group, _rank(part, step.group, writer))
+        self._receiver, self._slot = part.links.receiver(step.link), part.slot[step.value]
+        self._unseen = part.is_unseen(step.value)
+        self._where = f"{part.name}, taking a value from {part.assignment.names[writer]},"
         self._next: Arrival | Failure | None = None  # the next execution's
 
     def _parse(self, header: Any) -> Arrival | Failure:
-        if type(header) is Parcel and header.kind & layout.FAILURE:
+        if type(header) is Buffer and header.kind & layout.FAILURE:
             return Failure.received(header, self._unseen)
         return self._unpacker.parse(header)
 
     def prefetch(self, slots: Slots, number: int) -> None:
         try:
-            self._next = arrival = self._parse(self._end.read(0))
+            self._next = arrival = self._parse(self._receiver.read(0))
         except TimeoutError:
             return
-        if self._end.number != number + 1:
-            raise RuntimeError(f"Execution {number} was followed by {self._end.number}.")
+        if self._receiver.number != number + 1:
+            raise RuntimeError(f"Execution {number} was followed by {self._receiver.number}.")
         if type(arrival) is Arrival and arrival.is_prompt:
             self._unpacker.start(arrival)
 
     def receive(self, slots: Slots, number: int) -> None:
-        arrival, self._next = self._next or self._parse(self._end.expect(number)), None
+        arrival, self._next = self._next or self._parse(self._receiver.expect(number)), None
         slots[self._slot] = arrival
-        if self._wiring.recording:
-            self._wiring.recording.note_arrival()
+        if self._part.recording:
+            self._part.recording.note_arrival()
         if type(arrival) is Arrival and not arrival.wait:
             self._unpacker.start(arrival)
         if self._waits:
@@ -120,15 +118,12 @@ class _Incoming:
         except BaseException as error:
             slots[self._slot] = Failure.capture(error, self._where, self._unseen)
         if arrival.kind and arrival.kind & layout.HANDLES:
-            handles = values.decode_handles(arrival.kind, arrival.content)
-            handoff.hold(None, self._wiring.graph, handles)
+            self._part.borrow(arrival.kind, arrival.content)
 
 
 class DeviceSteps:
-    def __init__(
-        self, steps: tuple[plan.Step, ...], wiring: Wiring, producers: dict[int, str]
-    ) -> None:
-        self._wiring = wiring
+    def __init__(self, steps: tuple[plan.Step, ...], part: Part, producers: dict[int, str]) -> None:
+        self._part = part
         self._uses = Counter(value for step in steps for value in plan.uses(step))
         sends: dict[int, dict[int, list[plan.Send]]] = defaultdict(lambda: defaultdict(list))
         for step in steps:
@@ -136,14 +131,12 @@ class DeviceSteps:
                 sends[step.value][step.group].append(step)
         self._outgoing: dict[int, dict[int, _Outgoing]] = defaultdict(dict)  # by value and group
         for value, by_group in sends.items():
-            where = f"{wiring.name}.{producers[value]}, sending its result,"
+            where = f"{part.name}.{producers[value]}, sending its result,"
             self._outgoing[value] = {
-                group: _Outgoing(some, wiring, where, len(some) == self._uses[value])
+                group: _Outgoing(some, part, where, len(some) == self._uses[value])
                 for group, some in by_group.items()
             }
-        self._incoming = {
-            s.value: _Incoming(s, wiring) for s in steps if isinstance(s, plan.Receive)
-        }
+        self._incoming = {s.value: _Incoming(s, part) for s in steps if isinstance(s, plan.Receive)}
 
     def action(self, step: plan.Step) -> Action:
         match step:
@@ -156,7 +149,7 @@ class DeviceSteps:
             case plan.Await():
                 return self._incoming[step.value].finish
         assert isinstance(step, plan.Collective)
-        return collective_step.build(step, self._wiring, self._uses[step.inputs[0]] == 1)
+        return CollectiveStep(step, self._part, self._uses[step.inputs[0]] == 1).run
 
     def may_block(self, step: plan.Send) -> bool:
         return self._outgoing[step.value][step.group].group.blocks
@@ -172,17 +165,17 @@ class DeviceSteps:
         return snapshot
 
     def _send(self, step: plan.Send) -> Action:
-        wiring, link, outgoing = self._wiring, step.link, self._outgoing[step.value][step.group]
-        peer = _rank(wiring, step.group, wiring.assignment.links[link].reader)
-        port, is_last = outgoing.ports[link], step is outgoing.last
-        may_be_prompt = not step.waits and len(outgoing.ports) == 1  # readers share one header
+        part, link, outgoing = self._part, step.link, self._outgoing[step.value][step.group]
+        peer = _rank(part, step.group, part.assignment.links[link].reader)
+        sender, is_last = outgoing.senders[link], step is outgoing.last
+        may_be_prompt = not step.waits and len(outgoing.senders) == 1  # readers share one header
 
         def send(slots: Slots, number: int) -> None:
             prepared = outgoing.prepared or outgoing.prepare(
                 slots, prompt=may_be_prompt and outgoing.group.is_prompt(peer)
             )
             outgoing.prepared = None if is_last else prepared
-            frames.write(port, prepared.headers[link])
+            sender.write(prepared.headers[link])
             if prepared.send:
                 prepared.send(peer)
 

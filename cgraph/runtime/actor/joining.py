@@ -3,50 +3,50 @@
 from typing import Any, cast
 
 from cgraph.codec import values
-from cgraph.devices import ipc, nccl
-from cgraph.devices.custom import CustomGroup
-from cgraph.devices.lifelines import Lifelines
-from cgraph.runtime.actor.wiring import Wiring
+from cgraph.comm import ipc, nccl
+from cgraph.comm.abort import AbortSignal
+from cgraph.comm.custom import CustomGroup
+from cgraph.runtime.actor.part import Part
 
 
-def make_ids(wiring: Wiring) -> dict[int, Any]:
+def make_ids(part: Part) -> dict[int, Any]:
     """An id for each group in which this actor has rank 0."""
     ids = {}
-    for number, group in wiring.assignment.groups.items():
-        if group.members[0] == wiring.assignment.party and group.kind == "nccl":
+    for number, group in part.assignment.groups.items():
+        if group.members[0] == part.assignment.party and group.kind == "nccl":
             ids[number] = nccl.unique_id()
-        elif group.members[0] == wiring.assignment.party and group.kind == "class":
-            cls, _ = values.decode(*wiring.assignment.communicators[number])
+        elif group.members[0] == part.assignment.party and group.kind == "class":
+            cls, _ = values.decode(*part.assignment.communicators[number])
             ids[number] = cls.generate_communicator_id()
     return ids
 
 
-def _join_ipc(wiring: Wiring, number: int, rank: int, lifelines: Lifelines) -> Any:
-    me = wiring.assignment.party
-    links = {k.writer == me: n for n, k in wiring.assignment.links.items() if k.group == number}
+def _join_ipc(part: Part, number: int, rank: int, abort_signal: AbortSignal) -> Any:
+    me = part.assignment.party
+    links = {k.writer == me: n for n, k in part.assignment.links.items() if k.group == number}
     side = (ipc.IpcSender, ipc.IpcReceiver)[rank]
-    return side(wiring.port((links[True],)), wiring.ends[links[False]], lifelines)
+    return side(part.links.sender(links[True]), part.links.receiver(links[False]), abort_signal)
 
 
-def join_groups(wiring: Wiring, ids: dict[int, Any]) -> None:
+def join_groups(part: Part, ids: dict[int, Any]) -> None:
     """Every actor joins its groups in the same order, since joining waits for the others."""
-    assignment, overlap = wiring.assignment, wiring.assignment.overlap
+    assignment, overlap = part.assignment, part.assignment.overlap
     for number, spec in sorted(assignment.groups.items()):
-        rank, key = spec.members.index(assignment.party), ("group", number)
-        lifelines = cast(Lifelines, wiring.groups[key])
+        rank = spec.members.index(assignment.party)
+        abort_signal = cast(AbortSignal, part.groups[number])
         if spec.kind == "ipc":
-            wiring.groups[key] = side = _join_ipc(wiring, number, rank, lifelines)
+            part.groups[number] = side = _join_ipc(part, number, rank, abort_signal)
             side.warm_up()
         elif spec.kind == "nccl":
-            wiring.groups[key] = group = nccl.NcclGroup(
-                ids[number], rank, len(spec.members), True, lambda: wiring.unloaded, lifelines
+            part.groups[number] = group = nccl.NcclGroup(
+                ids[number], rank, len(spec.members), True, part.is_unloaded, abort_signal
             )
-            if not wiring.unloaded:
+            if not part.is_unloaded():
                 group.warm_up(spec.pairs, spec.collectives)
         else:
             theirs, actors = values.decode(*assignment.communicators[number])
-            wiring.groups[key] = (
-                CustomGroup.of_class(theirs, ids[number], actors, rank, overlap, lifelines)
+            part.groups[number] = (
+                CustomGroup.of_class(theirs, ids[number], actors, rank, overlap, abort_signal)
                 if spec.kind == "class"
-                else CustomGroup.of_instance(theirs, rank, overlap, lifelines)
+                else CustomGroup.of_instance(theirs, rank, overlap, abort_signal)
             )

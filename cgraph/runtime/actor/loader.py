@@ -1,105 +1,90 @@
-"""Takes one graph from its assignment to a routine in the loop."""
+"""Takes one part from its assignment to a program in the loop."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph import cluster, plan
-from cgraph.channels import links, listener
-from cgraph.channels.network import Network
 from cgraph.codec import values
-from cgraph.devices.lifelines import Lifelines
-from cgraph.extras import need_torch
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import Flat
+from cgraph.comm.abort import AbortSignal
+from cgraph.compat.extras import need_torch
+from cgraph.process import cluster
+from cgraph.process.connection import Connection, Request
+from cgraph.process.network import Network
+from cgraph.process.service import Service, dial
 from cgraph.runtime import protocol
 from cgraph.runtime.actor.loop import Loop
-from cgraph.runtime.actor.routine import Joining, Routine
-from cgraph.runtime.actor.wiring import Wiring
-from cgraph.runtime.failure import Failure
+from cgraph.runtime.actor.part import Part
+from cgraph.runtime.actor.program import Joining, Program
 
 
 @dataclass
 class Loader:
-    wiring: Wiring
+    request: protocol.Load
+    part: Part
     loop: Loop
-    door: listener.Listener
-    secret: bytes
-    reply: Callable[[int, Any], None]
-    lead: int | None  # the link whose messages start executions, in place of tickets
+    service: Service
+    driver: Connection
 
-    def load(self, request: int) -> None:
-        """Replies with a failure, or with the ids of the groups that this actor leads, encoded."""
-        self._answer(request, self._load)
+    def load(self) -> None:
+        self._answer(self.request, self._load)
 
-    def _answer(self, request: int, work: Callable[[], Any]) -> None:
+    def _answer(self, request: Request[Any], work: Callable[[], Any]) -> None:
         try:
             answer = work()
         except BaseException as error:
-            answer = Failure.capture(error, f"{self.wiring.name}, loading the graph,")
-        if self.wiring.unloaded:  # the host may have missed what was added since
-            self.wiring.close()
-            self.loop.remove(self.wiring.graph[1])
-        self.reply(request, answer)
+            answer = Failure.capture(error, f"{self.part.name}, loading the graph,")
+        if self.part.is_unloaded():  # the agent may have missed what was added since
+            self.part.unload()
+            self.loop.remove(self.part.tag)
+        self.driver.reply(request, answer)
 
-    def _load(self) -> Any:
-        wiring, tag = self.wiring, self.wiring.graph[1]
-        self._connect(tag)
-        if wiring.assignment.groups or wiring.assignment.teams:
+    def _load(self) -> Flat | None:
+        part, assignment = self.part, self.part.assignment
+        network = cluster.network_here(assignment.network)
+        part.links.dial(self.service.secret, part.tag, network)
+        self._connect_abort_signals(network)
+        part.links.accept(self.service, part.tag, network.timeout, part.is_unloaded)
+        if assignment.groups or assignment.host_groups:
             need_torch("A graph with collectives or device edges")
-        if not wiring.assignment.groups:
-            self._install(tag)
+        if not assignment.groups:
+            self._install()
             return None
         from cgraph.runtime.actor import joining
 
-        def join(ids: dict[int, Any]) -> None:
-            joining.join_groups(wiring, ids)
-            self._install(tag)
-
-        def on_message(message: tuple[dict[int, int], dict[int, Any]]) -> None:
+        def join(message: tuple[dict[int, protocol.JoinGroups], dict[int, Any]]) -> None:
             requests, ids = message
-            self._answer(requests[wiring.assignment.party], lambda: join(ids))
 
-        frame = values.encode(joining.make_ids(wiring))
-        self.loop.add(tag, Joining(wiring, self.loop.inbox, on_message))
-        return frame.kind, frame.joined()
+            def work() -> None:
+                joining.join_groups(part, ids)
+                self._install()
 
-    def _install(self, tag: int) -> None:
-        wiring = self.wiring
-        lead = None if self.lead is None else wiring.ends[self.lead]
-        self.loop.add(tag, Routine.of_program(wiring), lead)
+            self._answer(requests[assignment.party], work)
 
-    def _connect(self, tag: int) -> None:
-        """All dial before any waits, and dialling needs only a peer's listener."""
-        wiring, assignment = self.wiring, self.wiring.assignment
-        mine = {n: link for n, link in assignment.links.items() if link.writer != plan.DRIVER}
-        wiring.ends |= dict.fromkeys(assignment.links.keys() - mine, self.loop.inbox)
-        network = cluster.network_here(assignment.network)
-        for number, link in mine.items():
-            if link.writer == assignment.party and link.reader != plan.DRIVER:
-                address, nearby = assignment.addresses[link.reader], link.transport == "shm"
-                connection = listener.dial(address, self.secret, (tag, number), network, nearby)
-                wiring.ends[number] = links.offer(
-                    connection, reads=False, messages=link.capacity, timeout=network.timeout
-                )
-        self._connect_lifelines(tag, network)
-        for number, link in mine.items():
-            if number not in wiring.ends:
-                connection = self.door.take((tag, number), lambda: wiring.unloaded)
-                reads = link.reader == assignment.party
-                wiring.ends[number] = links.accept(connection, reads=reads, timeout=network.timeout)
+        ids = values.encode(joining.make_ids(part)).flat()
+        if part.start_joining():
+            self.loop.add(Joining(part, self.loop.inbox, join))
+        return ids
 
-    def _connect_lifelines(self, tag: int, network: Network) -> None:
-        wiring, assignment = self.wiring, self.wiring.assignment
+    def _install(self) -> None:
+        part, lead = self.part, self.request.lead
+        program = Program.of(part)
+        if part.start_running():
+            self.loop.add(program, None if lead is None else part.links.receiver(lead))
+
+    def _connect_abort_signals(self, network: Network) -> None:
+        part, assignment = self.part, self.part.assignment
         for number, group in sorted(assignment.groups.items()):
             rank, connections = group.members.index(assignment.party), {}
             with contextlib.ExitStack() as on_failure:
                 for peer in sorted(group.peers(rank), reverse=True):  # so dialling comes first
-                    key = tag, protocol.lifeline_number(number, min(rank, peer))
+                    key = part.tag, protocol.abort_signal_number(number, min(rank, peer))
                     if peer > rank:
                         address = assignment.addresses[group.members[peer]]
-                        nearby = address.host == network.host
-                        connection = listener.dial(address, self.secret, key, network, nearby)
+                        connection = dial(address, self.service.secret, key, network)
                     else:
-                        connection = self.door.take(key, lambda: wiring.unloaded)
+                        connection = self.service.take(key, part.is_unloaded)
                     connections[peer] = on_failure.enter_context(connection)
-                wiring.groups["group", number] = Lifelines(connections)
+                part.groups[number] = AbortSignal(connections)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph import accelerator, gate
+from cgraph import accelerators
 from cgraph.compat import handles
+from cgraph.process.gate import Gate
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,14 @@ class _TorchState:
     def of_this_thread() -> "_TorchState | None":
         if not (torch := sys.modules.get("torch")):
             return None
-        device = accelerator.current.chosen_device()
+        device = accelerators.current.chosen_device()
         return _TorchState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         torch = sys.modules["torch"]
         if self.device is not None:
-            accelerator.current.use(self.device)
+            accelerators.current.use(self.device)
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad):
             yield
 
@@ -43,7 +44,7 @@ class Methods:
         self._class = vars(cls).get("__cgraph_class__", cls)
         self.gated = self._class is not cls and handles.runs_one_call_at_a_time()
         if self.gated:
-            gate.arm()
+            Gate.get().arm()
         self._event_loop = handles.event_loop()
         self._torch_state = _TorchState.of_this_thread()
 

@@ -1,4 +1,4 @@
-"""Times the steps of a routine while a profile is on. When it is off, none of this runs."""
+"""Times the steps of a program while a profile is on. When it is off, none of this runs."""
 
 from array import array
 from time import monotonic_ns
@@ -9,7 +9,7 @@ MOST_STEPS = 1_000_000
 
 class Recording:
     def __init__(self, indices: list[int]) -> None:
-        """`indices` gives the step at each position of the script."""
+        """`indices` gives the step at each position of the native program."""
         self.rows = array("q")
         self._indices = indices
         self._began = self._arrived = 0

@@ -1,18 +1,19 @@
-"""The host's answers to `status` and `profile`."""
+"""The agent's answers to `status` and `profile`."""
 
 from time import monotonic, monotonic_ns
 from typing import Any
 
-from cgraph import plan
 from cgraph.insight.status import ActorStatus
+from cgraph.ir import plan
+from cgraph.runtime import protocol
 from cgraph.runtime.actor.loop import Loop
-from cgraph.runtime.actor.wiring import Wiring
+from cgraph.runtime.actor.part import Part
 
 
-def _describe(step: plan.Step | None, wiring: Wiring) -> tuple[str, str]:
-    assignment = wiring.assignment
+def _describe(step: plan.Step | None, part: Part) -> tuple[str, str]:
+    assignment = part.assignment
     match step:
-        case plan.Call() if wiring.at_gate:
+        case plan.Call() if part.at_gate:
             return "waiting", f"for an ordinary call to end, to run {step.method}"
         case plan.Call():
             return "running", f"{step.method} (bound at {step.site})"
@@ -38,40 +39,34 @@ class Reporter:
 
     def look(self) -> None:
         loop = self._loop
-        routine = loop.current or loop.follower
-        seen = loop.inbox.count, routine and (routine.number, routine.position)
+        program = loop.current or loop.follower
+        seen = loop.inbox.end.count, program and (program.number, program.position)
         if seen != self._seen:
             self._seen, self._since = seen, monotonic()
 
-    def status(
-        self, wiring: Wiring, submitted: int, busy_seconds: float
-    ) -> tuple[ActorStatus, dict[int, int]]:
-        """Also gives the number of messages that have passed this actor's end of each link.
-
-        An actor that gets no tickets needs the driver to say whether work is due, and since when.
-        """
+    def status(self, part: Part, request: protocol.AskStatus) -> tuple[ActorStatus, dict[int, int]]:
+        submitted, busy_seconds = request.submitted, request.busy_seconds
         self.look()
-        routine, seconds = self._loop.current, monotonic() - self._since
-        passed = {number: end.count + end.sent for number, end in wiring.ends.copy().items()}
+        program, seconds = self._loop.current, monotonic() - self._since
+        passed = {number: end.count + end.sent for number, end in part.links.ends.copy().items()}
         follower = self._loop.follower
-        if not routine and follower and follower.wiring is wiring and follower.number < submitted:
-            state, detail = _describe(wiring.assignment.program.lead(), wiring)
+        if not program and follower and follower.part is part and follower.number < submitted:
+            state, detail = _describe(part.assignment.program.lead(), part)
             seconds = min(seconds, busy_seconds)
-            status = ActorStatus(wiring.name, state, detail, follower.number, seconds)
-        elif not routine:
-            status = ActorStatus(wiring.name, "idle", seconds=seconds)
-        elif routine.wiring is not wiring:
-            detail = " ".join(_describe(routine.current_step(), routine.wiring))
-            status = ActorStatus(wiring.name, "elsewhere", f"({detail})", seconds=seconds)
+            status = ActorStatus(part.name, state, detail, follower.number, seconds)
+        elif not program:
+            status = ActorStatus(part.name, "idle", seconds=seconds)
+        elif program.part is not part:
+            detail = " ".join(_describe(program.current_step(), program.part))
+            status = ActorStatus(part.name, "elsewhere", f"({detail})", seconds=seconds)
         else:
-            state, detail = _describe(routine.current_step(), wiring)
-            status = ActorStatus(wiring.name, state, detail, routine.number, seconds)
+            state, detail = _describe(program.current_step(), part)
+            status = ActorStatus(part.name, state, detail, program.number, seconds)
         return status, passed
 
-    def clock(self, wiring: Wiring) -> int:
+    def clock(self) -> int:
         return monotonic_ns()
 
-    def record(self, wiring: Wiring, on: bool) -> Any:
-        """Turning it off gives the rows."""
-        routine = self._loop.find(wiring.graph[1])
-        return routine.record(on) if routine else None
+    def record(self, request: protocol.Record) -> Any:
+        program = self._loop.programs.get(request.tag)
+        return program.record(request.on) if program else None

@@ -1,4 +1,4 @@
-"""Turns the steps of a program into the ops of a native script, once, when the graph loads.
+"""Turns the steps of a program into native ops, once, when the graph loads.
 
 An execution's values lie in slots. A failure is a value like any other, so every step runs in
 every execution and the links never fall out of step.
@@ -8,21 +8,21 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cgraph import arguments, plan
-from cgraph.arguments import Hole
-from cgraph.channels import _native, frames
+from cgraph import _native
+from cgraph.codec.failure import Failure
+from cgraph.ir import arguments, plan
+from cgraph.ir.arguments import Hole
 from cgraph.runtime.actor import messages
-from cgraph.runtime.actor.wiring import Action, Slots, Wiring
-from cgraph.runtime.failure import Failure
+from cgraph.runtime.actor.part import Action, Part, Slots
 
 
 class Op(NamedTuple):
     """By kind:
 
-    - READ puts the next message of the end `target` in `slot`, through `helper` if it is a parcel.
+    - READ puts the next message of the receiver `target` in `slot`, through `helper` if a buffer.
     - RELAY does the same, but passes plain values through `helper` too.
     - CALL shuts the gate, and puts `target(*sources)` in `slot`, or else `helper(exception)`.
-    - WRITE sends `slot` by the port `target` if it is plain, and else runs the action `helper`.
+    - WRITE sends `slot` by the sender `target` if it is plain, and else runs the action `helper`.
     - DROP empties `sources`.
     - OTHER runs the action `helper`.
     """
@@ -35,9 +35,9 @@ class Op(NamedTuple):
     opens_gate: bool = False  # afterwards
 
 
-def _bound(step: plan.Call, wiring: Wiring) -> Callable[..., Any]:
+def _bound(step: plan.Call, part: Part) -> Callable[..., Any]:
     """The method, as a function of the values that the call uses."""
-    method = wiring.methods.find(step.method)
+    method = part.methods.find(step.method)
     if not step.kwargs and all(isinstance(template, Hole) for template in step.args):
         return method
     place = {value: index for index, value in enumerate(plan.uses(step))}
@@ -57,9 +57,9 @@ def _split(result: Any, expected: int) -> Any:
     return tuple(item for item, _ in zip(result, range(expected), strict=True))
 
 
-def _call(step: plan.Call, wiring: Wiring) -> list[Op]:
-    function, results = _bound(step, wiring), wiring.slots(step.results)
-    where, unseen = f"{wiring.name}.{step.method}", wiring.is_unseen(*step.results)
+def _call(step: plan.Call, part: Part) -> list[Op]:
+    function, results = _bound(step, part), part.slots(step.results)
+    where, unseen = f"{part.name}.{step.method}", part.is_unseen(*step.results)
 
     def capture(error: BaseException) -> Failure:
         return Failure.capture(error, where, unseen)
@@ -69,7 +69,7 @@ def _call(step: plan.Call, wiring: Wiring) -> list[Op]:
         for index, result in enumerate(results):
             slots[result] = whole if type(whole) is Failure else whole[index]
 
-    sources = wiring.slots(plan.uses(step))
+    sources = part.slots(plan.uses(step))
     call = Op(_native.STEP_CALL, capture, function, results[0], sources)
     if len(results) == 1:
         return [call]
@@ -77,15 +77,15 @@ def _call(step: plan.Call, wiring: Wiring) -> list[Op]:
     return [splitting, Op(_native.STEP_OTHER, spread)]
 
 
-def _report(step: plan.Report, wiring: Wiring) -> Action:
-    port, sources = wiring.port((step.link,)), wiring.slots(step.values)
+def _report(step: plan.Report, part: Part) -> Action:
+    sender, sources = part.links.sender(step.link), part.slots(step.values)
 
     def report(slots: Slots, number: int) -> None:
         for source in sources:
             if type(value := slots[source]) is Failure and value.unseen:
-                return frames.write(port, frames.stage_all(value.frame(), port))
-        while port.send(None) is None:
-            port.wait_room(None)
+                return sender.send(value)
+        while not sender.try_send(None):  # a report is a failure unless it is plain
+            sender.wait_room(None)
 
     return report
 
@@ -121,42 +121,42 @@ def _gate_plan(
     return openings, snapshots
 
 
-def build(wiring: Wiring) -> dict[int, Sequence[Op]]:
+def build(part: Part) -> dict[int, Sequence[Op]]:
     """Returns the ops of each step, by its index."""
-    steps = wiring.assignment.program.steps
+    steps = part.assignment.program.steps
     calls = (step for step in steps if isinstance(step, plan.Call | plan.Collective))
     producers = {value: call for call in calls for value in call.results}
     last_use = {value: index for index, step in enumerate(steps) for value in plan.uses(step)}
-    if wiring.assignment.groups or wiring.assignment.teams:
+    if part.assignment.groups or part.assignment.host_groups:
         from cgraph.runtime.actor.device_steps import DeviceSteps
 
-        on_devices = DeviceSteps(steps, wiring, {v: call.method for v, call in producers.items()})
+        on_devices = DeviceSteps(steps, part, {v: call.method for v, call in producers.items()})
 
     openings, snapshots = _gate_plan(steps, lambda send: on_devices.may_block(send))
-    snapshots = snapshots if wiring.methods.gated else set()
+    snapshots = snapshots if part.methods.gated else set()
 
     def ops(index: int, step: plan.Step) -> list[Op]:
         match step:
             case plan.Read():
-                end, slot = wiring.ends[step.link], wiring.slot[step.value]
+                receiver, slot = part.links.receiver(step.link), part.slot[step.value]
                 if step.relays:
-                    return [Op(_native.STEP_RELAY, messages.relay(step, wiring), end, slot)]
-                return [Op(_native.STEP_READ, messages.opener(step, wiring), end, slot)]
+                    return [Op(_native.STEP_RELAY, messages.relay(step, part), receiver, slot)]
+                return [Op(_native.STEP_READ, messages.reader(step, part), receiver, slot)]
             case plan.Write():
-                port, slot = wiring.port(step.links), wiring.slot[step.value]
+                sender, slot = part.links.sender(*step.links), part.slot[step.value]
                 call = producers[step.value]
                 spent = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
-                write = messages.writer(step, wiring, port, call.method, wiring.slots(spent))
-                return [Op(_native.STEP_WRITE, write, port, slot)]
+                write = messages.writer(step, part, sender, call.method, part.slots(spent))
+                return [Op(_native.STEP_WRITE, write, sender, slot)]
             case plan.Call():
                 if index not in snapshots:
-                    return _call(step, wiring)
+                    return _call(step, part)
                 snapshot = Op(_native.STEP_OTHER, on_devices.snapshot(step.results))
-                return [*_call(step, wiring), snapshot]
+                return [*_call(step, part), snapshot]
             case plan.Report():
-                return [Op(_native.STEP_OTHER, _report(step, wiring))]
+                return [Op(_native.STEP_OTHER, _report(step, part))]
             case plan.Drop():
-                return [Op(_native.STEP_DROP, sources=wiring.slots(step.values))]
+                return [Op(_native.STEP_DROP, sources=part.slots(step.values))]
         return [Op(_native.STEP_OTHER, on_devices.action(step))]
 
     built = {index: ops(index, step) for index, step in enumerate(steps)}

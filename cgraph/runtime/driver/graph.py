@@ -1,9 +1,8 @@
-"""`compile`, and the graph that it returns."""
+"""The graph that `compile` returns."""
 
 import asyncio
 import contextlib
 import os
-import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
@@ -12,25 +11,22 @@ from typing import Any
 
 import ray
 
-from cgraph import nodes, plan
-from cgraph.channels._native import Cell, Closed
+from cgraph.channels import Closed
 from cgraph.codec import values
-from cgraph.compat import handles, ray_dag
-from cgraph.compiler import graph as graphs
 from cgraph.compiler.graph import Graph
 from cgraph.errors import TooManyResultsError
 from cgraph.insight import pictures
 from cgraph.insight.explain import explain
 from cgraph.insight.profile import Profile
 from cgraph.insight.status import Status
+from cgraph.ir import plan
 from cgraph.runtime import protocol
-from cgraph.runtime.driver import inspection, launch, meeting, supervisor
-from cgraph.runtime.driver import options as compile_options
+from cgraph.runtime.driver import inspection
+from cgraph.runtime.driver.deployment import Deployment
 from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.refs import Filled, GraphRef, Output
-from cgraph.runtime.driver.run import Run
-from cgraph.runtime.driver.submit import Intake, Submission
-from cgraph.runtime.driver.watch import Watcher
+from cgraph.runtime.driver.results import ResultSlot
+from cgraph.runtime.driver.submit import Inputs, Submission
 
 
 class _Unread:
@@ -44,11 +40,10 @@ class CompiledGraph:
     """A graph that is loaded on its actors. Any thread may use it."""
 
     def __init__(
-        self, graph: Graph, options: Options, intake: Intake, supervisor_thread: threading.Thread
+        self, graph: Graph, options: Options, deployment: Deployment, feeds: list[int]
     ) -> None:
-        run = self._run = intake.run
-        self._intake = intake
-        self._supervisor_thread = supervisor_thread
+        self._deployment = deployment
+        self._inputs = Inputs.of(graph, deployment, feeds, options.submit_timeout)
         self._actors = graph.actors
         self._signature = graph.signature
         self._hints = {
@@ -59,32 +54,34 @@ class CompiledGraph:
         self._unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
         self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
-        # Which of an execution's cells holds each output, and which hold reports.
-        cells: dict[int, deque[int]] = defaultdict(deque)
-        for index, step in enumerate(s for s in run.plan.driver.steps if isinstance(s, plan.Read)):
-            cells[step.value].append(index)
-        self._reports = tuple(cells[plan.STATUS])
+        # Which of an execution's slots holds each output, and which hold reports.
+        slots: dict[int, deque[int]] = defaultdict(deque)
+        for index, step in enumerate(
+            s for s in deployment.plan.driver.steps if isinstance(s, plan.Read)
+        ):
+            slots[step.value].append(index)
+        self._reports = tuple(slots[plan.STATUS])
         self._outputs: list[tuple[Output, int]] = []
-        self._echoed: list[int] = []  # inputs that are outputs, whose cells go at the end
+        self._echoed: list[int] = []  # inputs that are outputs, whose slots go at the end
         for value in graph.outputs:
             if value in graph.producer:
                 name, index = (
                     graph.describe(graph.operations[graph.producer[value]]),
-                    cells[value].popleft(),
+                    slots[value].popleft(),
                 )
             else:
-                name, index = "the input", len(run.port.replies) + len(self._echoed)
+                name, index = "the input", len(deployment.submitter.results) + len(self._echoed)
                 self._echoed.append(value)
             self._outputs.append(
-                (Output(run, name, options.get_timeout, bool(self._reports)), index)
+                (Output(deployment, name, options.get_timeout, bool(self._reports)), index)
             )
 
         selectors = graph.signature.selectors
         self._ordinary = not (self._reports or self._echoed or self._most_unread)
         self._direct = len(selectors) if selectors == tuple(range(len(selectors))) else -1
         self._only = None if graph.returns_list else self._outputs[0][0]
-        self._send = run.port.send
-        weakref.finalize(self, run.stop).atexit = False
+        self._send = deployment.submitter.try_send
+        weakref.finalize(self, deployment.stop).atexit = False
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submits one execution, waiting while the pipeline is full.
@@ -93,17 +90,17 @@ class CompiledGraph:
         """
         inputs = args if len(args) == self._direct else self._select(args, kwargs)
         try:
-            cells = self._send(*inputs) if self._ordinary else None
+            slots = self._send(*inputs) if self._ordinary else None
         except Closed:
-            cells = None
-        if cells is None:
+            slots = None
+        if slots is None:
             echoes = self._prepare(inputs)
-            cells = Submission(self._intake, inputs).submit()
+            slots = Submission(self._inputs, inputs).submit()
             if not self._ordinary:
-                return self._refs(cells, echoes)
+                return self._refs(slots, echoes)
         if only := self._only:
-            return GraphRef(only, cells[0], self)
-        return [GraphRef(output, cells[index], self) for output, index in self._outputs]
+            return GraphRef(only, slots[0], self)
+        return [GraphRef(output, slots[index], self) for output, index in self._outputs]
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
@@ -113,12 +110,12 @@ class CompiledGraph:
             turn = self._turn = loop, asyncio.Lock()
         echoes = [] if self._ordinary else self._prepare(inputs)
         try:
-            cells = None if turn[1].locked() else self._send(*inputs)
+            slots = None if turn[1].locked() else self._send(*inputs)
         except Closed:
-            cells = None
-        if cells is None:
-            cells = await Submission(self._intake, inputs).submit_async(turn[1])
-        return self._refs(cells, echoes)
+            slots = None
+        if slots is None:
+            slots = await Submission(self._inputs, inputs).submit_async(turn[1])
+        return self._refs(slots, echoes)
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         positions = self._signature.positions
@@ -144,20 +141,20 @@ class CompiledGraph:
         if not self._echoed:
             return []
         encoded = (
-            values.encode(inputs[value], self._intake.devices[value]) for value in self._echoed
+            values.encode(inputs[value], self._inputs.devices[value]) for value in self._echoed
         )
-        return [values.decode(frame.kind, frame.joined()) for frame in encoded]
+        return [values.decode(*frame.flat()) for frame in encoded]
 
-    def _refs(self, replies: tuple[Cell, ...], echoes: list[Any]) -> Any:
+    def _refs(self, replies: tuple[ResultSlot, ...], echoes: list[Any]) -> Any:
         if self._ordinary and self._only:
             return GraphRef(self._only, replies[0], self)
-        number = replies[0].number if replies else self._run.port.count - 1
-        cells = [*replies, *(Filled(value, number) for value in echoes)]
+        number = replies[0].number if replies else self._deployment.sender.count - 1
+        slots = [*replies, *(Filled(value, number) for value in echoes)]
         keeps: Any = self
         if self._most_unread:
             self._unread.add(keeps := _Unread(self))
-        refs = [GraphRef(output, cells[index], keeps) for output, index in self._outputs]
-        reports = tuple(cells[index] for index in self._reports)
+        refs = [GraphRef(output, slots[index], keeps) for output, index in self._outputs]
+        reports = tuple(slots[index] for index in self._reports)
         for ref in refs:
             ref.reports = reports
         return refs if self._returns_list else refs[0]
@@ -165,30 +162,30 @@ class CompiledGraph:
     @property
     def is_teardown(self) -> bool:
         """Whether the graph has stopped taking executions, on request or after a failure."""
-        return self._run.stopping
+        return self._deployment.is_stopping
 
     def teardown(self, kill_actors: bool = False) -> None:
         """Gives submitted executions up to 5 s to finish, then frees the graph on every actor."""
-        run, was_running = self._run, not self._run.stopping
-        run.stop()
-        supervisor.await_teardown(run, self._supervisor_thread)
+        deployment, was_running = self._deployment, not self._deployment.is_stopping
+        deployment.stop()
+        deployment.await_closed()
         if kill_actors and ray.is_initialized():
             for actor in self._actors:
                 ray.kill(actor)
-        if was_running and run.abandoned:
+        if was_running and deployment.abandoned:
             warnings.warn(
-                f"{run.abandoned} executions did not finish within {protocol.GRACE_SECONDS:g} s of "
-                "teardown(). Their refs raise RayChannelError.",
+                f"{deployment.abandoned} executions did not finish within "
+                f"{protocol.GRACE_SECONDS:g} s of teardown(). Their refs raise RayChannelError.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
     def explain(self) -> None:
         """Prints each actor's schedule, and each edge's transport, reason and slow paths."""
-        run = self._run
-        sockets = {n for n, end in run.results.items() if not end.shared}
-        unshared = {n for n in sockets if run.plan.links[n].transport == "shm"}
-        print(explain(run.plan, run.places, self._hints, unshared))
+        deployment = self._deployment
+        sockets = {n for n, queue in deployment.results.items() if not queue.end.shared}
+        unshared = {n for n in sockets if deployment.plan.links[n].transport == "shm"}
+        print(explain(deployment.plan, deployment.places, self._hints, unshared))
 
     def visualize(
         self,
@@ -201,17 +198,17 @@ class CompiledGraph:
 
         For "mermaid", "text" (or "ascii") and "dot", it only returns the text.
         """
-        drawing = pictures.draw(self._run.plan, self._signature.selectors, channel_details)
+        drawing = pictures.draw(self._deployment.plan, self._signature.selectors, channel_details)
         return pictures.render(drawing, filename, format, view)
 
     def status(self) -> Status:
         """What each actor is running or waiting for, and how full each channel is. Print it."""
-        return inspection.status(self._run)
+        return inspection.status(self._deployment)
 
     @contextlib.contextmanager
     def profile(self, trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
         """Records the executions in the block, prints a summary, and saves any Chrome `trace`."""
-        with inspection.profiling(self._run) as profile:
+        with inspection.profiling(self._deployment) as profile:
             yield profile
         print(profile)
         if trace is not None:
@@ -225,45 +222,3 @@ class CompiledGraph:
 
     def __reduce__(self) -> Any:
         raise TypeError("A compiled graph stays in the process that compiled it. Compile it there.")
-
-
-def compile(node: Any, /, **options: Any) -> CompiledGraph:
-    """Compiles the graph whose output is `node`, and loads it on its actors.
-
-    The graph may also be one that was built with `ray.dag`, on plain Ray handles.
-    """
-    node = ray_dag.translate(node) if ray_dag.is_node(node) else node
-    if not isinstance(node, nodes.Node):
-        raise TypeError(
-            f"compile() takes what bind() returned, or a MultiOutputNode, not {node!r}. For "
-            "several outputs, pass MultiOutputNode([...])."
-        )
-    parsed = compile_options.parse(**options)
-    graph = graphs.build(node, handles.class_name)
-    constants = launch.encode_constants(graph)
-    meeting.check_actors(graph)
-    run = Run(graph.names)
-    thread = supervisor.enlist(run, graph.actors)
-    try:
-        feeds = launch.launch(run, graph, constants, parsed)
-        run.watchers = {end: Watcher(end, run.settled) for end in run.results.values()}
-        replies = [(end, run.messages_each(link)) for link, end in run.results.items()]
-        selectors = graph.signature.selectors
-        devices = [
-            hint.device if (hint := graph.hints.get(i)) else None for i in range(len(selectors))
-        ]
-        takers = {v: parties for v, parties in graph.readers().items() if v < len(selectors)}
-        intake = Intake(run, feeds, takers, selectors, devices, replies, parsed.submit_timeout)
-        compiled = CompiledGraph(graph, parsed, intake, thread)
-    except BaseException as error:
-        try:
-            explained = meeting.explain(run, error)
-        finally:
-            run.launching = False
-            run.stop()
-        supervisor.await_teardown(run, thread)
-        if explained is error:
-            raise
-        raise explained from error
-    run.launching = False
-    return compiled

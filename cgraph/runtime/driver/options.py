@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from cgraph import cluster, communicator
-from cgraph.channels.network import Network
+from cgraph import communicator
 from cgraph.compiler.placement import Preferences
+from cgraph.ir.dag import has_communicator_methods
+from cgraph.process import cluster
+from cgraph.process.network import Network
 
 
 def seconds(name: str, value: Any) -> float | None:
@@ -60,7 +62,7 @@ def parse(
     _count("_buffer_size_bytes", _buffer_size_bytes)  # only a hint, and the pools need none
     default = _default_communicator
     if default not in ("create", None) and (
-        isinstance(default, type) or not communicator.looks_like_one(default)
+        isinstance(default, type) or not has_communicator_methods(default)
     ):
         raise ValueError(
             f'_default_communicator must be "create", None or a Communicator, not {default!r}.'

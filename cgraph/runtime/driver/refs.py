@@ -3,39 +3,41 @@
 from collections.abc import Generator
 from typing import Any, NoReturn
 
-from cgraph.channels._native import Parcel
-from cgraph.codec import layout, values
+from cgraph.channels import Buffer
+from cgraph.codec.failure import Failure
+from cgraph.codec.receiver import Receiver
 from cgraph.compat.refs import GraphRefBase
 from cgraph.errors import GraphTimeoutError
+from cgraph.process.deadline import Deadline
 from cgraph.runtime.driver import inspection, options
-from cgraph.runtime.driver.deadline import Deadline
-from cgraph.runtime.driver.run import Run
-from cgraph.runtime.failure import Failure
+from cgraph.runtime.driver.deployment import Deployment
 
 _UNREAD: Any = object()
 
 
-def _holdup(run: Run, deadline: Deadline) -> str:
+def _holdup(deployment: Deployment, deadline: Deadline) -> str:
     """Asking takes time too, so it gets no more than the wait did, and a poll gets none."""
     patience = min(deadline.timeout or 0, 0.2)
-    actor = inspection.status(run, patience).holdup() if patience >= 0.005 else None
+    actor = inspection.status(deployment, patience).holdup() if patience >= 0.005 else None
     return f"{actor}. " if actor else ""
 
 
 class Output:
     """What the refs of one of a graph's outputs share."""
 
-    def __init__(self, run: Run, name: str, timeout: float | None, has_reports: bool) -> None:
-        self.run = run
+    def __init__(
+        self, deployment: Deployment, name: str, timeout: float | None, has_reports: bool
+    ) -> None:
+        self.deployment = deployment
         self.name = name
         self.timeout = timeout
         self.simple = timeout is None and not has_reports
 
 
 class Filled:
-    """Stands in for the cell of an output that is one of the inputs."""
+    """Stands in for the slot of an output that is one of the inputs."""
 
-    end = None
+    queue = None
 
     def __init__(self, value: Any, number: int) -> None:
         self.value = value
@@ -51,20 +53,20 @@ class GraphRef(GraphRefBase):
     # Ray's class has a finaliser, and ours needs none. `int()` is the cheapest no-op.
     __del__ = int
 
-    reports: tuple[Any, ...] = ()  # cells from calls that lead to no output
+    reports: tuple[Any, ...] = ()  # slots from calls that lead to no output
     _value: Any = _UNREAD
 
-    def __init__(self, output: Output, cell: Any, keeps: Any) -> None:
+    def __init__(self, output: Output, slot: Any, keeps: Any) -> None:
         self._output = output
-        self._cell = cell
+        self._slot = slot
         self._keeps = keeps  # the graph, which must not be collected before the result is read
 
     def get(self, timeout: float | None = None) -> Any:
         """Waits for the result. A timeout of 0 polls, and -1 waits whatever the default is."""
-        cell = self._cell
-        if timeout is None and self._output.simple and cell.wait(None):
-            value = cell.value
-            if type(value) is not Parcel:
+        slot = self._slot
+        if timeout is None and self._output.simple and slot.wait(None):
+            value = slot.value
+            if type(value) is not Buffer:
                 self._keeps = None
                 return value
         elif timeout is None:
@@ -74,68 +76,64 @@ class GraphRef(GraphRefBase):
         return self.result()
 
     def pending(self) -> list[Any]:
-        """The cells that are still to be filled, after a look at their links."""
-        cells = [cell for cell in (self._cell, *self.reports) if not cell.wait(0)]
-        return [] if self._output.run.settled.is_set() else cells
+        """The slots that are still to be filled, after a look at their links."""
+        slots = [slot for slot in (self._slot, *self.reports) if not slot.wait(0)]
+        return [] if self._output.deployment.settled.is_set() else slots
 
     @property
-    def run(self) -> Run:
-        return self._output.run
+    def deployment(self) -> Deployment:
+        return self._output.deployment
 
     def settle(self, deadline: Deadline) -> None:
         """Waits until `result` can answer."""
-        run = self._output.run
-        for cell in (self._cell, *self.reports):
-            if end := cell.end:
-                run.await_count(end, cell.index, deadline.remaining())
-            if not cell.wait(0) and not (cell.end is None or run.settled.is_set()):
+        deployment = self._output.deployment
+        for slot in (self._slot, *self.reports):
+            if queue := slot.queue:
+                deployment.await_count(queue, slot.index, deadline.remaining())
+            if not slot.wait(0) and not (slot.queue is None or deployment.settled.is_set()):
                 raise GraphTimeoutError(
-                    f"{self._output.name} gave no result for execution {cell.number} within "
-                    f"{deadline.timeout:g} s. {_holdup(run, deadline)}The graph is still "
+                    f"{self._output.name} gave no result for execution {slot.number} within "
+                    f"{deadline.timeout:g} s. {_holdup(deployment, deadline)}The graph is still "
                     "running: get the ref again, or use a longer timeout."
                 )
 
     def result(self, as_cause: bool = True) -> Any:
         self._keeps = None
-        if not self._cell.wait(0):
-            raise self._output.run.error()
+        if not self._slot.wait(0):
+            raise self._output.deployment.error()
         if self._value is _UNREAD:
-            self._value = self._open(self._cell.value)
+            self._value = self._open(self._slot.value)
         if type(self._value) is Failure:
             raise self._exception(self._value, as_cause)
         for report in self.reports:
             if not report.wait(0):
-                raise self._output.run.error()
+                raise self._output.deployment.error()
             if report.value is not None:
                 raise self._exception(Failure.received(report.value), as_cause)
         return self._value
 
     def _exception(self, failure: Failure, as_cause: bool) -> BaseException:
         if failure.fatal:
-            self._output.run.break_promise(failure)
+            self._output.deployment.break_promise(failure)
         return failure.exception(as_cause)
 
-    def _open(self, value: Any) -> Any:
-        if type(value) is not Parcel:
-            return value
-        if value.kind & layout.FAILURE:
-            return Failure.received(value)
+    def _open(self, message: Any) -> Any:
         try:
-            return values.decode(value.kind, value)
+            return Receiver.decode(message)
         except Exception as error:
             return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
 
     def __await__(self) -> Generator[Any, None, Any]:
-        for cell in (self._cell, *self.reports):
-            if end := cell.end:
-                yield from self._output.run.watchers[end].arrival(cell.index).__await__()
+        for slot in (self._slot, *self.reports):
+            if queue := slot.queue:
+                yield from self._output.deployment.watchers[queue].arrival(slot.index).__await__()
         try:
             return self.result()
         except StopIteration:  # which cannot leave a coroutine
             return self.result(as_cause=False)
 
     def __repr__(self) -> str:
-        return f"GraphRef({self._output.name}, execution {self._cell.number})"
+        return f"GraphRef({self._output.name}, execution {self._slot.number})"
 
     __str__ = __repr__
 

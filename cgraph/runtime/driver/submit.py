@@ -5,117 +5,130 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cgraph.channels import frames
-from cgraph.channels._native import Cell, Closed, End, pack
-from cgraph.channels.frames import Frame
-from cgraph.codec import values
+from cgraph.channels import Closed
+from cgraph.codec.frames import Frame
+from cgraph.codec.sender import Message, Staged
+from cgraph.compiler.graph import Graph
 from cgraph.errors import SubmitTimeoutError
-from cgraph.runtime import handoff
-from cgraph.runtime.driver.deadline import Deadline
-from cgraph.runtime.driver.run import Run
+from cgraph.process.deadline import Deadline
+from cgraph.runtime import borrowing
+from cgraph.runtime.driver.deployment import Deployment
+from cgraph.runtime.driver.results import ResultQueue, ResultSlot
 
 _SLICE_SECONDS = 0.1  # a waiting `execute` notices a teardown this soon
 
 
 @dataclass(frozen=True)
-class Intake:
+class Inputs:
     """What is the same for all of a graph's submissions."""
 
-    run: Run
+    deployment: Deployment
     feeds: list[int]  # the value of each message
     takers: dict[int, list[int]]  # the actors that get each input
     selectors: tuple[int | str, ...]
-    devices: list[str | None]  # where each input's tensors arrive
-    replies: list[tuple[End, int]]  # each link to the driver, and its messages per execution
+    devices: list[str | None]  # where each input's tensors arrive, and then None for the ticket
+    results: list[tuple[ResultQueue, int]]  # with their messages in each execution
     timeout: float | None
+
+    @staticmethod
+    def of(
+        graph: Graph, deployment: Deployment, feeds: list[int], timeout: float | None
+    ) -> "Inputs":
+        selectors = graph.signature.selectors
+        hints = [*map(graph.hints.get, range(len(selectors))), None]
+        return Inputs(
+            deployment,
+            feeds,
+            {v: parties for v, parties in graph.readers().items() if v < len(selectors)},
+            selectors,
+            [hint.device if hint else None for hint in hints],
+            [(queue, deployment.messages_each(n)) for n, queue in deployment.results.items()],
+            timeout,
+        )
 
 
 class Submission:
     """Serialises everything before it writes anything."""
 
-    def __init__(self, intake: Intake, inputs: Sequence[Any]) -> None:
-        self._intake = intake
-        self._run, self._port = intake.run, intake.run.port
-        self._deadline = Deadline(intake.timeout)
-        self._staged: list[Any] | None = None
-        self._behind: tuple[End, int] | None = None
-        if self._port.stopped:
-            raise self._run.refusal()
+    def __init__(self, inputs: Inputs, arguments: Sequence[Any]) -> None:
+        self._inputs, self._deployment = inputs, inputs.deployment
+        self._deadline = Deadline(inputs.timeout)
+        self._staged: Staged | None = None
+        self._behind: tuple[ResultQueue, int] | None = None
+        if self._deployment.submitter.stopped:
+            raise self._deployment.refusal()
         # The ticket's value is -1, so it finds the None at the end.
-        self._encoded = [self._encode(index, value) for index, value in enumerate((*inputs, None))]
+        self._encoded = [self._encode(*each) for each in enumerate((*arguments, None))]
 
-    def _encode(self, index: int, value: Any) -> bytes | Frame:
+    def _encode(self, index: int, value: Any) -> Message:
         try:
-            return pack(value, self._port.limit) or values.encode(
-                value, self._intake.devices[index]
-            )
+            return self._deployment.sender.encode(value, self._inputs.devices[index])
         except Exception as error:
             raise TypeError(
-                f"Argument {self._intake.selectors[index]!r} of execute() cannot be pickled, so "
+                f"Argument {self._inputs.selectors[index]!r} of execute() cannot be pickled, so "
                 f"nothing was submitted: {error}"
             ) from error
 
-    def _stage(self) -> list[Any]:
-        run, port = self._run, self._port
-        for value, parties in self._intake.takers.items():
+    def _stage(self) -> Staged:
+        deployment = self._deployment
+        for value, parties in self._inputs.takers.items():
             if isinstance(frame := self._encoded[value], Frame) and frame.handles:
                 for party in parties:
-                    handoff.send_to_actor(run.sessions[party].actor, run.key, frame.handles)
-        messages = zip((self._encoded[v] for v in self._intake.feeds), port.ends, strict=True)
-        return [
-            frames.stage(m, end, port.limit) if isinstance(m, Frame) else m for m, end in messages
-        ]
+                    borrowing.lend(deployment.sessions[party].actor, deployment.key, frame.handles)
+        return deployment.sender.stage_each([self._encoded[value] for value in self._inputs.feeds])
 
-    def _attempt(self) -> tuple[Cell, ...] | None:
+    def _attempt(self) -> tuple[ResultSlot, ...] | None:
         """Writes the execution if there is room, without waiting."""
-        run, port = self._run, self._port
-        if port.stopped:
-            raise run.refusal()
+        deployment = self._deployment
+        if deployment.submitter.stopped:
+            raise deployment.refusal()
         self._behind = None
-        if (must_be_done := port.count - run.plan.depth + 1) > 0:
-            for end, each in self._intake.replies:
-                if end.count < must_be_done * each and not end.collect(must_be_done * each, 0):
-                    self._behind = end, must_be_done * each
+        if (must_be_done := deployment.sender.count - deployment.plan.depth + 1) > 0:
+            for queue, each in self._inputs.results:
+                if queue.count < must_be_done * each and not queue.collect(must_be_done * each, 0):
+                    self._behind = queue, must_be_done * each
                     return None
         try:
             self._staged = self._staged or self._stage()
-            return port.write(self._staged)
+            return deployment.submitter.try_write(self._staged)
         except Closed as closed:
-            run.lose(*closed.args)
-            raise run.refusal() from None
+            deployment.lose(closed.args[0], closed.args[-1])
+            raise deployment.refusal() from None
 
     def _check_deadline(self) -> None:
         if self._deadline.passed():
             raise SubmitTimeoutError(
-                f"The graph still had {self._run.plan.depth} executions in flight after "
+                f"The graph still had {self._deployment.plan.depth} executions in flight after "
                 f"{self._deadline.timeout:g} s, so nothing was submitted. Try again, or raise "
                 "_submit_timeout or _max_inflight_executions."
             )
 
-    def submit(self) -> tuple[Cell, ...]:
-        while (cells := self._attempt()) is None:
+    def submit(self) -> tuple[ResultSlot, ...]:
+        while (slots := self._attempt()) is None:
             self._check_deadline()
             if self._behind:
-                self._run.await_count(*self._behind, self._deadline.remaining(_SLICE_SECONDS))
+                self._deployment.await_count(
+                    *self._behind, self._deadline.remaining(_SLICE_SECONDS)
+                )
             else:
-                self._port.wait_room(self._deadline.remaining())
-        return cells
+                self._deployment.sender.wait_room(self._deadline.remaining())
+        return slots
 
-    async def submit_async(self, turn: asyncio.Lock) -> tuple[Cell, ...]:
+    async def submit_async(self, turn: asyncio.Lock) -> tuple[ResultSlot, ...]:
         """Tasks that have to wait submit in the order in which they came."""
-        if not turn.locked() and (cells := self._attempt()) is not None:
-            return cells
+        if not turn.locked() and (slots := self._attempt()) is not None:
+            return slots
         self._check_deadline()
         async with turn:
-            while (cells := self._attempt()) is None:
+            while (slots := self._attempt()) is None:
                 self._check_deadline()
                 if not self._behind:
                     await asyncio.sleep(0.001)  # an inbox is full, or another thread came first
                     continue
-                end, count = self._behind
-                arrival = asyncio.ensure_future(self._run.watchers[end].arrival(count))
+                queue, count = self._behind
+                arrival = asyncio.ensure_future(self._deployment.watchers[queue].arrival(count))
                 try:
                     await asyncio.wait([arrival], timeout=self._deadline.remaining(_SLICE_SECONDS))
                 finally:
                     arrival.cancel()
-            return cells
+            return slots

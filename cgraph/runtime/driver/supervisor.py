@@ -3,75 +3,71 @@
 It lives only while there are graphs.
 """
 
-import atexit
-import contextlib
 import os
-import select
 import threading
+import uuid
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
-import ray
-
-from cgraph.channels import links
-from cgraph.channels._native import Closed
-from cgraph.channels.control import TICK_SECONDS
+from cgraph.channels import Closed, links
 from cgraph.compat import handles
-from cgraph.runtime.driver.deadline import Deadline
-from cgraph.runtime.driver.inquest import Inquest
-from cgraph.runtime.driver.run import TEARDOWN_SECONDS, Run, logger
+from cgraph.process import state
+from cgraph.process.bell import Bell
+from cgraph.process.connection import TICK_SECONDS, readable
+from cgraph.process.deadline import Deadline
+from cgraph.runtime import protocol
+from cgraph.runtime.driver.deployment import Deployment, logger
+from cgraph.runtime.driver.diagnosis import Diagnosis
 from cgraph.runtime.driver.session import Session
 
-_lock = threading.RLock()
-_current: "Supervisor | None" = None
 
-# Calls that were still running when their actor's last graph left, by actor id.
-abandoned_calls: dict[str, str] = {}
-
-
-class _Bell:
-    """Closes when the last reference goes, so that a late ring can't hit a reused descriptor."""
-
+class Supervisor(state.ProcessLocal):
     def __init__(self) -> None:
-        self.fd = -1
-        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-
-    def ring(self) -> None:
-        os.eventfd_write(self.fd, 1)
-
-    def clear(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self.fd)
-
-    def __del__(self, close: Any = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
-
-
-class Supervisor:
-    def __init__(self) -> None:
-        self.runs: dict[int, Run] = {}  # by tag
+        # Calls that were still running when their actor's last graph left, by actor id.
+        self.abandoned_calls: dict[str, str] = {}
+        self._driver = uuid.uuid4().hex
+        self._secret = os.urandom(32)  # reaches actors only as an argument of a Ray call
+        self._tags = count()
+        self._lock = threading.RLock()
+        self._running: tuple[threading.Thread, Bell] | None = None
+        self._deployments: dict[int, Deployment] = {}  # by tag
         self._by_actor: dict[str, Session] = {}  # those that new graphs may join
         self._sessions: set[Session] = set()  # those not yet closed
-        self._winding: dict[Run, Iterator[None]] = {}
-        self._inquests: dict[Session, Inquest] = {}
-        self._bell = _Bell()
-        self.thread = threading.Thread(target=self._serve, name="cgraph-supervisor", daemon=True)
-        self.thread.start()
+        self._winding: dict[Deployment, Iterator[None]] = {}
+        self._diagnoses: dict[Session, Diagnosis] = {}
 
-    def add(self, run: Run, actors: tuple[Any, ...]) -> None:
-        self.runs[run.tag] = run
-        run.wake_supervisor = self._bell.ring
-        for actor in actors:
-            if not (session := self._by_actor.get(handles.actor_id(actor))):
-                session = Session(actor)
-                self._by_actor[session.actor_id] = session
-                self._sessions.add(session)
-            session.users += 1
-            run.sessions.append(session)
+    def enlist(self, names: tuple[str, ...], actors: tuple[Any, ...]) -> Deployment:
+        with self._lock:
+            if not self._running:
+                thread = threading.Thread(
+                    target=self._serve,
+                    args=(bell := Bell(),),
+                    name="cgraph-supervisor",
+                    daemon=True,
+                )
+                thread.start()
+                self._running = thread, bell
+            key = self._driver, next(self._tags) % (2**32 - 1) + 1
+            deployment = self._deployments[key[1]] = Deployment(key, names, *self._running)
+            for actor in actors:
+                if not (session := self._by_actor.get(handles.actor_id(actor))):
+                    session = Session(actor, self._secret)
+                    self._by_actor[session.actor_id] = session
+                    self._sessions.add(session)
+                session.users += 1
+                deployment.sessions.append(session)
+        return deployment
+
+    def shut_down(self, wait: bool) -> None:
+        deployments = [*self._deployments.values()]
+        for deployment in deployments:
+            deployment.stop()
+        for deployment in deployments * wait:
+            deployment.await_closed()
 
     def _release(self, session: Session) -> bool:
-        with _lock:
+        with self._lock:
             session.users -= 1
             if session.users:
                 return False
@@ -83,129 +79,82 @@ class Supervisor:
         if self._by_actor.get(session.actor_id) is session:
             del self._by_actor[session.actor_id]
 
-    def _serve(self) -> None:
+    def _serve(self, bell: Bell) -> None:
         tick = Deadline(TICK_SECONDS)
         while True:
-            with _lock:
+            with self._lock:
                 self._sessions = {session for session in self._sessions if not session.closed}
-                sessions, runs = list(self._sessions), list(self.runs.values())
-            self._listen(sessions, 0.001 if self._winding or self._inquests else TICK_SECONDS)
+                sessions, deployments = [*self._sessions], [*self._deployments.values()]
+            heard = {s.connection: s for s in sessions if s.connection and s not in self._diagnoses}
+            timeout = 0.001 if self._winding or self._diagnoses else TICK_SECONDS
+            ready = readable((bell, *heard), timeout)
+            bell.clear()
             if due := tick.passed():
                 tick = Deadline(TICK_SECONDS)
-                for session in sessions:
-                    self._tend(session)
-            for session in [s for s, inquest in self._inquests.items() if inquest.is_over()]:
+                state.shut_down_if_ray_has()
+            for connection in heard.keys() if due else heard.keys() & ready:
+                self._hear(heard[connection], due)
+            for session in [s for s, diagnosis in self._diagnoses.items() if diagnosis.is_over()]:
                 self._conclude(session)
-            if self._end([run for run in runs if self._advance(run, due)]):
+            if self._end([each for each in deployments if self._advance(each, due)]):
                 return
 
-    def _end(self, finished: list[Run]) -> bool:
-        """Returns whether the supervisor ends with them."""
-        global _current
-        with _lock:
-            for run in finished:
-                del self.runs[run.tag], self._winding[run]
-                run.wake_supervisor = lambda: None
-            if over := bool(finished) and not self.runs:
-                _current = None
-                del self._bell
-        for run in finished:
-            run.done.set()
+    def _end(self, finished: list[Deployment]) -> bool:
+        """Returns whether the thread ends with them."""
+        with self._lock:
+            for deployment in finished:
+                del self._deployments[deployment.tag], self._winding[deployment]
+            if over := bool(finished) and not self._deployments:
+                self._running = None
+                self._sessions.clear()
+                self._diagnoses.clear()
+        for deployment in finished:
+            deployment.close(ends_supervisor=over)
         return over
 
-    def _advance(self, run: Run, due: bool) -> bool:
-        """Returns whether the run is over."""
+    def _advance(self, deployment: Deployment, due: bool) -> bool:
+        """Returns whether the deployment is over."""
         try:
-            if due and not ray.is_initialized():
-                run.stop()
-            if run.stopping and run not in self._winding:
-                self._winding[run] = run.wind_down(self._release)
-            if run in self._winding:
-                return next(self._winding[run], True) is True
+            if deployment.is_stopping and deployment not in self._winding:
+                self._winding[deployment] = deployment.wind_down(self._release)
+            if deployment in self._winding:
+                return next(self._winding[deployment], True) is True
             if due:
-                run.tend()
+                deployment.tend()
         except Exception:
             logger.exception("The supervisor failed to look after a graph.")
-            run.fail("Its supervisor failed.")
+            deployment.fail("Its supervisor failed.")
         return False
 
-    def _listen(self, sessions: list[Session], timeout: float) -> None:
-        by_fd = {s.control.end.fileno(): s for s in sessions if s.control and not s.lost}
-        poller = select.poll()
-        for fd in (self._bell.fd, *by_fd):
-            poller.register(fd, select.POLLIN)
-        for fd, _ in poller.poll(timeout * 1000):
-            if session := by_fd.get(fd):
-                self._hear(session)
-            else:
-                self._bell.clear()
-
-    def _hear(self, session: Session) -> None:
-        assert session.control
+    def _hear(self, session: Session, due: bool) -> None:
+        assert session.connection and session.inbox
+        if due:
+            links.tend(session.inbox)
         try:
-            while message := session.control.receive(0):
+            while message := session.connection.receive(0):
+                deployment = self._deployments.get(getattr(message, "tag", 0))
                 match message:
-                    case "reply", args:
-                        session.reply(*args)
-                    case "quit", (reason,):
-                        session.farewell = reason
-                    case "stuck", (call,):
-                        session.stuck = call
-                    case "lost", (tag, link, reason) if run := self.runs.get(tag):
-                        run.suspect(link, reason)
-                    case "suspect", (tag, reason) if run := self.runs.get(tag):
-                        run.suspect_a_death(reason)
-                    case "fault", (tag, reason) if run := self.runs.get(tag):
-                        run.fail(reason)
-                    case "broken", (tag, failure) if run := self.runs.get(tag):
-                        run.break_promise(failure)
+                    case protocol.Stuck():
+                        session.stuck = message.call
+                    case protocol.LinkLost() if deployment:
+                        deployment.suspect_link(message.link, message.reason)
+                    case protocol.TransportLost() if deployment:
+                        deployment.suspect_a_death(message.text)
+                    case protocol.LoopFailed() if deployment:
+                        deployment.fail(message.text)
+                    case protocol.PromiseBroken() if deployment:
+                        deployment.break_promise(message.failure)
         except Closed as closed:
-            self._lose(session, closed.args[0])
-
-    def _lose(self, session: Session, reason: str) -> None:
-        with _lock:
-            self._retire(session)
-        session.lost = True
-        self._inquests[session] = Inquest(session, reason)
+            with self._lock:
+                self._retire(session)
+            self._diagnoses[session] = Diagnosis(session, closed.args[0])
 
     def _conclude(self, session: Session) -> None:
-        inquest = self._inquests.pop(session)
+        diagnosis = self._diagnoses.pop(session)
         if session.stuck and not session.users:
-            abandoned_calls[session.actor_id] = session.stuck
-        for run in self.runs.copy().values():
-            if session in run.sessions:
-                run.stop(inquest.error(run.names[run.sessions.index(session)]))
+            self.abandoned_calls[session.actor_id] = session.stuck
+        for deployment in self._deployments.copy().values():
+            if session in deployment.sessions:
+                name = deployment.names[deployment.sessions.index(session)]
+                deployment.stop(diagnosis.error(name))
         session.close()
-
-    def _tend(self, session: Session) -> None:
-        if session.control and session.inbox and not session.lost:
-            links.tend(session.inbox)
-            if links.tend(session.control.end):
-                self._lose(session, str(session.control.end.error))
-
-
-def enlist(run: Run, actors: tuple[Any, ...]) -> threading.Thread:
-    """Gives the run its sessions, and returns the thread that will wind it down."""
-    global _current
-    with _lock:
-        _current = _current or Supervisor()
-        _current.add(run, actors)
-        return _current.thread
-
-
-def await_teardown(run: Run, thread: threading.Thread) -> None:
-    # A finaliser may call this on the supervisor's own thread, or in the child of a fork.
-    if thread is threading.current_thread() or not thread.is_alive():
-        return
-    if run.done.wait(TEARDOWN_SECONDS) and not (_current and _current.thread is thread):
-        thread.join()
-
-
-@atexit.register
-def _tear_down_all() -> None:
-    if supervisor := _current:
-        runs = list(supervisor.runs.values())
-        for run in runs:
-            run.stop()
-        for run in runs:
-            await_teardown(run, supervisor.thread)

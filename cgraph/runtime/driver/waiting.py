@@ -7,9 +7,9 @@ from typing import Any
 
 import ray
 
+from cgraph.process.deadline import Deadline
 from cgraph.rdt.into import get_into
 from cgraph.runtime.driver import options
-from cgraph.runtime.driver.deadline import Deadline
 from cgraph.runtime.driver.refs import GraphRef
 
 _MIXED_POLL_SECONDS = 0.002  # no one call waits for both kinds of ref
@@ -53,20 +53,22 @@ def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
 def _await_progress(waiting: dict[GraphRef, list[Any]], timeout: float | None) -> None:
     """Returns when the next awaited message has come on any link."""
     earliest: dict[Any, tuple[int, GraphRef]] = {}
-    for ref, cells in waiting.items():
-        for cell in cells:
-            if not (end := cell.end):
+    for ref, slots in waiting.items():
+        for slot in slots:
+            if not (queue := slot.queue):
                 return
-            if end not in earliest or cell.index < earliest[end][0]:
-                earliest[end] = cell.index, ref
+            if queue not in earliest or slot.index < earliest[queue][0]:
+                earliest[queue] = slot.index, ref
     if len(earliest) == 1:
-        [(end, (count, ref))] = earliest.items()
-        ref.run.await_count(end, count, timeout)
+        [(queue, (count, ref))] = earliest.items()
+        ref.deployment.await_count(queue, count, timeout)
         return
     progress = threading.Event()
     with contextlib.ExitStack() as stack:
-        for end, (count, ref) in earliest.items():
-            stack.enter_context(ref.run.watchers[end].watching(count, lambda: progress.set()))
+        for queue, (count, ref) in earliest.items():
+            stack.enter_context(
+                ref.deployment.watchers[queue].watching(count, lambda: progress.set())
+            )
         progress.wait(timeout)
 
 
@@ -86,7 +88,7 @@ def wait(
     ours: dict[GraphRef, list[Any]] = {ref: [] for ref in refs if type(ref) is GraphRef}
     rays = [ref for ref in refs if type(ref) is not GraphRef]
     while True:
-        ours = {ref: cells for ref in ours if (cells := ref.pending())}
+        ours = {ref: slots for ref in ours if (slots := ref.pending())}
         if rays:
             rays = ray.wait(rays, num_returns=len(rays), timeout=0, fetch_local=fetch_local)[1]
         missing = num_returns - (len(refs) - len(ours) - len(rays))

@@ -1,0 +1,214 @@
+"""A timeout is in seconds: None waits for ever, and 0 polls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+HANDOVER_BYTES: int
+HEADER_SIZE: int
+INLINE_LIMIT: int
+KIND_HANDLES: int
+KIND_HANDOVER: int
+RING_ALIGN: int
+RING_OVERHEAD: int
+STEP_CALL: int
+STEP_DROP: int
+STEP_OTHER: int
+STEP_READ: int
+STEP_RELAY: int
+STEP_WRITE: int
+
+# channels/native
+
+class Closed(Exception):
+    """A link carries no more messages. The arguments are the reason and the End."""
+
+@final
+class Buffer:
+    """A message's bytes, writable. A pool's block goes back when its buffer is freed."""
+
+    kind: int
+    size: int
+    slices: dict[int, Buffer] | None  # with KIND_HANDOVER: what `offer_blocks` picked
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Pool:
+    """Shared memory that is reused, as fresh pages are slow."""
+
+    def loan(self, size: int, /) -> Buffer: ...
+    def trim(self, age: float, /) -> None:
+        """Frees the blocks that have been spare for this many seconds."""
+    def close(self) -> None: ...
+
+class End:
+    """One end of a link, on any transport."""
+
+    shared: bool  # the two ends share a pool
+    closed: bool  # on this side
+    error: str | None  # why the link failed
+    count: int  # messages read
+    sent: int  # messages written
+    def read(self, timeout: float | None, /) -> Buffer:
+        """Returns the next message, or raises TimeoutError or Closed."""
+    def write(self, data: bytes, /) -> bool:
+        """Only for an end that is not shared. Never waits, and returns False on a dead link."""
+    def loan(self, size: int, /) -> Buffer:
+        """Takes a block of a shared pool, to fill and then write."""
+    def trim(self, age: float, /) -> None: ...
+    def poke(self) -> None:
+        """Makes a loop that waits on this end look again soon."""
+    def check_silence(self) -> bool:
+        """Call a few times a second. Fails a link, once, that is silent beyond its patience."""
+    def traffic(self) -> tuple[int, int]:
+        """Returns the bytes taken from the link so far, and the bytes waiting in it."""
+    def has_backlog(self) -> bool:
+        """Whether closing now would drop messages that a slow socket has yet to take."""
+    def fileno(self) -> int: ...
+    def shutdown(self) -> None:
+        """Wakes all who wait, on both sides. What has arrived can still be read."""
+    def close(self) -> None:
+        """Shuts down, and frees all but the buffers that are still held."""
+
+@final
+class RingEnd(End):
+    def __init__(self, fd: int, capacity: int, reads: bool, socket: int, /) -> None:
+        """Takes over the descriptors, even on failure. The Unix socket brings foreign pools."""
+    @staticmethod
+    def create_file(capacity: int, /) -> int:
+        """Makes unnamed memory, which vanishes with its last user however that user ends."""
+    def offer_blocks(self, parts: list[Any], /) -> tuple[bytes, dict[int, Buffer]] | None:
+        """Picks the slices among `parts` whose blocks nothing else refers to, if there are any.
+
+        Returns a manifest to end the message with, and those slices by their indices.
+        """
+
+@final
+class StreamEnd(End):
+    def __init__(
+        self, fd: int, size_limit: int, heartbeat: float, patience: float, duplex: bool, /
+    ) -> None:
+        """Takes over the descriptor, even on failure. 0 turns a heartbeat or patience off."""
+
+def borrow(owner: object, address: int, size: int, /) -> Buffer:
+    """Exposes memory that stays valid while its owner lives."""
+
+def slice_blocks(parts: list[Any], /) -> bool:
+    """Replaces each view into a large block by a slice, which refers to the block alone."""
+
+# codec/native
+
+def pack(value: object, limit: int, /) -> bytes | None:
+    """Encodes a small value of built-in types."""
+
+def unpack(data: bytes, /) -> Any: ...
+
+class Sender:
+    """Writes one message to each of `ends`, all or none, under the next execution number.
+
+    A write returns None, and writes nothing, if a ring is full.
+    """
+
+    ends: tuple[End, ...]
+    limit: int  # the most bytes that go inline
+    count: int  # executions written
+    def __init__(self, ends: Sequence[End], limit: int, tag: int = 0) -> None: ...
+    def try_send(self, value: object, /) -> bool | None:
+        """Also returns None unless the value is plain and within the limit."""
+    def try_write(self, staged: list[Any], /) -> bool | None:
+        """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan).
+
+        A third item is the slices that `offer_blocks` picked, whose blocks now pass to the reader.
+        """
+    def wait_room(self, timeout: float | None, /) -> None:
+        """Waits a while for the ring that was full at the last write."""
+
+class Receiver:
+    """Reading gives a plain value itself, and else a Buffer."""
+
+    end: End
+    number: int  # of the last message read
+    def __init__(self, end: End, /) -> None: ...
+    def read(self, timeout: float | None, /) -> Any:
+        """Raises TimeoutError or Closed."""
+    def expect(self, number: int, /) -> Any:
+        """Waits for the next message. One of another execution fails the link."""
+
+# runtime/native
+
+@final
+class ResultSlot:
+    value: Any  # unset until the result comes
+    kept: Any  # anything that must live as long as the slot
+    queue: ResultQueue | None  # None once the slot is filled, or its queue has closed
+    index: int  # `queue.count` when it is filled
+    number: int
+    def wait(self, timeout: float | None, /) -> bool:
+        """Collects up to this slot. False means a timeout or a dead link."""
+
+@final
+class ResultQueue:
+    end: End
+    count: int  # slots filled
+    expected: int  # slots made
+    with_handles: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES
+    def __init__(self, receiver: Receiver, /) -> None: ...
+    def collect(self, count: int, timeout: float | None, /) -> bool:
+        """Fills slots in order, until `count` are filled in all."""
+    def close(self) -> None: ...
+
+@final
+class Submitter:
+    """Writes as its sender does, and returns one slot for each of `results`.
+
+    It also returns None while `depth` executions await results, or it is stopped. The executions of
+    one process never interleave. Each feed is the input that one of the sender's ends gets, or -1
+    for a ticket, and a set. While that holds the sender's tag, tickets but the first are left out.
+    """
+
+    results: tuple[ResultQueue, ...]
+    stopped: bool
+    def __init__(
+        self,
+        sender: Sender,
+        feeds: list[tuple[int, set[int]]],
+        arity: int,
+        results: Sequence[ResultQueue],
+        depth: int,
+        /,
+    ) -> None: ...
+    def try_send(self, *inputs: object) -> tuple[ResultSlot, ...] | None: ...
+    def try_write(self, staged: list[Any], /) -> tuple[ResultSlot, ...] | None: ...
+
+class Program:
+    """What an actor does in each execution. See `runtime/actor/steps.py` for the ops.
+
+    The first op takes its message from the loop. Slots start as `initial`. A call with an argument
+    of the class `failure` goes to `skip` instead. `gate` is the flags of `process/gate.py`.
+    """
+
+    number: int  # of the execution under way, or else of the next
+    position: int  # of the op under way, or -1
+    recorder: Callable[[int, int], None] | None  # told each finished position, and the number
+    stopped: bool  # no further op runs
+    def __init__(
+        self,
+        ops: tuple[Any, ...],
+        initial: tuple[Any, ...],
+        failure: type,
+        skip: Callable[..., Any],
+        gate: bytearray | None,
+        wait_at_gate: Callable[[], None],
+        announce_gate: Callable[[], None],
+        /,
+    ) -> None: ...
+
+class Loop:
+    """From execution 1 until `follow_until`, a message on `lead` starts `follower`, unticketed."""
+
+    current: Any  # the program that is running, or that has just raised
+    follower: Any
+    lead: Receiver | None
+    follow_until: int
+    def serve(self, inbox: Receiver, programs: dict[int, Any], /) -> None:
+        """Runs the program of each message's tag, until the inbox closes or a program raises."""

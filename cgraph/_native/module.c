@@ -1,0 +1,68 @@
+/* Gathers the C of channels/, codec/ and runtime/ into one extension. */
+#include "channels/native/handover.h"
+#include "codec/native/plain.h"
+#include "codec/native/sender.h"
+#include "runtime/native/program.h"
+#include "runtime/native/results.h"
+
+#include <pthread.h>
+
+#define NAMED(constant) {#constant, constant}
+
+extern PyTypeObject Submitter_Type, Loop_Type;
+
+static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a value and a limit");
+    Py_ssize_t limit = PyLong_AsSsize_t(args[1]);
+    return PyErr_Occurred() ? NULL : plain_pack(args[0], limit);
+}
+
+static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *data) {
+    if (!PyBytes_Check(data)) return PyErr_Format(PyExc_TypeError, "expected bytes");
+    return plain_unpack(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data));
+}
+
+/* In the child of a fork, before any Python code can free a block that the parent still uses. */
+static void disown(void) {
+    ends_disown();
+    pools_disown();
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "cgraph._native.extension",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){
+        {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
+        {"slice_blocks", slice_blocks, METH_O, NULL},
+        {"unpack", unpack, METH_O, NULL},
+        {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
+        {NULL},
+    },
+};
+
+PyMODINIT_FUNC PyInit_extension(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+    Closed = PyErr_NewException("cgraph._native.Closed", NULL, NULL);
+    PyTypeObject *types[] = {
+        &Pool_Type, &Buffer_Type, &End_Type, &RingEnd_Type, &StreamEnd_Type, &Sender_Type, &Receiver_Type,
+        &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type, &Program_Type, &Loop_Type,
+    };
+    struct {
+        const char *name;
+        long value;
+    } constants[] = {
+        NAMED(INLINE_LIMIT), NAMED(KIND_HANDLES), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
+        NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
+        NAMED(KIND_HANDOVER), NAMED(HANDOVER_BYTES),
+        {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
+    };
+    bool failed = PyModule_AddObjectRef(module, "Closed", Closed);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(constants); i++)
+        failed = PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
+    if (failed) Py_CLEAR(module);
+    pthread_atfork(NULL, NULL, disown);
+    return module;
+}

@@ -1,0 +1,176 @@
+"""All that cgraph asks of a GPU, answered for CUDA."""
+
+import contextlib
+import ctypes
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from cgraph.compat.extras import need_torch_release
+
+MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+class Accelerator:
+    """CUDA. Another kind needs a module like `torch.cuda`, and its own last seven methods."""
+
+    kind = "cuda"
+    queues_kernels = True  # so a kernel waits for the transfers before it on its stream
+
+    def __init__(self) -> None:
+        self._uuids: dict[int, str] = {}
+        self._streams: dict[tuple[Any, int], Any] = {}
+
+    @property
+    def module(self) -> Any:
+        import torch
+
+        return getattr(torch, self.kind)
+
+    @property
+    def out_of_memory(self) -> type[Exception]:
+        import torch
+
+        return torch.cuda.OutOfMemoryError  # which torch raises for any kind of device
+
+    def is_available(self) -> bool:
+        try:
+            return bool(self.module.is_available())
+        except ImportError:
+            return False
+
+    def holds(self, tensor: Any) -> bool:
+        return bool(tensor.device.type == self.kind)
+
+    def device(self) -> Any:
+        import torch
+
+        if not self.is_available():
+            raise RuntimeError(
+                "A tensor is meant for a GPU, and this process has none. Give the actor a GPU "
+                'with num_gpus, or mark the sending node with_tensor_transport(device="cpu").'
+            )
+        return torch.device(self.kind, self.module.current_device())
+
+    def chosen_device(self) -> Any:
+        """This thread's device, or None if the process has not used one yet."""
+        return self.device() if self.module.is_initialized() else None
+
+    def use(self, device: Any) -> None:
+        """Makes the device current, which every new thread must do for itself."""
+        self.module.set_device(device)
+
+    def current_stream(self, device: Any) -> Any:
+        return self.module.current_stream(device)
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = self.module.stream(stream)
+        return context
+
+    def _own_stream(self, device: Any, priority: int) -> Any:
+        # torch hands out each priority's 32 streams in turn, so only a priority keeps two apart.
+        if (key := (device, priority)) not in self._streams:
+            self._streams.setdefault(key, self.module.Stream(device, priority=priority))
+        return self._streams[key]
+
+    def transfer_stream(self, device: Any) -> Any:
+        """For graphs' transfers, which may wait long for their peers."""
+        return self._own_stream(device, -1)
+
+    @contextlib.contextmanager
+    def aside(self, devices: Iterable[Any]) -> Iterator[None]:
+        """Moves this thread to streams that never wait for a graph's transfers."""
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                stack.enter_context(self.on_stream(self._own_stream(device, -2)))
+            yield
+
+    def record_stream(self, tensor: Any, stream: Any) -> None:
+        """Keeps the tensor's memory from reuse, once freed, until this stream is done with it."""
+        tensor.record_stream(stream)
+
+    def _uuid(self, index: int) -> str:
+        if index not in self._uuids:
+            need_torch_release("Sharing GPU tensors between processes", "2.5")
+            self._uuids[index] = str(self.module.get_device_properties(index).uuid)
+        return self._uuids[index]
+
+    def gpu_of(self, tensor: Any) -> str | None:
+        """Names a tensor's GPU in a way that all processes agree on, as they don't on indices."""
+        return self._uuid(tensor.device.index) if self.holds(tensor) else None
+
+    def find_gpu(self, name: str) -> Any:
+        """The device by which this process knows that GPU, or None."""
+        import torch
+
+        indices = (i for i in range(self.module.device_count()) if self._uuid(i) == name)
+        return next((torch.device(self.kind, index) for index in indices), None)
+
+    def reclaim_exports(self) -> None:
+        """Frees the exported memory that neither this process nor its readers hold any more."""
+        self.module.ipc_collect()
+
+    def is_torchs_own(self, storage: Any) -> bool:
+        """False for borrowed memory, such as CuPy's or a CUDA graph's, which others may write."""
+        return bool(storage.resizable())
+
+    def ignore_captures(self) -> None:
+        """For a background thread, whose calls would spoil another's capture of a CUDA graph."""
+        relaxed = ctypes.c_int(2)
+        with contextlib.suppress(OSError):  # ROCm poses as CUDA, without its driver
+            _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+
+    def pinned(self, size: int) -> Any:
+        """Bytes of host memory that the device can copy to and from by itself."""
+        import torch
+
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def export(self, memory: Any) -> Any:
+        """Shares a storage's bytes with one other process, which pins them until it lets go."""
+        from torch.multiprocessing.reductions import reduce_tensor
+
+        return reduce_tensor(memory)[1]
+
+    def open_export(self, export: Any, device: Any) -> Any:
+        from torch.multiprocessing.reductions import rebuild_cuda_tensor
+
+        arguments = (*export[:6], device.index, *export[7:])  # in place of the producer's index
+        return rebuild_cuda_tensor(*arguments)
+
+    def withdraw(self, export: Any) -> None:
+        """Lets go on behalf of a reader that never will."""
+        import torch
+
+        storage: Any = torch.UntypedStorage
+        storage._release_ipc_counter_cuda(export[11], export[12])
+
+    def nccl(self) -> Any:
+        """`cupy.cuda.nccl`. Raises RuntimeError, saying what to install."""
+        advice, major = f"To test without a GPU, set {MOCK_VARIABLE}=sim.", "12"
+        try:
+            import torch  # first, so that CuPy shares its copy of libnccl
+
+            major = (torch.version.cuda or major).partition(".")[0]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                from cupy.cuda import nccl
+        except ImportError as error:
+            raise RuntimeError(
+                f"NCCL needs torch and CuPy ({error}). Install cgraph's `cuda{major}` extra, or "
+                f"run `pip install torch cupy-cuda{major}x`. {advice}"
+            ) from error
+        if not nccl.available:
+            raise RuntimeError(
+                f"CuPy found no NCCL. Run `pip install nvidia-nccl-cu{major}`. {advice}"
+            )
+        if not self.is_available():
+            raise RuntimeError(f"torch sees no GPU. Install a CUDA build of torch. {advice}")
+        return nccl

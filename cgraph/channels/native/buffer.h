@@ -1,0 +1,65 @@
+/* Pools and their buffers, as Python objects. `extension.pyi` documents every type's methods.
+
+   The GIL guards the fields of all such objects. A step that must not be split, by another thread
+   or by Ctrl-C, is one call that runs no Python code. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+#include <sys/queue.h>
+
+#include "pool.h"
+#include "ring.h"
+
+/* What this process does with a pool. With neither, it is another link's, and only lends blocks. */
+enum { POOL_TAKES = 1, POOL_RECEIVES = 2 };
+
+/* One process's view of a pool's file, which starts with a ring, if only an empty one. */
+typedef struct Pool {
+    PyObject_HEAD
+    pool pool;
+    ring_memory *memory; /* NULL once released */
+    uint64_t capacity;   /* of the ring */
+    uint64_t inode;      /* names the pool in every process */
+    int role;
+    int busy; /* calls that have released the GIL; a close frees nothing under them */
+    bool closed;
+    bool inherited; /* through fork: the parent still uses every block */
+    bool has_lent;  /* so other processes may hold blocks that this one has had */
+    LIST_HEAD(, Buffer) buffers;
+    LIST_ENTRY(Pool) among_open;
+} Pool;
+
+/* A message's bytes: a copy on the heap, a block of a pool, or a slice of another object's memory. */
+typedef struct Buffer {
+    PyObject_HEAD
+    char *data;
+    Py_ssize_t size;
+    unsigned kind;
+    PyObject *owner; /* of a slice */
+    Pool *pool;      /* of a block */
+    block block;
+    bool owned;        /* the block goes back to the pool with this object */
+    bool indexed;      /* for buffer_containing */
+    PyObject *slices;  /* of the blocks that were handed over with it, by their places among its parts */
+    LIST_ENTRY(Buffer) among_pools;
+} Buffer;
+
+extern PyTypeObject Pool_Type, Buffer_Type;
+
+/* buffer.c */
+Buffer *buffer_new_copy(const char *data, size_t size, unsigned kind);
+Buffer *buffer_new_block(Pool *pool, block b, unsigned kind);
+PyObject *buffer_new_slice(PyObject *owner, char *address, size_t size);
+Buffer *buffer_containing(char *address); /* among blocks large enough to be handed over */
+PyObject *borrow(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+/* pool_object.c */
+extern PyObject *Closed;
+Pool *pool_object_open(int fd, uint64_t capacity, int role); /* takes over `fd`, and fails with errno */
+Pool *pool_object_create(int role);
+PyObject *pool_object_loan(Pool *pool, PyObject *size);
+PyObject *pool_object_trim(Pool *pool, PyObject *age);
+void pool_object_close(Pool *pool);
+void pools_disown(void);

@@ -1,0 +1,98 @@
+/* One end of a link, and the table of operations that each transport fills in.
+
+   Taking a message never releases the GIL, and waiting never takes one. So any number of threads
+   may read at once, and an interrupted wait loses nothing. */
+#pragma once
+
+#include "buffer.h"
+
+typedef struct End End;
+
+/* A message to write. parts[0] is kept free for the header. */
+typedef struct {
+    header header;
+    struct iovec *parts, own_parts[2];
+    size_t count;
+    Buffer *loan;    /* the block that the message only names */
+    PyObject *moved; /* the slices whose blocks are handed over with it */
+} outgoing;
+
+/* A message that was taken. A plain one has `bytes`, valid until the next take, and any other a buffer. */
+typedef struct {
+    header header;
+    Buffer *buffer;
+    const char *bytes;
+    char scratch[INLINE_LIMIT];
+} incoming;
+
+typedef enum { ROOM, NO_ROOM_YET, NEVER_ROOM, READER_GONE } room;
+
+/* Only `shut`, `release` and `disown` are called on an end that is closed. */
+typedef struct {
+    bool shares_memory; /* so the reader sees the end's pool, and large messages must go there */
+
+    /* Never waits. A message that cannot be taken fails the end, as the next would be misplaced. */
+    bool (*take)(End *end, incoming *message);
+    /* May release the GIL. Returns whether something came. Unless `sliced`, it may sleep until a poke. */
+    bool (*wait)(End *end, int64_t deadline, bool sliced);
+    void (*poke)(End *end);
+
+    /* Whether all of these messages could be written now. If so, `write` fails only with the link. */
+    room (*has_room)(End *end, const outgoing *messages, size_t count);
+    void (*wait_room)(End *end, int64_t deadline);
+    bool (*write)(End *end, outgoing *message);
+    bool (*has_backlog)(End *end);
+
+    void (*check_silence)(End *end);
+    void (*traffic)(End *end, uint64_t *taken, uint64_t *waiting);
+    int (*fileno)(End *end);
+
+    void (*shut)(End *end);    /* ends all waits, on both sides */
+    void (*release)(End *end); /* once no call is under way */
+    void (*disown)(End *end);  /* in the child of a fork, where a socket would hide the parent's death */
+} transport;
+
+/* A transport's own state follows this. Operations that it has no use for may be NULL: poke,
+   wait_room, has_backlog and check_silence. */
+struct End {
+    PyObject_HEAD
+    const transport *transport;
+    Pool *pool; /* for large messages, or NULL until the first */
+    char closed;
+    int busy;              /* calls that have released the GIL; a close frees nothing under them */
+    PyObject *error;       /* why the link failed, or NULL */
+    long long count, sent; /* messages taken, and written */
+    LIST_ENTRY(End) among_open;
+};
+
+extern PyTypeObject End_Type, RingEnd_Type, StreamEnd_Type;
+
+End *end_new(PyTypeObject *type, const transport *transport);
+void end_close(End *end);
+void ends_disown(void);
+
+static inline bool end_is_usable(End *end) { return !end->closed && !end->error; }
+
+/* Returns false, for `take` to return. */
+bool end_fail(End *end, const char *reason);
+PyObject *end_raise_closed(End *end);
+
+/* For `take`: these give the message its payload, or fail the end. */
+bool end_accept_bytes(End *end, incoming *message, const char *bytes);
+bool end_accept_buffer(End *end, incoming *message, Buffer *buffer);
+
+bool end_take(End *end, incoming *message);
+bool end_write(End *end, outgoing *message);
+void end_wait_room(End *end, int64_t deadline);
+
+/* Returns 1 if another look is due, 0 if the deadline has passed, or -1 after a signal. */
+int end_wait(End *end, int64_t deadline, bool sliced);
+
+/* Returns false with TimeoutError, Closed or a signal's exception set. */
+bool end_read(End *end, int64_t deadline, bool sliced, incoming *message);
+
+/* None waits for ever. Zero gives the deadline 0, which saves a poll the clock. */
+bool parse_deadline(PyObject *timeout, int64_t *deadline);
+
+/* A signal may reach another thread, or come just before a sleep, so sleeps are cut in slices. */
+int64_t next_slice(int64_t deadline);

@@ -1,0 +1,154 @@
+/* The transport within a node: a ring for small messages, and its file's pool for the rest. */
+#include "end.h"
+#include "handover.h"
+
+#include <unistd.h>
+
+typedef struct {
+    End end;
+    ring ring;
+    uint64_t wanted; /* the room that a writer last lacked */
+    handover handover;
+} RingEnd;
+
+static ring *ring_of(End *end) { return &((RingEnd *)end)->ring; }
+
+static bool take(End *end, incoming *message) {
+    header *h = &message->header;
+    bool was_closed = ring_is_closed(ring_of(end)); /* first, or a last message could be missed */
+    int status = ring_peek(ring_of(end), h);
+    if (!status) return was_closed && end_fail(end, "the other side closed it");
+    if (status < 0 || (h->kind & ~(KIND_BLOCK | KIND_HANDOVER)) >= KIND_LIMIT)
+        return end_fail(end, "it carried a malformed header");
+    ring_read(ring_of(end), h, message->scratch);
+    if (h->kind & KIND_BLOCK) {
+        block b = {0};
+        if (h->size == sizeof b) memcpy(&b, message->scratch, sizeof b);
+        if (!pool_holds(&end->pool->pool, b)) return end_fail(end, "it named a block outside its pool");
+        if (!end_accept_buffer(end, message, buffer_new_block(end->pool, b, h->kind ^ KIND_BLOCK))) return false;
+    } else if (!end_accept_bytes(end, message, message->scratch)) {
+        return false;
+    }
+    if (!(h->kind & KIND_HANDOVER) || handover_claim(&((RingEnd *)end)->handover, message->buffer)) return true;
+    end_fail(end, strerror(errno));
+    Py_DECREF(message->buffer);
+    return false;
+}
+
+static bool wait_data(End *end, int64_t deadline, bool sliced) {
+    if (!deadline) return false;
+    bool came;
+    uint64_t position = ring_position(ring_of(end));
+    ring_of(end)->poked = false;
+    Py_BEGIN_ALLOW_THREADS
+    came = ring_wait_data(ring_of(end), position, sliced ? next_slice(deadline) : deadline);
+    Py_END_ALLOW_THREADS
+    return came;
+}
+
+static void poke(End *end) { ring_poke(ring_of(end)); }
+
+static room has_room(End *end, const outgoing *messages, size_t count) {
+    uint64_t wanted = 0;
+    while (count--) wanted += ring_record_size(messages++->header.size);
+    if (ring_is_closed(ring_of(end))) return READER_GONE;
+    if (wanted > ring_of(end)->capacity) return NEVER_ROOM;
+    if (ring_has_room(ring_of(end), wanted)) return ROOM;
+    ((RingEnd *)end)->wanted = wanted;
+    return NO_ROOM_YET;
+}
+
+static void wait_room(End *end, int64_t deadline) {
+    uint64_t wanted = ((RingEnd *)end)->wanted;
+    Py_BEGIN_ALLOW_THREADS
+    ring_wait_room(ring_of(end), wanted, deadline);
+    Py_END_ALLOW_THREADS
+}
+
+static bool write_message(End *end, outgoing *message) {
+    ring_write(ring_of(end), &message->header, message->parts + 1, message->count);
+    if (message->loan) message->loan->owned = false;
+    if (message->moved) handover_give_up(message->moved);
+    return true;
+}
+
+static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
+    *taken = ring_of(end)->memory->read;
+    *waiting = ring_of(end)->memory->written - *taken;
+}
+
+static int file_of(End *end) { return end->pool->pool.fd; }
+
+static void shut(End *end) { ring_close(ring_of(end)); }
+
+static void disown(End *end) { close(((RingEnd *)end)->handover.socket); }
+
+static void release(End *end) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback); /* an end may be freed while an exception passes */
+    incoming unread;                        /* whose blocks must go back */
+    while (end->pool->role == POOL_RECEIVES && !end->error && take(end, &unread)) Py_XDECREF(unread.buffer);
+    PyErr_Restore(type, error, traceback);
+    handover_close(&((RingEnd *)end)->handover);
+}
+
+static const transport ring_transport = {
+    .shares_memory = true,
+    .take = take,
+    .wait = wait_data,
+    .poke = poke,
+    .has_room = has_room,
+    .wait_room = wait_room,
+    .write = write_message,
+    .traffic = traffic,
+    .fileno = file_of,
+    .shut = shut,
+    .release = release,
+    .disown = disown,
+};
+
+static PyObject *ring_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd, reads, socket;
+    unsigned long long capacity;
+    if (!PyArg_ParseTuple(args, "iKpi", &fd, &capacity, &reads, &socket)) return NULL;
+    Pool *pool = pool_object_open(fd, capacity, reads ? POOL_RECEIVES : POOL_TAKES);
+    RingEnd *self = pool && capacity ? (RingEnd *)end_new(type, &ring_transport) : NULL;
+    if (!self) {
+        if (!capacity) errno = EINVAL;
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_XDECREF(pool);
+        close(socket);
+        return NULL;
+    }
+    self->end.pool = pool;
+    self->ring.memory = pool->memory;
+    self->ring.capacity = capacity;
+    self->handover.socket = socket;
+    return (PyObject *)self;
+}
+
+static PyObject *create_file(PyObject *Py_UNUSED(type), PyObject *argument) {
+    unsigned long long capacity = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    int fd = pool_create_file(sizeof(ring_memory) + capacity);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *offer_blocks(RingEnd *self, PyObject *parts) {
+    if (!end_is_usable(&self->end) || self->end.pool->role != POOL_TAKES) Py_RETURN_NONE;
+    return handover_offer(&self->handover, parts);
+}
+
+PyTypeObject RingEnd_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.RingEnd",
+    .tp_basicsize = sizeof(RingEnd),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_base = &End_Type,
+    .tp_new = ring_end_new,
+    .tp_methods = (PyMethodDef[]){
+        {"create_file", create_file, METH_O | METH_STATIC, NULL},
+        {"offer_blocks", (PyCFunction)offer_blocks, METH_O, NULL},
+        {NULL},
+    },
+};

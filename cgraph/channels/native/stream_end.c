@@ -1,0 +1,219 @@
+/* The transport over a socket. A large message is received into a pool of the reader's own. */
+#include "end.h"
+#include "stream.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#define COMMIT_STEP (8 << 20) /* a large message gets its pages as its bytes come */
+
+typedef struct {
+    End end;
+    stream stream;
+    int duplex; /* so the last messages of a peer that has left stay readable after a failed write */
+    uint64_t size_limit;
+
+    int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
+    uint64_t heard;                        /* bytes received by the last check */
+
+    Buffer *arriving; /* a message too large for the stream's own buffer */
+    header arriving_header;
+    uint64_t arrived, committed;
+
+    bool receiving;         /* some thread is at the socket */
+    _Atomic uint32_t turns; /* how often a thread has left it */
+    bell turn_bell;
+    waiter turn_waiter;
+} StreamEnd;
+
+static stream *stream_of(End *end) { return &((StreamEnd *)end)->stream; }
+
+/* Moves the buffered start of a large message to a block, where the rest will be received. */
+static bool begin_large(StreamEnd *self, incoming *message) {
+    End *end = &self->end;
+    stream *s = &self->stream;
+    block b = {.length = message->header.size};
+    if (!end->pool) end->pool = pool_object_create(POOL_TAKES | POOL_RECEIVES);
+    if (!end->pool || !pool_take(&end->pool->pool, &b, &self->committed)) return end_fail(end, strerror(errno));
+    if (!end_accept_buffer(end, message, buffer_new_block(end->pool, b, message->header.kind))) return false;
+    self->arriving = message->buffer;
+    self->arriving_header = message->header;
+    s->start += sizeof(header);
+    self->arrived = s->end - s->start < b.length ? s->end - s->start : b.length;
+    if (!pool_commit(&end->pool->pool, b, self->arriving->data, self->committed, self->arrived))
+        return end_fail(end, strerror(errno));
+    memcpy(self->arriving->data, s->buffer + s->start, self->arrived);
+    s->start += self->arrived;
+    return true;
+}
+
+static bool take(End *end, incoming *message) {
+    StreamEnd *self = (StreamEnd *)end;
+    stream *s = &self->stream;
+    header *h = &message->header;
+    if (self->receiving) return false;
+    while (!self->arriving) {
+        if (s->end - s->start < sizeof *h) return false;
+        memcpy(h, s->buffer + s->start, sizeof *h);
+        if (h->kind == KIND_HEARTBEAT && !h->size) {
+            s->start += sizeof *h;
+        } else if (h->kind >= KIND_LIMIT || (h->kind == KIND_PLAIN && h->size > INLINE_LIMIT)) {
+            return end_fail(end, "it carried a malformed header");
+        } else if (h->size > self->size_limit) {
+            return end_fail(end, "it announced a message over the size limit");
+        } else if (h->size > INLINE_LIMIT) {
+            if (!begin_large(self, message)) return false;
+        } else if (s->end - s->start < sizeof *h + h->size) {
+            return false;
+        } else {
+            s->start += sizeof *h + h->size;
+            return end_accept_bytes(end, message, s->buffer + s->start - h->size);
+        }
+    }
+    if (self->arrived < self->arriving_header.size) return false;
+    *h = self->arriving_header;
+    message->buffer = self->arriving;
+    self->arriving = NULL;
+    return true;
+}
+
+static ssize_t receive_large(StreamEnd *self, int64_t deadline) {
+    Buffer *buffer = self->arriving;
+    uint64_t size = buffer->size;
+    if (self->committed <= self->arrived) {
+        uint64_t to = size - self->arrived < COMMIT_STEP ? size : self->arrived + COMMIT_STEP;
+        if (!pool_commit(&buffer->pool->pool, buffer->block, buffer->data, self->arrived, to)) return -errno;
+        self->committed = to;
+    }
+    uint64_t room = (self->committed < size ? self->committed : size) - self->arrived;
+    ssize_t got = stream_receive(&self->stream, buffer->data + self->arrived, room, deadline);
+    if (got > 0) self->arrived += got;
+    return got;
+}
+
+typedef struct {
+    StreamEnd *end;
+    uint32_t turns;
+} queued;
+
+static bool turn_ended(void *context) {
+    queued *q = context;
+    return q->end->turns != q->turns;
+}
+
+/* One thread receives, and the others wait until it is done. No poke reaches a socket. */
+static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
+    StreamEnd *self = (StreamEnd *)end;
+    ssize_t got = 0;
+    deadline = next_slice(deadline);
+    if (self->receiving) {
+        queued q = {self, self->turns};
+        Py_BEGIN_ALLOW_THREADS
+        wait_for_bell(&self->turn_waiter, &self->turn_bell, turn_ended, &q, deadline);
+        Py_END_ALLOW_THREADS
+        return false;
+    }
+    self->receiving = true;
+    Py_BEGIN_ALLOW_THREADS
+    got = self->arriving ? receive_large(self, deadline) : stream_fill(&self->stream, deadline);
+    Py_END_ALLOW_THREADS
+    self->receiving = false;
+    self->turns++;
+    bell_ring(&self->turn_bell);
+    if (got < 0) end_fail(end, got == -EPIPE ? "the other side closed it" : strerror(-got));
+    return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
+}
+
+static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages), size_t Py_UNUSED(count)) {
+    return ROOM; /* the backlog takes what the socket won't */
+}
+
+static bool write_message(End *end, outgoing *message) {
+    int error;
+    message->parts[0] = (struct iovec){&message->header, sizeof(header)};
+    Py_BEGIN_ALLOW_THREADS
+    error = stream_send(stream_of(end), message->parts, message->count + 1);
+    Py_END_ALLOW_THREADS
+    bool peer_left = error == EPIPE || error == ECONNRESET;
+    if (error && !(peer_left && ((StreamEnd *)end)->duplex)) end_fail(end, strerror(error));
+    return !error;
+}
+
+static bool has_backlog(End *end) { return stream_has_backlog(stream_of(end)); }
+
+static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
+    int unread = 0;
+    ioctl(stream_of(end)->fd, FIONREAD, &unread);
+    *taken = stream_of(end)->received;
+    *waiting = unread;
+}
+
+static void check_silence(End *end) {
+    StreamEnd *self = (StreamEnd *)end;
+    if (!self->patience) return;
+    int64_t now = now_ns(), waited = now - self->checked_at;
+    uint64_t received, unread;
+    traffic(end, &received, &unread);
+    /* With bytes unread, it may be this side that holds the peer up. A long gap between checks
+       means that this process was paused, and its peer may have been paused with it. */
+    self->silence = unread || self->heard != received ? 0 : self->silence + (waited < SECOND / 2 ? waited : SECOND / 2);
+    self->heard = received;
+    self->checked_at = now;
+    if (self->silence < self->patience) return;
+    char reason[64];
+    snprintf(reason, sizeof reason, "it was silent for %g s", (double)self->patience / SECOND);
+    end_fail(end, reason);
+}
+
+static int socket_of(End *end) { return stream_of(end)->fd; }
+
+static void shut(End *end) { stream_shut(stream_of(end)); }
+
+static void disown(End *end) { close(stream_of(end)->fd); }
+
+static void release(End *end) {
+    stream_free(stream_of(end));
+    if (end->pool) pool_object_close(end->pool); /* first, as the block below may lack its pages */
+    Py_CLEAR(((StreamEnd *)end)->arriving);
+}
+
+static const transport stream_transport = {
+    .take = take,
+    .wait = wait_data,
+    .has_room = has_room,
+    .write = write_message,
+    .has_backlog = has_backlog,
+    .check_silence = check_silence,
+    .traffic = traffic,
+    .fileno = socket_of,
+    .shut = shut,
+    .release = release,
+    .disown = disown,
+};
+
+static PyObject *stream_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd, duplex;
+    unsigned long long size_limit;
+    double heartbeat, patience;
+    if (!PyArg_ParseTuple(args, "iKddp", &fd, &size_limit, &heartbeat, &patience, &duplex)) return NULL;
+    StreamEnd *self = (StreamEnd *)end_new(type, &stream_transport);
+    if (!self) return close(fd), NULL;
+    self->duplex = duplex;
+    self->size_limit = size_limit;
+    self->patience = (int64_t)(patience * SECOND);
+    self->checked_at = now_ns();
+    int error = stream_open(&self->stream, fd, (int64_t)(heartbeat * SECOND));
+    if (!error) return (PyObject *)self;
+    Py_DECREF(self);
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+PyTypeObject StreamEnd_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.StreamEnd",
+    .tp_basicsize = sizeof(StreamEnd),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_base = &End_Type,
+    .tp_new = stream_end_new,
+};

@@ -1,0 +1,87 @@
+#include "receiver.h"
+
+#include "plain.h"
+
+static PyObject *decode(Receiver *self, incoming *message) {
+    self->tag = message->header.tag;
+    self->number = message->header.number;
+    PyObject *value = message->buffer ? (PyObject *)message->buffer : plain_unpack(message->bytes, message->header.size);
+    if (!value) end_fail(self->end, "it carried a malformed value");
+    return value;
+}
+
+PyObject *receiver_take(Receiver *self) {
+    PyObject *held = self->held;
+    if (held && end_is_usable(self->end)) return self->held = NULL, held;
+    incoming message;
+    return end_take(self->end, &message) ? decode(self, &message) : NULL;
+}
+
+PyObject *receiver_read(Receiver *self, int64_t deadline) {
+    incoming message;
+    if (!self->held && !end_read(self->end, deadline, self->sliced, &message)) return NULL;
+    PyObject *value = self->held ? receiver_take(self) : decode(self, &message);
+    return value ? value : end_raise_closed(self->end);
+}
+
+void receiver_reject(Receiver *self, PyObject *message) {
+    end_fail(self->end, "it carried a message of the wrong execution");
+    Py_DECREF(message);
+}
+
+PyObject *receiver_expect(Receiver *self, uint64_t number) {
+    PyObject *value = receiver_read(self, FOREVER);
+    if (!value || self->number == number) return value;
+    receiver_reject(self, value);
+    return end_raise_closed(self->end);
+}
+
+int receiver_peek(Receiver *self) {
+    if (!self->held) self->held = receiver_take(self);
+    if (!end_is_usable(self->end)) return end_raise_closed(self->end), -1;
+    return self->held ? 1 : end_wait(self->end, FOREVER, self->sliced) < 0 ? -1 : 0;
+}
+
+static PyObject *read_method(Receiver *self, PyObject *timeout) {
+    int64_t deadline;
+    return parse_deadline(timeout, &deadline) ? receiver_read(self, deadline) : NULL;
+}
+
+static PyObject *expect_method(Receiver *self, PyObject *argument) {
+    unsigned long long number = PyLong_AsUnsignedLongLong(argument);
+    return PyErr_Occurred() ? NULL : receiver_expect(self, number);
+}
+
+static PyObject *receiver_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    End *end;
+    Receiver *self = PyArg_ParseTuple(args, "O!", &End_Type, &end) ? (Receiver *)type->tp_alloc(type, 0) : NULL;
+    if (!self) return NULL;
+    self->end = (End *)Py_NewRef(end);
+    self->sliced = true;
+    return (PyObject *)self;
+}
+
+static void receiver_dealloc(Receiver *self) {
+    Py_XDECREF(self->held);
+    Py_DECREF(self->end);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject Receiver_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.Receiver",
+    .tp_basicsize = sizeof(Receiver),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = receiver_new,
+    .tp_dealloc = (destructor)receiver_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"read", (PyCFunction)read_method, METH_O, NULL},
+        {"expect", (PyCFunction)expect_method, METH_O, NULL},
+        {NULL},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"end", T_OBJECT, offsetof(Receiver, end), READONLY, NULL},
+        {"number", T_ULONGLONG, offsetof(Receiver, number), READONLY, NULL},
+        {NULL},
+    },
+};

@@ -1,0 +1,83 @@
+"""The writing side of links."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph import _native
+from cgraph.channels import HANDOVER_BYTES, End, RingEnd, links
+from cgraph.codec import layout, values
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import CONTIGUOUS, Frame
+
+Message = bytes | Frame  # a plain value, packed, or any other
+Staged = list[Any]  # a message for each end, which nothing can stop from being written
+
+
+class Sender(_native.Sender):
+    """Sending has three steps: encode, stage and write. Only the last is seen by a reader."""
+
+    __slots__ = ()
+
+    def send(self, value: Any, device: str | None = None) -> None:
+        """All three steps, for a value whose Ray handles need no care."""
+        if not self.try_send(value):
+            self.write(self.stage(self.serialise(value, device)))
+
+    def encode(self, value: Any, device: str | None = None) -> Message:
+        """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on."""
+        return _native.pack(value, self.limit) or self.serialise(value, device)
+
+    def serialise(self, value: Any, device: str | None = None) -> Frame:
+        """Encodes a value that `try_send` has declined."""
+        return value.frame() if type(value) is Failure else values.encode(value, device)
+
+    def stage(self, message: Message) -> Staged:
+        """Copies what is too large for a ring into its pool."""
+        return [self._stage_for(end, message) for end in self.ends]
+
+    def stage_each(self, messages: Sequence[Message]) -> Staged:
+        return [self._stage_for(*pair) for pair in zip(self.ends, messages, strict=True)]
+
+    def _stage_for(self, end: End, message: Message) -> Any:
+        if isinstance(message, bytes):
+            return message
+        kind, parts, size, _ = message
+        if size > self.limit and end.shared:
+            try:
+                block = end.loan(size)
+            except OSError as error:
+                raise MemoryError(
+                    f"There is no shared memory for a message of {size} bytes "
+                    f"({error.strerror}). Send less at once, or hold fewer results."
+                ) from error
+            message.copy_to(memoryview(block))
+            return kind, block
+        if size > self.limit and size > links.size_limit():
+            raise ValueError(
+                f"A message of {size} bytes is over the limit of {links.size_limit()} for "
+                f"sockets. Raise {links.SIZE_LIMIT_VARIABLE} on every node, or send less at once."
+            )
+        return kind, [part if isinstance(part, CONTIGUOUS) else part.gathered() for part in parts]
+
+    def may_hand_over(self, frame: Frame) -> bool:
+        """If so, drop every other reference to the value, and call `stage_with_handover`."""
+        if frame.size < HANDOVER_BYTES or not any(end.shared for end in self.ends):
+            return False
+        return _native.slice_blocks(frame.parts)
+
+    def stage_with_handover(self, frame: Frame) -> Staged:
+        """One reader, the heir, gets the blocks that nothing here refers to. Others get copies."""
+        index, heir = next((i, end) for i, end in enumerate(self.ends) if isinstance(end, RingEnd))
+        if not (offer := heir.offer_blocks(frame.parts)):
+            return self.stage(frame)
+        manifest, moved = offer
+        messages = [frame] * len(self.ends)
+        messages[index] = layout.without(frame, moved, manifest)
+        staged = self.stage_each(messages)
+        staged[index] += (moved,)
+        return staged
+
+    def write(self, staged: Staged) -> None:
+        """Waits for room in a full ring."""
+        while not self.try_write(staged):
+            self.wait_room(None)

@@ -1,0 +1,142 @@
+"""A user's communicator, as a group."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgraph import accelerators
+from cgraph.codec.tensors import packed
+from cgraph.comm import snapshots
+from cgraph.comm.abort import AbortSignal
+from cgraph.comm.group import Group, Pending, Shape, TensorSender, inverse, reordered
+from cgraph.comm.queue import TransferQueue
+from cgraph.ir.reduce_op import ReduceOp
+
+
+def _own_device() -> Any:
+    gpu = accelerators.current
+    return gpu.device() if gpu.is_available() else torch.device("cpu")
+
+
+def _current_stream() -> Any:
+    """None in a process that has no GPU."""
+    gpu = accelerators.current
+    return gpu.current_stream(gpu.device()) if gpu.is_available() else None
+
+
+class CustomGroup(Group, TensorSender):
+    """Ranks here are positions among `actors`. The communicator may number them otherwise."""
+
+    blocks = True
+
+    def __init__(
+        self,
+        communicator: Any,
+        actors: list[Any],
+        rank: int,
+        own_streams: bool,
+        abort_signal: AbortSignal,
+    ) -> None:
+        self.rank, self.size = rank, len(actors)
+        self._communicator = communicator
+        self._theirs = [communicator.get_rank(actor) for actor in actors]
+        self._own_streams, self._abort_signal = own_streams, abort_signal
+        self._kind: str = _own_device().type
+        self._transfers = TransferQueue.get()
+        self._destroyed = False
+
+    @staticmethod
+    def of_instance(
+        instance: Any, rank: int, own_streams: bool, abort_signal: AbortSignal
+    ) -> "CustomGroup":
+        actors = list(instance.get_actor_handles())
+        instance.initialize(instance.get_rank(actors[rank]))
+        return CustomGroup(instance, actors, rank, own_streams, abort_signal)
+
+    @staticmethod
+    def of_class(
+        cls: Any,
+        identifier: Any,
+        actors: list[Any],
+        rank: int,
+        own_streams: bool,
+        abort_signal: AbortSignal,
+    ) -> "CustomGroup":
+        instance = cls(len(actors), identifier, rank, actors, _current_stream(), own_streams)
+        return CustomGroup(instance, actors, rank, own_streams, abort_signal)
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        """A method may choose the actor's GPU after the graph is compiled."""
+        return _own_device()
+
+    def carries(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self._kind
+
+    def _launch(self, enqueue: Callable[[], Any], buffers: Any, peer: int | None = None) -> Pending:
+        self._abort_signal.check(peer)
+        event = None
+        if stream := _current_stream():
+            event = self._transfers.launch(self._abort_signal, stream, enqueue, buffers, "peers")
+        else:
+            enqueue()
+        return functools.partial(self._transfers.finish, event, self._abort_signal, peer)
+
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
+        tensors[:] = map(packed, tensors)
+        outgoing = snapshots.take(tensors) if snapshot or self._own_streams else tensors
+        return functools.partial(self.send, outgoing)
+
+    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+        def enqueue() -> None:
+            for tensor in tensors:
+                self._communicator.send(tensor, self._theirs[peer])
+
+        computing = _current_stream()
+        with self._communicator.send_stream if self._own_streams else nullcontext():
+            if (sending := _current_stream()) != computing:
+                sending.wait_stream(computing)
+            return self._launch(enqueue, tensors, peer)
+
+    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        tensors: list[Tensor] = []
+
+        def enqueue() -> None:
+            receive, rank = self._communicator.recv, self._theirs[peer]
+            tensors.extend(receive(torch.Size(s), dtype, rank, self.empty) for dtype, s in shapes)
+
+        with self._communicator.recv_stream if self._own_streams else nullcontext():
+            pending = self._launch(enqueue, tensors, peer)
+        if self._own_streams and (computing := _current_stream()):
+            for tensor in filter(accelerators.current.holds, tensors):
+                accelerators.current.record_stream(tensor, computing)
+        return tensors, pending
+
+    def _run(self, name: str, tensor: Tensor, count: int, *op: ReduceOp) -> Tensor:
+        result = self.empty(count, tensor.dtype)
+        self._launch(lambda: getattr(self._communicator, name)(tensor, result, *op), None)()
+        return result
+
+    def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        return self._run("allreduce", tensor, len(tensor), op)
+
+    def allgather(self, tensor: Tensor) -> Tensor:
+        return reordered(self._run("allgather", tensor, len(tensor) * self.size), self._theirs)
+
+    def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        theirs = reordered(tensor, inverse(self._theirs))
+        return self._run("reducescatter", theirs, len(tensor) // self.size, op)
+
+    def tend(self) -> None:
+        self._transfers.tend()
+
+    def close(self) -> None:
+        self._abort_signal.close()
+        if not self._destroyed:
+            self._destroyed = True
+            self._communicator.destroy()
+            self._transfers.forget(self._abort_signal)

@@ -1,0 +1,155 @@
+"""The two ends of an edge whose tensors go through a group.
+
+A header goes first, over an ordinary link, and only once the value is known to be sendable. So
+the two ends never disagree about whether tensors follow. The header is:
+
+- with `direct_return`, the tensor's shape and some flags, as a plain value;
+- otherwise the value's frame, the shapes of the tensors left out of it, their length, and flags.
+
+With `static_shape`, only the first header has shapes.
+"""
+
+import marshal
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgraph.channels import Buffer
+from cgraph.codec import tensors, values
+from cgraph.codec.frames import Frame
+from cgraph.codec.receiver import Receiver
+from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
+from cgraph.comm.group import NoRoom, Pending, Shape, TensorReceiver, TensorSender, done
+from cgraph.ir.plan import Transfer
+
+_TRAILER = struct.Struct("<IB")
+_REQUIRES_GRAD, _PROMPT = 1, 2
+
+
+class BrokenPromise(Exception):
+    """A value contradicts its edge's `_static_shape` or `_direct_return`."""
+
+
+def _show(shapes: list[Shape]) -> str:
+    return (
+        f"[{', '.join(f'(shape={torch.Size(shape)}, dtype={dtype})' for dtype, shape in shapes)}]"
+    )
+
+
+def _portable(shapes: list[Shape]) -> list[Any]:
+    return [(DTYPE_NAMES[dtype], *shape) for dtype, shape in shapes]
+
+
+class Packer:
+    def __init__(self, edge: Transfer, group: TensorSender) -> None:
+        self._edge = edge
+        self._group = group
+        self._promised: list[Shape] | None = None  # the shapes that the reader remembers
+
+    def _extract(self, value: Any) -> tuple[Frame | None, list[Tensor]]:
+        if self._edge.direct_return:
+            if (
+                isinstance(value, Tensor)
+                and value.layout is torch.strided
+                and self._group.carries(value)
+            ):
+                return None, [value]
+            found = f"one on {value.device}" if isinstance(value, Tensor) else type(value).__name__
+            raise BrokenPromise(
+                "Task annotated with _direct_return=True must return a CUDA torch.Tensor, "
+                f"but this one returned {found}."
+            )
+        taken: list[Tensor] = []
+
+        def divert(tensor: Tensor) -> bool:
+            if carried := self._group.carries(tensor):
+                taken.append(tensor)
+            return carried
+
+        return values.encode(value, self._edge.device, divert), taken
+
+    def pack(self, value: Any, prompt: bool) -> tuple[Any, list[Tensor], list[Shape]]:
+        """Returns the header (a Frame or a plain value), the tensors to send, and their shapes."""
+        frame, taken = self._extract(value)
+        shapes: list[Shape] = [(tensor.dtype, tensor.shape) for tensor in taken]
+        known = self._promised is not None
+        if self._promised is not None and shapes != self._promised:
+            raise BrokenPromise(
+                f"Expected torch.Tensors with shapes and dtypes: {_show(self._promised)}, "
+                f"found: {_show(shapes)}. Remove _static_shape=True if they may change."
+            )
+        flags = _PROMPT * prompt
+        if frame is None:
+            flags |= _REQUIRES_GRAD * value.requires_grad
+            return (flags if known else (flags, _portable(shapes))), taken, shapes
+        text = b"" if known else marshal.dumps(_portable(shapes))
+        trailer = text + _TRAILER.pack(len(text), flags)
+        header = Frame(
+            frame.kind, [*frame.parts, trailer], frame.size + len(trailer), frame.handles
+        )
+        return header, taken, shapes
+
+    def sent(self, shapes: list[Shape]) -> None:
+        """Called once a header is sure to reach the reader."""
+        if self._edge.static_shape:
+            self._promised = shapes
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A value whose tensors may be yet to come."""
+
+    kind: int | None  # of the frame; None for a direct return
+    content: Any  # the frame's bytes
+    flags: int
+    shapes: list[Shape]
+    wait: Pending | None = None  # once they are on their way
+    tensors: list[Tensor] | Exception = ()  # type: ignore[assignment]
+
+    @property
+    def is_prompt(self) -> bool:
+        return bool(self.flags & _PROMPT)
+
+
+class Unpacker:
+    def __init__(self, edge: Transfer, group: TensorReceiver, sender: int) -> None:
+        self._edge = edge
+        self._group = group
+        self._sender = sender
+        self._shapes: list[Shape] = []
+
+    def parse(self, header: Any) -> Arrival:
+        kind, content, flags, shapes = None, None, header, None
+        if type(header) is Buffer and self._edge.direct_return:  # too long for a small ring
+            flags = header = Receiver.decode(header)
+        if type(header) is tuple:
+            flags, shapes = header
+        elif type(header) is Buffer:
+            view = memoryview(header)
+            length, flags = _TRAILER.unpack(view[-_TRAILER.size :])
+            kind, content = header.kind, view[: -_TRAILER.size - length]
+            shapes = marshal.loads(view[len(content) : -_TRAILER.size]) if length else None
+        if shapes is not None:
+            self._shapes = [(DTYPES[dtype], shape) for dtype, *shape in shapes]
+        return Arrival(kind, content, flags, self._shapes)
+
+    def start(self, arrival: Arrival) -> None:
+        """Receives the tensors before anything is unpickled, as that may fail."""
+        receive = self._group.receive_prompt if arrival.is_prompt else self._group.receive
+        try:
+            arrival.tensors, arrival.wait = receive(arrival.shapes, self._sender)
+        except NoRoom as full:
+            arrival.tensors, arrival.wait = full.error, done
+
+    def open(self, arrival: Arrival) -> Any:
+        """Needs `arrival.wait()` to have returned."""
+        if isinstance(received := arrival.tensors, Exception):
+            raise received
+        if self._edge.device == "cpu":
+            received = tensors.to_host(received)
+        if arrival.kind is None:
+            return tensors.adopt(received[0], bool(arrival.flags & _REQUIRES_GRAD))
+        return values.decode(arrival.kind, arrival.content, received)

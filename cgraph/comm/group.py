@@ -1,0 +1,155 @@
+"""What every transport for tensors offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cgraph.comm import reductions
+from cgraph.ir.reduce_op import ReduceOp
+
+Shape = tuple[torch.dtype, Sequence[int]]
+Pending = Callable[[], None]  # waits until a transfer is complete
+
+
+class NoRoom(Exception):
+    """This rank ran out of device memory, and is still in step with the others."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error.with_traceback(None)  # whose frames hold what did fit
+
+
+def done() -> None:
+    """A transfer that needs no wait."""
+
+
+def reordered(flat: Tensor, order: Sequence[int]) -> Tensor:
+    """Cuts a tensor into equal parts, and makes part `order[i]` the ith."""
+    if list(order) == sorted(order):
+        return flat
+    parts = flat.tensor_split(len(order))
+    return torch.cat([parts[index] for index in order])
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class TensorTransport(ABC):
+    """One thread uses it, and any may close it."""
+
+    device: torch.device
+
+    def carries(self, tensor: Tensor) -> bool:
+        return tensor.device == self.device
+
+    def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def tend(self) -> None:  # noqa: B027
+        """Called now and then from another thread. Raises if the transport has failed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends any operation in progress."""
+
+
+class TensorSender(TensorTransport):
+    """The writing end of a device edge."""
+
+    blocks = False  # whether sending may keep the host waiting for the receiver
+
+    @abstractmethod
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Any]:
+        """Takes all the memory that sending needs. Returns what sends the tensors to a peer.
+
+        Without a snapshot they must not change until then. Afterwards, later kernels may change
+        them. It may empty the list.
+        """
+
+    def is_prompt(self, peer: int) -> bool:
+        """Whether a send would now wait for nothing but its receive, which may then go early."""
+        return False
+
+
+class TensorReceiver(TensorTransport):
+    """The reading end of a device edge."""
+
+    @abstractmethod
+    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        """Once the result has been called, the tensors are safe on any stream."""
+
+    def receive_prompt(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        """For a send that its sender called prompt."""
+        return self.receive(shapes, peer)
+
+
+class Group(TensorReceiver):
+    """Tensors are contiguous, and on `device`.
+
+    Collectives leave their input alone, and return once their result is complete. They take flat
+    tensors, which the ranks have agreed to be of one size and dtype.
+    """
+
+    rank: int
+    size: int
+    launches_once = False  # for each collective, so that none can run out of memory halfway
+
+    @abstractmethod
+    def send(self, tensors: list[Tensor], peer: int) -> Pending: ...
+
+    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
+        """Takes the memory for a collective on this many elements, while all can still skip it."""
+
+    def unreserve(self) -> None:
+        pass
+
+    @abstractmethod
+    def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
+
+    @abstractmethod
+    def allgather(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
+
+    def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
+        """Gives a result on the root alone."""
+        result = self.allreduce(tensor, op)
+        return result if self.rank == root else None
+
+    def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
+        """Needs a tensor on the root alone."""
+        if self.rank != root:
+            return self._receive_one(shape, root)
+        assert tensor is not None
+        for peer in self.others():
+            self.send([tensor], peer)()
+        return tensor.clone()
+
+    def alltoall(self, tensor: Tensor) -> Tensor:
+        parts = list(tensor.tensor_split(self.size))
+        # All ranks take the pairs in one order, and the lower of a pair sends first.
+        for peer in self.others():
+            if self.rank < peer:
+                self.send([parts[peer]], peer)()
+            received = self._receive_one((tensor.dtype, parts[peer].shape), peer)
+            if self.rank > peer:
+                self.send([parts[peer]], peer)()
+            parts[peer] = received
+        return torch.cat(parts)
+
+    def others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _combine_parts(self, gathered: Tensor, op: ReduceOp) -> Tensor:
+        """For what a transport cannot reduce itself, given one part from each rank."""
+        parts = gathered.tensor_split(self.size)
+        return reductions.combine(parts, op, torch.empty_like(parts[0]))
+
+    def _receive_one(self, shape: Shape, peer: int) -> Tensor:
+        [tensor], pending = self.receive([shape], peer)
+        pending()
+        return tensor

@@ -1,0 +1,345 @@
+"""GPU tensors over NCCL, through whichever binding the accelerator seam gives.
+
+The host never waits for a send. It waits for any result before that is used, and then checks that
+no abort released it: an aborted operation ends normally, and leaves garbage.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from math import prod
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from cgraph import accelerators
+from cgraph.codec import bundles
+from cgraph.codec.tensors import packed
+from cgraph.comm import snapshots
+from cgraph.comm.abort import AbortSignal, GroupClosed
+from cgraph.comm.group import Group, NoRoom, Pending, Shape, TensorSender, done
+from cgraph.comm.queue import TransferQueue, poll
+from cgraph.ir.reduce_op import ReduceOp
+from cgraph.process.state import ProcessLocal
+
+# NCCL reduces these itself. Everything else, and all data that is only moved, goes as bytes.
+_REDUCIBLE = {
+    torch.int8: "NCCL_INT8",
+    torch.uint8: "NCCL_UINT8",
+    torch.int32: "NCCL_INT32",
+    torch.uint32: "NCCL_UINT32",
+    torch.int64: "NCCL_INT64",
+    torch.uint64: "NCCL_UINT64",
+    torch.float16: "NCCL_FLOAT16",
+    torch.float32: "NCCL_FLOAT32",
+    torch.float64: "NCCL_FLOAT64",
+    torch.bfloat16: "NCCL_BFLOAT16",
+}
+_INVALID_USAGE = 5
+_ABORT_PATIENCE_SECONDS = 1.0
+
+# A send must be received. It goes in pieces, so that a rank with no room can put each in a sink.
+PIECE_BYTES = 16 << 20
+
+
+class _Sinks(ProcessLocal):
+    def __init__(self) -> None:
+        self.by_device: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+
+
+def unique_id() -> bytes:
+    """This process must live until all ranks have joined."""
+    identifier: bytes = accelerators.current.nccl().get_unique_id()
+    return identifier
+
+
+def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) -> Any:
+    """NCCL's constructor waits for all ranks and cannot be aborted, so it gets its own thread."""
+    joined: Future[Any] = Future()
+
+    def construct() -> None:
+        try:
+            accelerators.current.use(device)
+            joined.set_result(accelerators.current.nccl().NcclCommunicator(*arguments))
+        except BaseException as error:
+            joined.set_exception(error)
+
+    def discard(late: Future[Any]) -> None:
+        if not late.exception():
+            late.result().abort()  # collecting it would call destroy, which can block
+
+    threading.Thread(target=construct, name="cgraph-nccl-init", daemon=True).start()
+    while not wait([joined], 0.05).done:
+        if give_up():
+            joined.add_done_callback(discard)
+            raise GroupClosed
+    if getattr(error := joined.exception(), "status", None) == _INVALID_USAGE:
+        raise RuntimeError(
+            f"NCCL refused these ranks ({error}), as it does when two share a GPU. Give each "
+            'actor its own, or use transport="auto", which needs no NCCL within one GPU.'
+        ) from error
+    return joined.result()
+
+
+class NcclGroup(Group, TensorSender):
+    launches_once = True
+
+    def __init__(
+        self,
+        identifier: bytes,
+        rank: int,
+        size: int,
+        own_stream: bool,
+        give_up: Callable[[], bool],
+        abort_signal: AbortSignal | None = None,
+    ) -> None:
+        """A graph needs `own_stream`. Its sends may wait long for their receivers, and on the
+        current stream they would hold up any method, ordinary call or pull that uses the GPU.
+        """
+        self._gpu = gpu = accelerators.current
+        self._nccl = gpu.nccl()
+        self.rank, self.size, self.device = rank, size, gpu.device()
+        self._abort_signal = abort_signal or AbortSignal()
+        self._transfers = TransferQueue.get()
+        self._bytes = self._nccl.NCCL_UINT8
+        self._stream = None
+        if own_stream or not gpu.queues_kernels:
+            self._stream = gpu.transfer_stream(self.device)
+        self._lock = threading.Lock()  # held inside NCCL, where an abort is unsafe
+        self._closing = threading.Lock()
+        self._aborted = False
+        self._reserved: list[Tensor] = []
+        self._sink: Tensor | None = None
+        self._comm = _join(self.device, give_up, size, identifier, rank)
+
+    def warm_up(self, pairs: Sequence[tuple[int, int]], collectives: bool) -> None:
+        """First use connects, and blocks the host. All ranks take the pairs in one order."""
+        if any(receiver == self.rank for _, receiver in pairs):
+            with self._on_own_stream():
+                sink = (sinks := _Sinks.get().by_device).get(self.device)
+                self._sink = self.empty(PIECE_BYTES, torch.uint8) if sink is None else sink
+                sinks[self.device] = self._sink
+        probe = torch.zeros(1, device=self.device)
+        for sender, receiver in pairs:
+            if sender == self.rank:
+                self.send([probe], receiver)()
+            elif receiver == self.rank:
+                self._receive_one((probe.dtype, probe.shape), sender)
+        if collectives:
+            self.allreduce(probe, ReduceOp.SUM)
+
+    def _on_own_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return self._gpu.on_stream(self._stream) if self._stream else contextlib.nullcontext()
+
+    def _launch(
+        self,
+        calls: list[tuple[Any, ...]],
+        buffers: Any,
+        peer: int | None = None,
+        stream: Any = None,
+        *,
+        awaits: Any = "peers",
+        then: Callable[[], Any] = done,
+    ) -> Pending:
+        """Each call is a function and all of its arguments but the stream. `then` adds kernels."""
+        if not calls:
+            return done
+        stream = stream or self._gpu.current_stream(self.device)
+
+        def enqueue() -> None:
+            with self._lock:
+                self._enqueue(calls, stream.cuda_stream)
+            if self._gpu.queues_kernels:
+                then()
+
+        event = self._transfers.launch(self._abort_signal, stream, enqueue, buffers, awaits)
+
+        def finish() -> None:
+            self._transfers.finish(event, self._abort_signal, peer)
+            if not self._gpu.queues_kernels:
+                then()
+
+        return finish
+
+    def _enqueue(self, calls: list[tuple[Any, ...]], stream: int) -> None:
+        if self._abort_signal.is_closed:
+            raise GroupClosed
+        if grouped := len(calls) > 1:
+            self._nccl.groupStart()
+        try:
+            for call in calls:
+                call[0](*call[1:], stream)
+        finally:
+            if grouped:
+                self._nccl.groupEnd()
+
+    def _move(self, function: Any, address: int, size: int, peer: int, step: int = 1) -> list[Any]:
+        return [
+            (function, address + start * step, min(size - start, PIECE_BYTES), self._bytes, peer)
+            for start in range(0, size, PIECE_BYTES)
+        ]
+
+    def _moves(self, function: Any, tensors: Sequence[Tensor], peer: int) -> list[tuple[Any, ...]]:
+        return [c for t in tensors for c in self._move(function, t.data_ptr(), t.nbytes, peer)]
+
+    def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
+        tensors[:] = map(packed, tensors)
+        if len(tensors) > 1:
+            tensors[:] = [*map(bundles.join, bundles.of(tensors))]
+        outgoing = snapshots.take(tensors) if snapshot or self._stream else tensors
+        return functools.partial(self._send, outgoing)
+
+    def _send(self, outgoing: list[Tensor], peer: int) -> Pending:
+        calls = self._moves(self._comm.send, outgoing, peer)
+        return self._launch(calls, outgoing, peer, self._after_kernels(), awaits=(self, peer))
+
+    def _after_kernels(self) -> Any:
+        """The stream for an operation on tensors of the current one."""
+        if self._stream:
+            self._stream.wait_stream(self._gpu.current_stream(self.device))
+        return self._stream
+
+    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+        return self.prepare([*tensors])(peer)
+
+    def is_prompt(self, peer: int) -> bool:
+        return bool(self._stream) and self._transfers.awaits_only((self, peer))
+
+    def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        return self._receive(shapes, peer, "peers")
+
+    def receive_prompt(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
+        return self._receive(shapes, peer, None)
+
+    def _receive(
+        self, shapes: Sequence[Shape], peer: int, awaits: Any
+    ) -> tuple[list[Tensor], Pending]:
+        with self._on_own_stream():  # memory from this stream needs no wait for the other
+            try:
+                tensors = [torch.empty(s, dtype=dtype, device=self.device) for dtype, s in shapes]
+                members = [*bundles.of(tensors)] if len(tensors) > 1 else []
+                joined = [*map(bundles.room_for, members)] or tensors
+            except accelerators.current.out_of_memory as error:
+                self._discard(shapes, peer, error)
+
+            def split() -> None:
+                for pair in zip(joined, members, strict=False):
+                    bundles.split(*pair)
+
+            calls = self._moves(self._comm.recv, joined, peer)
+            pending = self._launch(calls, (joined, tensors), peer, awaits=awaits, then=split)
+        if self._stream:
+            computing = self._gpu.current_stream(self.device)
+            for tensor in tensors:
+                self._gpu.record_stream(tensor, computing)
+        return tensors, pending
+
+    def _discard(self, shapes: Sequence[Shape], peer: int, error: Exception) -> NoReturn:
+        if self._sink is None:
+            raise error
+        sizes = [prod(shape) * dtype.itemsize for dtype, shape in shapes]
+        totals = (sum(sizes[index] for index in bundle) for bundle in bundles.plan(sizes))
+        sink, receive = self._sink.data_ptr(), self._comm.recv
+        calls = [call for size in totals for call in self._move(receive, sink, size, peer, 0)]
+        self._launch(calls, self._sink, peer)
+        raise NoRoom(error) from None
+
+    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
+        reducible = dtype in _REDUCIBLE
+        if kind == "allgather" or (kind in ("allreduce", "reduce") and not reducible):
+            count *= self.size
+        elif kind == "reducescatter" and reducible:
+            count //= self.size
+        self._reserved.append(self.empty(count, dtype))
+
+    def unreserve(self) -> None:
+        self._reserved.clear()
+
+    def _result(self, count: int, dtype: torch.dtype) -> Tensor:
+        return self._reserved.pop(0) if self._reserved else self.empty(count, dtype)
+
+    def _collective(self, function: Any, source: Tensor, result: Tensor, *arguments: Any) -> Tensor:
+        call = function, source.data_ptr(), result.data_ptr(), *arguments
+        self._launch(
+            [call] if source.nbytes else [], (source, result), None, self._after_kernels()
+        )()
+        return result
+
+    def _reduced(
+        self, function: Any, tensor: Tensor, count: int, op: ReduceOp, *root: int
+    ) -> Tensor:
+        datatype = getattr(self._nccl, _REDUCIBLE[tensor.dtype])
+        result = self._result(count, tensor.dtype)
+        return self._collective(function, tensor, result, count, datatype, op.value, *root)
+
+    def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        if tensor.dtype not in _REDUCIBLE:
+            return self._combine_parts(self.allgather(tensor), op)
+        return self._reduced(self._comm.allReduce, tensor, len(tensor), op)
+
+    def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        if tensor.dtype not in _REDUCIBLE:
+            return self._combine_parts(self.alltoall(tensor), op)
+        return self._reduced(self._comm.reduceScatter, tensor, len(tensor) // self.size, op)
+
+    def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
+        if tensor.dtype not in _REDUCIBLE:
+            return super().reduce(tensor, op, root)
+        result = self._reduced(self._comm.reduce, tensor, len(tensor), op, root)
+        return result if self.rank == root else None
+
+    def allgather(self, tensor: Tensor) -> Tensor:
+        result = self._result(len(tensor) * self.size, tensor.dtype)
+        return self._collective(self._comm.allGather, tensor, result, tensor.nbytes, self._bytes)
+
+    def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
+        result = self._result(prod(shape[1]), shape[0])
+        source = result if tensor is None else tensor
+        return self._collective(
+            self._comm.broadcast, source, result, result.nbytes, self._bytes, root
+        )
+
+    def alltoall(self, tensor: Tensor) -> Tensor:
+        result, calls = self._result(len(tensor), tensor.dtype), []
+        parts = zip(tensor.tensor_split(self.size), result.tensor_split(self.size), strict=True)
+        for peer, (outgoing, incoming) in enumerate(parts):
+            calls += self._moves(self._comm.send, [outgoing], peer)
+            calls += self._moves(self._comm.recv, [incoming], peer)
+        self._launch(calls, (tensor, result), None, self._after_kernels())()
+        return result
+
+    def drain(self, give_up: Callable[[], bool]) -> None:
+        """Waits for this rank's sends."""
+        poll(lambda: self._transfers.is_done_with(self._abort_signal) or give_up())
+
+    def tend(self) -> None:
+        self._transfers.tend()
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._abort_signal.is_closed:
+                    with contextlib.suppress(KeyError):  # CuPy's word for "in progress"
+                        self._comm.check_async_error()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        """Aborts, as destroying would wait for peers that may be dead."""
+        with self._closing:  # two aborts at once could free twice
+            if self._aborted:
+                return
+            self._aborted = True
+            self._abort_signal.close()
+            # A thread that stays inside NCCL is waiting for a peer, and only an abort frees it.
+            outside = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
+            try:
+                self._gpu.use(self.device)
+                self._comm.abort()
+            finally:
+                if outside:
+                    self._lock.release()
+            self._sink = None
+            self._transfers.forget(self._abort_signal)

@@ -1,0 +1,133 @@
+"""What each kind of collective does to whole tensors, on any group."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgraph import accelerators
+from cgraph.codec import staging, tensors
+from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
+from cgraph.comm import reductions
+from cgraph.comm.group import Group, NoRoom, inverse, reordered
+from cgraph.ir.reduce_op import ReduceOp
+
+# What a rank brings, as a plain value: a dtype's name, a shape, and where the tensor is.
+# That is "numpy", "cpu", "device" if a group carries it, or else "gpu".
+Meta = tuple[str, tuple[int, ...], str]
+
+_REDUCING = ("allreduce", "reduce", "reducescatter")
+_SPLITTING = ("reducescatter", "alltoall")
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str
+    op: ReduceOp
+    root: int
+    ranks: tuple[int, ...]  # the group's rank for each of the collective's
+
+
+def dense(kind: str, value: Any) -> Tensor:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta:
+        return value
+    raise TypeError(f"{kind} takes a dense tensor or a numpy array, not {type(value).__name__}.")
+
+
+def examine(operation: Operation, value: Any, devices: Group | None) -> tuple[Tensor, Meta]:
+    """Raises for anything that could fail once the ranks have agreed."""
+    kind, size, tensor = operation.kind, len(operation.ranks), dense(operation.kind, value)
+    where = "numpy"
+    if tensor is value:
+        where = "device" if devices and devices.carries(value) else "cpu" if value.is_cpu else "gpu"
+    if kind in _REDUCING:
+        reductions.check(tensor.dtype, operation.op)
+    if kind in _SPLITTING and (not tensor.ndim or len(tensor) % size):
+        raise ValueError(
+            f"{kind} splits dimension 0 among {size} ranks, which the shape {[*tensor.shape]} "
+            "does not allow."
+        )
+    return tensors.packed(tensor), (DTYPE_NAMES[tensor.dtype], (*tensor.shape,), where)
+
+
+def _run_flat(group: Group, operation: Operation, flat: Tensor) -> Tensor:
+    op, ranks = operation.op, operation.ranks
+    match operation.kind:
+        case "allreduce":
+            return group.allreduce(flat, op)
+        case "allgather":
+            return reordered(group.allgather(flat), ranks)
+        case "reducescatter":
+            return group.reducescatter(reordered(flat, inverse(ranks)), op)
+        case "alltoall":
+            return reordered(group.alltoall(reordered(flat, inverse(ranks))), ranks)
+    result = group.reduce(flat, op, ranks[operation.root])
+    return flat.clone() if result is None else result
+
+
+def _result_shape(operation: Operation, shape: tuple[int, ...]) -> tuple[int, ...]:
+    rows, *rest = shape or (1,)
+    size = len(operation.ranks)
+    by_kind = {"allgather": (rows * size, *rest), "reducescatter": (rows // size, *rest)}
+    return by_kind.get(operation.kind, shape)
+
+
+def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -> Any:
+    """Only a broadcast may go without a tensor, away from its root."""
+    dtype, shape, where = meta
+    flat = tensor if tensor is None or len(shape) == 1 else tensor.view(-1)
+    if flat is not None and where == "gpu":
+        [flat] = tensors.to_host([flat])
+    try:
+        if operation.kind == "broadcast":
+            root = operation.ranks[operation.root]
+            result = group.broadcast(flat, (DTYPES[dtype], (prod(shape),)), root)
+        else:
+            assert flat is not None
+            result = _run_flat(group, operation, flat)
+        if where == "gpu":
+            home = staging.arrival_device() if tensor is None else tensor.device
+            [result] = tensors.to_device([result], home)
+    except accelerators.current.out_of_memory as error:
+        if group.launches_once or where == "gpu":
+            raise NoRoom(error) from None
+        raise
+    if len(shape) != 1:
+        result = result.view(_result_shape(operation, shape))
+    return result.numpy() if where == "numpy" else result
+
+
+Batch = tuple[list[int], Tensor | None, Meta]  # some inputs, as one
+
+
+def fuse(inputs: Sequence[Tensor], metas: Sequence[Meta]) -> list[Batch]:
+    """One batch for all the tensors of each dtype and place."""
+    if len(inputs) == 1:
+        return [([0], inputs[0], metas[0])]
+    alike = defaultdict(list)
+    for index, (dtype, _, where) in enumerate(metas):
+        alike[dtype, where].append(index)
+    batches: list[Batch] = []
+    for (dtype, where), indices in alike.items():
+        joined = torch.cat([inputs[index].view(-1) for index in indices])
+        batches.append((indices, joined, (dtype, (len(joined),), where)))
+    return batches
+
+
+def unfuse(batches: list[Batch], totals: list[Any], metas: Sequence[Meta]) -> list[Any]:
+    if len(metas) == 1:
+        return totals
+    results: list[Any] = [None] * len(metas)
+    for (indices, *_), total in zip(batches, totals, strict=True):
+        start = 0
+        for index in indices:
+            shape = metas[index][1]
+            results[index] = total[start : (start := start + prod(shape))].reshape(shape)
+    return results

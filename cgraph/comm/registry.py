@@ -1,0 +1,46 @@
+"""The named groups that this process is in, and those that it made of other actors."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from cgraph.process.state import ProcessLocal
+
+if TYPE_CHECKING:
+    from cgraph.comm.member import Member
+
+
+@dataclass(frozen=True, eq=False)
+class CollectiveGroup:
+    actors: list[Any]
+    name: str
+    backend: str
+
+    def get_rank(self, actor: Any) -> int:
+        """Returns -1 for an actor outside the group."""
+        return self.actors.index(actor) if actor in self.actors else -1
+
+
+class Registry(ProcessLocal):
+    is_inherited = True  # a DataLoader's worker may ask for its parent's rank
+
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self._made: dict[str, CollectiveGroup] = {}
+        self._job: tuple[str, str] | None = None
+
+    def member_with(self, identifier: bytes) -> "Member | None":
+        return next((m for m in self.members.copy().values() if m.identifier == identifier), None)
+
+    @property
+    def made(self) -> dict[str, CollectiveGroup]:
+        """These end with `ray.shutdown()`, even if no thread was there to see it."""
+        context = ray.get_runtime_context()
+        if (job := (context.get_node_id(), context.get_job_id())) != self._job:
+            self._job, self._made = job, {}
+        return self._made
+
+    def made_with(self, actors: list[Any], backend: str | None) -> list[CollectiveGroup]:
+        groups = [group for group in self.made.values() if backend in (None, group.backend)]
+        return [group for group in groups if all(actor in group.actors for actor in actors)]

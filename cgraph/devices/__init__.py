@@ -1,1 +1,0 @@
-"""Tensors between the ranks of a group. Every module here but `lifelines` imports torch."""

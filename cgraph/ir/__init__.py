@@ -1,0 +1,1 @@
+"""Plain data: the records that `bind` makes, and the plan that the compiler makes of them."""

@@ -1,0 +1,150 @@
+"""What `bind` records, and the compiler reads. Records point only upstream."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from cgraph.ir import arguments
+from cgraph.ir.arguments import Hole, Template
+from cgraph.ir.reduce_op import ReduceOp
+
+Selector = int | str | None  # a position, a keyword, or the whole input
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_bind_order = count()
+
+
+class HiddenNodeError(ValueError):
+    """A node was pickled, so it sits where `bind` could not find it."""
+
+
+def caller_site() -> str:
+    """The innermost line of the stack that is outside cgraph."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def has_communicator_methods(candidate: Any) -> bool:
+    return all(hasattr(candidate, name) for name in ("send", "recv", "get_rank"))
+
+
+def parse_transport(transport: Any) -> Any:
+    names = {"auto": "auto", "shm": "shm", "nccl": "nccl", "accelerator": "nccl"}
+    if isinstance(transport, str) and transport.lower() in names:
+        return names[transport.lower()]
+    if has_communicator_methods(transport) and not isinstance(transport, type):
+        return transport
+    raise ValueError(
+        f"Invalid transport {transport!r} at {caller_site()}. Choose from "
+        f"{', '.join(map(repr, names))} or a Communicator instance."
+    )
+
+
+@dataclass(frozen=True)
+class Hint:
+    """How a value's tensors should cross."""
+
+    transport: Any  # "auto", "shm", "nccl" or a communicator
+    device: str | None  # "cpu", "gpu", or None to keep the sender's kind
+    static_shape: bool
+    direct_return: bool
+    site: str
+
+    @staticmethod
+    def parse(transport: Any, device: Any, static: bool, direct: bool, gpu: str = "gpu") -> "Hint":
+        """`gpu` is torch's name for this process's kind of device."""
+        devices = {"default": None, "cpu": "cpu", "gpu": "gpu", "cuda": "gpu", gpu: "gpu"}
+        if not isinstance(device, str) or device not in devices:
+            raise ValueError(
+                f"Invalid device {device!r} at {caller_site()}. Choose from "
+                f"{', '.join(map(repr, devices))}."
+            )
+        return Hint(parse_transport(transport), devices[device], static, direct, caller_site())
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    origin: "Input | Invocation"
+    key: Selector  # for an invocation, which of its results
+    hint: Hint | None = None
+
+
+@dataclass(eq=False)
+class Input:
+    site: str
+    positions: int = 0  # one more than the highest position ever selected
+
+    def select(self, key: Any) -> Value:
+        if not isinstance(key, int | str):
+            raise TypeError(f"Select an input by position or by keyword, not by {key!r}.")
+        if isinstance(key, int):
+            if key < 0:
+                raise ValueError(f"Positions of inputs count from 0, so {key} selects nothing.")
+            self.positions = max(self.positions, key + 1)
+        return Value(self, key)
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """What the ranks of one collective share."""
+
+    op: ReduceOp
+    root: int
+    transport: Any
+
+
+@dataclass(eq=False, repr=False)
+class Invocation:
+    actor: Any  # a Ray handle
+    method: str
+    args: tuple[Template[Value], ...]
+    kwargs: dict[str, Template[Value]]
+    returns: int
+    site: str
+    collective: Collective | None = None  # set for one of its ranks, and `method` then names it
+    order: int = field(default_factory=lambda: next(_bind_order))
+
+    def reads(self) -> Iterator[Value]:
+        for template in (*self.args, *self.kwargs.values()):
+            yield from (leaf.value for leaf in arguments.leaves(template) if isinstance(leaf, Hole))
+
+    def results(self) -> list[Value]:
+        return [Value(self, index) for index in range(self.returns)]
+
+
+@dataclass(frozen=True)
+class Dag:
+    records: Sequence[Input | Invocation]  # all that are connected to the outputs
+    outputs: tuple[Value, ...]
+    returns_list: bool
+
+
+def ranks_of_collective(
+    kind: str, by_rank: Sequence[Sequence[Any]], op: ReduceOp, root: int, transport: Any
+) -> list[Invocation]:
+    """Each rank brings one or more values, and gets a result for each."""
+    site = caller_site()
+    call = f"{kind}.bind() at {site}"
+    actors: list[Any] = []
+    for inputs in by_rank:
+        origins = [value.origin if isinstance(value, Value) else None for value in inputs]
+        found = {origin.actor if isinstance(origin, Invocation) else None for origin in origins}
+        if None in found:
+            raise ValueError(f"{call}: every input must be what an actor method's bind() returned.")
+        if len(found) != 1:
+            raise ValueError(f"{call}: every list must have the same actors in the same order.")
+        actors += found
+    if len(set(actors)) < len(actors):
+        raise ValueError(f"{call}: expected unique actors, but one of them has several ranks.")
+    if root not in range(len(actors)):
+        raise ValueError(f"{call}: there is no rank {root!r} among {len(actors)}.")
+    shared, order = Collective(op, root, parse_transport(transport or "auto")), next(_bind_order)
+    return [
+        Invocation(actor, kind, (*map(Hole, inputs),), {}, len(inputs), site, shared, order)
+        for actor, inputs in zip(actors, by_rank, strict=True)
+    ]

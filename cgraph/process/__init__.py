@@ -1,0 +1,1 @@
+"""What a process has once: its listener, its connections, its state, and its fork and exit."""

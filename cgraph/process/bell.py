@@ -1,0 +1,27 @@
+"""Wakes a thread that polls descriptors."""
+
+import contextlib
+import os
+from typing import Any
+
+
+class Bell:
+    """Closes when the last reference goes, so that a late ring can't hit a reused descriptor."""
+
+    def __init__(self) -> None:
+        self._fd = -1
+        self._fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def ring(self) -> None:
+        os.eventfd_write(self._fd, 1)
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._fd)
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self._fd >= 0:
+            close(self._fd)

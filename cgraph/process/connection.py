@@ -1,0 +1,123 @@
+"""Typed messages, requests and replies between two processes, and the fate of the other one."""
+
+import enum
+import pickle
+import select
+import socket
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from cgraph.channels import Closed, links
+
+TICK_SECONDS = 0.25  # how often a thread that listens stops to do its housekeeping
+
+T = TypeVar("T")
+
+
+class Request(Generic[T]):
+    """A message that gets a reply of type T."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
+class _Reply:
+    request_id: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """Says that the hang-up to come is no death."""
+
+    detail: Any = None
+
+
+class Fate(enum.Enum):
+    """What is known of the other process."""
+
+    ALIVE = enum.auto()
+    LEFT = enum.auto()  # it said goodbye
+    DIED = enum.auto()  # on one node, only a death ends a connection unannounced
+    UNREACHABLE = enum.auto()  # across nodes, the network may be at fault
+
+
+class Connection:
+    """Any thread may send. One at a time receives, and must do so at least once a tick."""
+
+    def __init__(self, proven: socket.socket, timeout: float = 0) -> None:
+        """Over TCP, the other process is unreachable after `timeout` of silence."""
+        self.fate = Fate.ALIVE
+        self.goodbye = Goodbye()
+        self._is_local = links.is_local(proven)
+        self._end = links.open_stream(proven, timeout)
+        self._ids = count()
+        self._awaited: dict[int, Future[Any]] = {}
+
+    def send(self, message: Any) -> None:
+        """Never waits, and never raises for a lost peer: the receiving thread acts on that."""
+        self._end.write(pickle.dumps(message))
+
+    def expect_reply(self, request: Request[T]) -> "Future[T]":
+        """For a request that goes another way. `receive` completes the future."""
+        request.request_id = next(self._ids)
+        return self._awaited.setdefault(request.request_id, Future())
+
+    def request(self, request: Request[T]) -> "Future[T]":
+        future = self.expect_reply(request)
+        self.send(request)
+        return future
+
+    def reply(self, request: Request[T], value: T) -> None:
+        self.send(_Reply(request.request_id, value))
+
+    def say_goodbye(self, detail: Any = None) -> None:
+        self.send(Goodbye(detail))
+
+    def receive(self, timeout: float | None) -> Any:
+        """Returns None at the timeout. Raises Closed at the end, once `fate` is settled."""
+        try:
+            while type(message := pickle.loads(self._read(timeout))) is _Reply:
+                self._awaited.pop(message.request_id).set_result(message.value)
+        except TimeoutError:
+            return None
+        except Closed:
+            if self.fate is Fate.ALIVE and not self._end.closed:
+                self.fate = Fate.DIED if self._is_local else Fate.UNREACHABLE
+            raise
+        if type(message) is Goodbye:
+            self.goodbye, self.fate = message, Fate.LEFT
+        return message
+
+    def _read(self, timeout: float | None) -> Any:
+        try:
+            return self._end.read(timeout)
+        except TimeoutError:
+            if links.tend(self._end):
+                raise Closed(self._end.error, self._end) from None
+            raise
+
+    def fileno(self) -> int:
+        return self._end.fileno()
+
+    def flush(self) -> None:
+        """Waits until closing would drop nothing that was sent."""
+        while self._end.has_backlog():
+            time.sleep(0.001)
+
+    def close(self) -> None:
+        self._end.close()
+
+
+def readable(sources: Iterable[Any], timeout: float) -> list[Any]:
+    """Waits for any of these connections or files. A closed connection is readable."""
+    sources, poller = [*sources], select.poll()
+    numbers = [source.fileno() for source in sources]
+    for number in filter((-1).__ne__, numbers):
+        poller.register(number, select.POLLIN)
+    ready = {-1, *dict(poller.poll(0 if -1 in numbers else timeout * 1000))}
+    return [source for source, number in zip(sources, numbers, strict=True) if number in ready]

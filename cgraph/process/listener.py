@@ -1,0 +1,157 @@
+"""Accepts a process's connections, and passes each that proves a secret to its service."""
+
+import contextlib
+import errno
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from cgraph.channels import tls
+from cgraph.process import handshake
+from cgraph.process.bell import Bell
+from cgraph.process.connection import readable
+from cgraph.process.handshake import Key
+from cgraph.process.network import Network
+from cgraph.process.state import close_on_fork
+
+HANDSHAKE_SECONDS = 10.0
+_MOST_UNPROVEN = 128
+_STARVED_SECONDS = 0.05  # between tries, while there is no descriptor to be had
+
+
+class _Service(Protocol):
+    secret: bytes
+
+    def admit(self, key: Key, connection: socket.socket) -> bool: ...
+
+
+def prepare_tcp(connection: socket.socket, context: ssl.SSLContext | None) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not context:
+        return connection
+    server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+    return context.wrap_socket(connection, server, do_handshake_on_connect=False)
+
+
+def _is_starved(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, which must stay on
+
+
+class Listener:
+    def __init__(self, find_service: Callable[[int], _Service | None]) -> None:
+        self.local_name = f"cgraph-{os.urandom(12).hex()}"
+        self._find_service = find_service
+        self._lock = threading.Lock()
+        self._unproven: dict[socket.socket, threading.Thread] = {}  # oldest first
+        self._tcp: dict[socket.socket, tuple[str, ssl.SSLContext | None]] = {}  # host and TLS
+        self._closed = False
+        with contextlib.ExitStack() as on_failure:
+            self._local = on_failure.enter_context(self._listen_locally())
+            self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            # Not every kernel wakes a thread when the socket that it waits on is shut down.
+            self._bell = Bell()
+            self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
+            self._thread.start()
+            on_failure.pop_all()
+
+    def _listen_locally(self) -> socket.socket:
+        server = socket.create_server("\0" + self.local_name, family=socket.AF_UNIX, backlog=1024)
+        server.setblocking(False)
+        return close_on_fork(server)
+
+    def port_on(self, network: Network) -> int:
+        """Opens another port only if none so far suits, as when a driver brings its own range."""
+        wanted = network.host, tls.context(server=True)
+        for server, settings in self._tcp.items():
+            port: int = server.getsockname()[1]
+            if settings == wanted and port in (network.ports or (port,)):
+                return port
+        server = close_on_fork(network.listen())
+        server.setblocking(False)
+        self._tcp[server] = wanted
+        self._bell.ring()
+        return int(server.getsockname()[1])
+
+    def close(self) -> None:
+        self._closed = True
+        self._bell.ring()
+        self._thread.join()
+        with self._lock:
+            threads = list(self._unproven.values())
+            # Hanging up frees a port, even if a child that is about to exec has the socket too.
+            for connection in (*self._unproven, *self._tcp):
+                _hang_up(connection)
+        for thread in threads:
+            thread.join()
+        for server in (*self._tcp, self._local, self._spare):
+            server.close()
+        del self._bell
+
+    def _serve(self) -> None:
+        while not self._closed:
+            timeout = 3600 if self._reopen() else _STARVED_SECONDS
+            servers = [server for server in (*self._tcp, self._local) if server.fileno() >= 0]
+            for ready in readable((self._bell, *servers), timeout):
+                try:
+                    ready.clear() if ready is self._bell else self._accept(ready)
+                except (OSError, RuntimeError) as error:
+                    if _is_starved(error):
+                        self._turn_away(ready)
+
+    def _reopen(self) -> bool:
+        """Makes again what `_turn_away` gave up. Returns whether it could."""
+        try:
+            if self._local.fileno() < 0:
+                self._local = self._listen_locally()
+            if self._spare.fileno() < 0:
+                self._spare = socket.socket(socket.AF_UNIX)
+        except OSError:
+            return False
+        return True
+
+    def _turn_away(self, server: socket.socket) -> None:
+        """Without a descriptor to accept it, a local caller would wait for ever. One is kept spare.
+
+        If another thread takes that first, only closing the socket gets rid of its callers.
+        """
+        self._spare.close()
+        try:
+            server.accept()[0].close()
+        except OSError as error:
+            if _is_starved(error) and server is self._local:
+                server.close()
+            elif _is_starved(error):
+                time.sleep(_STARVED_SECONDS)  # a caller by TCP has a timeout
+
+    def _accept(self, server: socket.socket) -> None:
+        connection = server.accept()[0]
+        if server in self._tcp:
+            connection = prepare_tcp(connection, self._tcp[server][1])
+        thread = threading.Thread(
+            target=self._prove, args=(connection,), name="cgraph-handshake", daemon=True
+        )
+        with self._lock:
+            # Silent strangers can't crowd out a real peer: they go first, being older.
+            for oldest in list(self._unproven)[:-_MOST_UNPROVEN]:
+                _hang_up(oldest)
+            thread.start()
+            self._unproven[close_on_fork(connection)] = thread
+
+    def _prove(self, connection: socket.socket) -> None:
+        service = None
+        with contextlib.suppress(OSError):
+            connection.settimeout(HANDSHAKE_SECONDS)
+            service, key = handshake.challenge(connection, self._find_service)
+        with self._lock:
+            del self._unproven[connection]
+            if not (service and service.admit(key, connection)):
+                connection.close()

@@ -1,0 +1,83 @@
+"""Connects every rank to every other, given an id that names a service in its maker."""
+
+import contextlib
+import marshal
+import os
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from cgraph.channels import Closed
+from cgraph.process import cluster
+from cgraph.process.connection import Connection
+from cgraph.process.deadline import Deadline
+from cgraph.process.service import Address, Service, dial
+
+ID_BYTES = 128
+PATIENCE_SECONDS = 120.0  # for all ranks to arrive
+
+
+@dataclass(frozen=True)
+class _Join:
+    size: int
+    address: Address
+
+
+def hear(connection: Connection) -> Any:
+    if not (message := connection.receive(PATIENCE_SECONDS)):
+        raise TimeoutError("not all ranks joined")
+    return message
+
+
+def _introduce_ranks(service: Service, give_up: Callable[[], bool]) -> None:
+    ranks: list[Connection] = []
+    joins: list[_Join] = []
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
+        stack.callback(service.close)
+        while not joins or len(joins) < joins[0].size:
+            ranks.append(rank := Connection(service.take((0, len(ranks)), give_up)))
+            stack.callback(rank.close)
+            joins.append(hear(rank))
+        for rank in ranks:
+            rank.send(joins)
+        for rank in ranks:
+            with contextlib.suppress(Closed):
+                hear(rank)  # until it hangs up
+
+
+def make_id() -> bytes:
+    service = Service(os.urandom(16), cluster.network_here())
+    arguments = service, Deadline(PATIENCE_SECONDS).passed
+    threading.Thread(
+        target=_introduce_ranks, args=arguments, name="cgraph-mesh", daemon=True
+    ).start()
+    return marshal.dumps((astuple(service.address), service.secret)).ljust(ID_BYTES, b"\0")
+
+
+def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int, socket.socket]]:
+    """Waits for all ranks, and connects to every other one, `each` times."""
+    root, secret = marshal.loads(identifier)
+    network = cluster.network_here()
+
+    def call(address: Address, purpose: int) -> socket.socket:
+        return dial(address, secret, (purpose, rank), network)
+
+    with contextlib.closing(Service(secret, network)) as service:
+        with contextlib.closing(Connection(call(Address(*root), 0), network.timeout)) as maker:
+            maker.send(_Join(size, service.address))
+            joins: list[_Join] = hear(maker)
+        if len({*(sizes := tuple(join.size for join in joins))}) > 1:
+            raise ValueError(f"the ranks disagree about their number: {sizes}")
+        give_up = Deadline(PATIENCE_SECONDS).passed
+        return [
+            {peer: call(joins[peer].address, purpose) for peer in range(rank + 1, size)}
+            | {peer: service.take((purpose, peer), give_up) for peer in range(rank)}
+            for purpose in range(1, each + 1)
+        ]
+
+
+def connections(by_rank: dict[int, socket.socket]) -> dict[int, Connection]:
+    timeout = cluster.network_here().timeout
+    return {peer: Connection(proven, timeout) for peer, proven in by_rank.items()}

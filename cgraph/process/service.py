@@ -1,0 +1,126 @@
+"""Where other processes reach this one. Graphs, groups and tensor refs share its one listener."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from cgraph.channels import tls
+from cgraph.process import handshake
+from cgraph.process.handshake import Key
+from cgraph.process.listener import Listener, prepare_tcp
+from cgraph.process.network import PORTS_VARIABLE, Network
+from cgraph.process.state import ProcessLocal
+
+_CONNECT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Address:
+    local: str  # the name of an abstract Unix socket, which leaves no file behind
+    host: str
+    port: int
+    service: int
+
+
+class _Services(ProcessLocal):
+    """The listener lives for as long as there are any."""
+
+    def __init__(self) -> None:
+        self.open: dict[int, Service] = {}
+        self.numbers = count()
+        self.lock = threading.Lock()
+        self.listener: Listener | None = None
+
+    def close_if_unused(self) -> None:
+        if self.listener and not self.open:
+            self.listener.close()
+            self.listener = None
+
+
+class Service:
+    """Keeps the connections that prove its secret, until somebody takes them."""
+
+    def __init__(self, secret: bytes, network: Network) -> None:
+        self.secret = secret
+        self._changed = threading.Condition()
+        self._proven: dict[Key, socket.socket] = {}
+        self._closed = False
+        self._all = services = _Services.get()
+        with services.lock, contextlib.ExitStack() as stack:
+            stack.callback(services.close_if_unused)
+            listener = services.listener = services.listener or Listener(services.open.get)
+            port = listener.port_on(network)
+            self.address = Address(listener.local_name, network.host, port, next(services.numbers))
+            services.open[self.address.service] = self
+
+    def admit(self, key: Key, connection: socket.socket) -> bool:
+        with self._changed:
+            if wanted := key not in self._proven and not self._closed:
+                self._proven[key] = connection
+                self._changed.notify_all()
+            return wanted
+
+    def take(self, key: Key, give_up: Callable[[], bool]) -> socket.socket:
+        """Waits for the connection with this key."""
+        return self.take_any(key.__eq__, give_up)[1]
+
+    def take_any(
+        self, wanted: Callable[[Key], bool], give_up: Callable[[], bool]
+    ) -> tuple[Key, socket.socket]:
+        with self._changed:
+            while (key := next(filter(wanted, self._proven), None)) is None:
+                if self._closed or give_up():
+                    raise ConnectionAbortedError("the peer never connected")
+                self._changed.wait(0.1)
+            return key, self._proven.pop(key)
+
+    def discard(self, unwanted: Callable[[Key], bool]) -> None:
+        with self._changed:
+            for key in [key for key in self._proven if unwanted(key)]:
+                self._proven.pop(key).close()
+
+    def close(self) -> None:
+        self._closed = True
+        self.discard(lambda key: True)
+        with self._all.lock:
+            self._all.open.pop(self.address.service, None)
+            self._all.close_if_unused()
+
+
+def _connect_locally(address: Address) -> socket.socket | None:
+    """A container may have its own network namespace, and then only TCP gets through."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)  # a local peer answers when it can, or hangs up by dying
+    if connection.connect_ex("\0" + address.local):
+        connection.close()
+        return None
+    return connection
+
+
+def _connect_by_tcp(address: Address, timeout: float) -> socket.socket:
+    return socket.create_connection((address.host, address.port), timeout)
+
+
+def dial(
+    address: Address, secret: bytes, key: Key, network: Network, nearby: bool | None = None
+) -> socket.socket:
+    """`nearby` says that the peer is on this node. None goes by its host."""
+    nearby = address.host == network.host if nearby is None else nearby
+    with contextlib.ExitStack() as on_failure:
+        try:
+            if not (nearby and (connection := _connect_locally(address))):
+                connection = _connect_by_tcp(address, min(network.timeout, _CONNECT_SECONDS))
+                connection = prepare_tcp(on_failure.enter_context(connection), tls.context(False))
+                connection.settimeout(network.timeout)
+            handshake.introduce(on_failure.enter_context(connection), address.service, secret, key)
+        except OSError as error:
+            raise ConnectionError(
+                f"{network.host} could not connect to {address.host}:{address.port} ({error}). "
+                f"Check that no firewall is in the way ({PORTS_VARIABLE} picks the ports), and "
+                "that neither process has run out of file descriptors (ulimit -n)."
+            ) from error
+        on_failure.pop_all()
+    return connection

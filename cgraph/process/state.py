@@ -1,0 +1,61 @@
+"""The owner of all that is process-wide, with the one hook for a fork and the one for shutdown."""
+
+import atexit
+import os
+import weakref
+from typing import Any, Protocol, TypeVar
+
+import ray
+
+S = TypeVar("S", bound="ProcessLocal")
+C = TypeVar("C", bound="_Closable")
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_instances: "dict[type, Any]" = {}
+_parents: "list[Any]" = []  # never freed, as a finaliser might act on what the parent still uses
+_descriptors: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class ProcessLocal:
+    """A process has one of each subclass. Making one must start nothing, as two threads may."""
+
+    is_inherited = False  # or else the child of a fork starts with a new one
+
+    @classmethod
+    def get(cls: type[S]) -> S:
+        instance: S = _instances.get(cls) or _instances.setdefault(cls, cls())
+        return instance
+
+    def shut_down(self, wait: bool) -> None:
+        """Ends what makes no sense without Ray. It stays usable, as Ray may be started again."""
+
+
+def close_on_fork(descriptor: C) -> C:
+    """A child's copy of a socket would hide its parent's death. Links see to their own, in C."""
+    _descriptors.add(descriptor)
+    return descriptor
+
+
+def _after_fork() -> None:
+    for descriptor in [*_descriptors]:
+        descriptor.close()
+    _parents.extend(_instances.pop(cls) for cls, i in [*_instances.items()] if not i.is_inherited)
+
+
+def shut_down(wait: bool = True) -> None:
+    for instance in [*_instances.values()]:
+        instance.shut_down(wait)
+
+
+def shut_down_if_ray_has() -> None:
+    """`ray.shutdown()` has no hook, so the threads that it must end call this as they tick."""
+    if not ray.is_initialized():
+        shut_down(wait=False)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(shut_down)

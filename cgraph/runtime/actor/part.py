@@ -1,0 +1,166 @@
+"""One graph's part in one actor: its life cycle, and what its steps share."""
+
+import contextlib
+import enum
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from cgraph.channels import Closed, links
+from cgraph.codec import values
+from cgraph.comm.abort import AbortSignal, GroupClosed
+from cgraph.ir.plan import DRIVER
+from cgraph.process.gate import Gate
+from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.actor.links import Links
+from cgraph.runtime.actor.methods import Methods
+from cgraph.runtime.actor.recording import Recording
+from cgraph.runtime.borrowing import Borrowed
+from cgraph.runtime.lifecycle import Lifecycle
+
+if TYPE_CHECKING:
+    from cgraph.comm.group import TensorTransport
+    from cgraph.comm.host import HostGroup
+
+Slots = list[Any]  # an execution's values
+Action = Callable[[Slots, int], None]  # takes the execution's number too
+
+_CLOSE_SECONDS = 0.5
+
+
+class State(enum.Enum):
+    CONNECTING = enum.auto()  # its links, on a thread of its own
+    JOINING = enum.auto()  # its device groups, on the loop's thread
+    RUNNING = enum.auto()
+    FAILED = enum.auto()  # the loop has dropped it, and the driver has been told
+    UNLOADED = enum.auto()
+
+
+_JOIN = {State.CONNECTING: State.JOINING}
+_RUN = dict.fromkeys((State.CONNECTING, State.JOINING), State.RUNNING)
+_FAIL = dict.fromkeys((State.CONNECTING, State.JOINING, State.RUNNING), State.FAILED)
+_UNLOAD = dict.fromkeys({*State} - {State.UNLOADED}, State.UNLOADED)
+
+
+@dataclass(eq=False)
+class Part:
+    """It must never refer to its program: that cycle would pass through C, and never be freed."""
+
+    graph: borrowing.Graph
+    assignment: protocol.Assignment
+    links: Links
+    methods: Methods
+    peers: dict[int, Any]
+    tell_driver: Callable[[Any], None]
+    # Until a device group is joined, its abort signal stands here.
+    groups: "dict[int, TensorTransport | AbortSignal]" = field(default_factory=dict)
+    host_groups: "dict[int, HostGroup]" = field(default_factory=dict)
+    slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
+    at_gate: bool = False  # the loop is waiting for an ordinary call to end
+    recording: Recording | None = None
+    _lifecycle: Lifecycle[State] = field(default_factory=lambda: Lifecycle(State.CONNECTING))
+
+    @property
+    def name(self) -> str:
+        return self.assignment.program.name
+
+    @property
+    def tag(self) -> int:
+        return self.graph[1]
+
+    def is_unloaded(self) -> bool:
+        return self._lifecycle.state is State.UNLOADED
+
+    def start_joining(self) -> bool:
+        return self._lifecycle.advance(_JOIN)
+
+    def start_running(self) -> bool:
+        return self._lifecycle.advance(_RUN)
+
+    def fail(self, error: BaseException) -> None:
+        """For what escapes a step. After an unload that is no news."""
+        if not self._lifecycle.advance(_FAIL):
+            return
+        if isinstance(error, Closed):
+            reason, end = error.args
+            number = next(n for n, candidate in self.links.ends.items() if candidate is end)
+            self.tell_driver(protocol.LinkLost(self.tag, number, reason))
+        elif isinstance(error, GroupClosed):
+            self._lose_transport("another rank closed it")
+        else:
+            text = "".join(traceback.format_exception(error))
+            self.tell_driver(protocol.LoopFailed(self.tag, f"{self.name} failed:\n{text}"))
+
+    def unload(self) -> None:
+        """Ends every wait of the loop. Doing it again is harmless, and catches late additions."""
+        self._lifecycle.advance(_UNLOAD)
+        for end in self.links.own().values():
+            end.close()
+        # Aborting NCCL may wait for its other ranks, and a user's `destroy` may do anything.
+        closers = [
+            threading.Thread(target=_close, args=(group,), name="cgraph-close", daemon=True)
+            for group in self._all_groups()
+        ]
+        for closer in closers:
+            closer.start()
+        for closer in closers:
+            closer.join(_CLOSE_SECONDS / len(closers))
+
+    def tend(self) -> None:
+        for number, end in self.links.own().items():
+            if links.tend(end):
+                self.tell_driver(protocol.LinkLost(self.tag, number, str(end.error)))
+        for group in self._all_groups():
+            try:
+                group.tend()
+            except Exception as error:
+                self._lose_transport(str(error))
+
+    def _all_groups(self) -> "list[TensorTransport | AbortSignal]":
+        return [*self.groups.copy().values(), *self.host_groups.copy().values()]
+
+    def _lose_transport(self, reason: str) -> None:
+        text = f"The device transport of {self.name} failed: {reason}."
+        self.tell_driver(protocol.TransportLost(self.tag, text))
+
+    def slots(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self.slot[number] for number in numbers)
+
+    def is_unseen(self, *numbers: int) -> bool:
+        return self.assignment.program.unseen.issuperset(numbers)
+
+    def wait_at_gate(self) -> None:
+        self.at_gate = True
+        Gate.get().wait_and_shut(self.is_unloaded)
+        self.at_gate = False
+
+    @contextlib.contextmanager
+    def gate_shut(self) -> Iterator[None]:
+        self.wait_at_gate()
+        try:
+            yield
+        finally:
+            Gate.get().open()
+
+    def lend(
+        self, handles: values.Handles, numbers: tuple[int, ...], beyond: tuple[int, ...] = ()
+    ) -> None:
+        """To the readers of these links, and to the parties beyond them."""
+        for reader in (*(self.assignment.links[number].reader for number in numbers), *beyond):
+            if reader == DRIVER:
+                Borrowed.get().keep_for_driver(self.graph, handles)
+            else:
+                borrowing.lend(self.peers[reader], self.graph, handles)
+
+    def borrow(self, kind: int, frame: Any) -> None:
+        """For a frame with handles, once it has been decoded."""
+        Borrowed.get().hold(self.graph, values.decode_handles(kind, frame))
+
+
+def _close(group: "TensorTransport | AbortSignal") -> None:
+    with contextlib.suppress(Exception):  # a transport that has failed may fail to close, too
+        group.close()

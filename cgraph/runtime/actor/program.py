@@ -1,0 +1,72 @@
+"""What the loop runs when a message of a graph comes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cgraph import _native
+from cgraph.codec import values
+from cgraph.codec.failure import Failure, first_failure
+from cgraph.codec.receiver import Receiver
+from cgraph.ir import plan
+from cgraph.process.gate import Gate
+from cgraph.runtime.actor import steps
+from cgraph.runtime.actor.part import Part
+from cgraph.runtime.actor.recording import Recording
+from cgraph.runtime.actor.steps import Op
+
+
+class Program(_native.Program):
+    def __init__(self, part: Part, ops: dict[int, Sequence[Op]], initial: Sequence[Any]) -> None:
+        """`ops` is by the index of the program's step."""
+        self.part = part
+        self._indices = [index for index, some in ops.items() for _ in some]  # by position
+        super().__init__(
+            tuple(op for some in ops.values() for op in some),
+            tuple(initial),
+            Failure,
+            lambda *arguments: first_failure(arguments),
+            Gate.get().flags if part.methods.gated else None,
+            part.wait_at_gate,
+            Gate.get().open,
+        )
+
+    @staticmethod
+    def of(part: Part) -> "Program":
+        program, ops = part.assignment.program, steps.build(part)
+        with part.methods.thread_state():  # which picks the GPU for tensors among them
+            constants = values.decode(*part.assignment.constants)
+        given = {part.slot[v]: item for v, item in zip(program.given, constants, strict=True)}
+        return Program(part, ops, [given.get(slot) for slot in range(len(part.slot))])
+
+    def record(self, on: bool) -> Any:
+        """Takes effect from the next execution. Returns the rows recorded until now."""
+        former = self.part.recording
+        self.part.recording = recording = Recording(self._indices) if on else None
+        self.recorder = recording.note_end if recording else None
+        return former.rows[:] if former else ()
+
+    def current_step(self) -> plan.Step | None:
+        position, program = self.position, self.part.assignment.program
+        return program.steps[self._indices[position]] if position > 0 else None
+
+    def current_call(self) -> str | None:
+        """What the loop is in, if that is something that a teardown may be unable to end."""
+        step, name = self.current_step(), self.part.name
+        if isinstance(step, plan.Call | plan.Collective):
+            return None if self.part.at_gate else step.describe(name)
+        on_device = isinstance(step, plan.Transfer | plan.Await | plan.Prefetch)
+        return f"`{step}` on {name}" if on_device else None
+
+
+class Joining(Program):
+    """Stands in for a program until its groups are joined.
+
+    Joining waits for other actors, so it takes its turn in the loop, as an execution does.
+    """
+
+    def __init__(self, part: Part, inbox: Receiver, join: Callable[[Any], None]) -> None:
+        read = Op(_native.STEP_READ, lambda message: join(inbox.decode(message)), inbox)
+        super().__init__(part, {0: [read]}, [None])
+
+    def current_call(self) -> str:
+        return f"the set-up of a communicator on {self.part.name}"

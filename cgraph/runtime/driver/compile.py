@@ -1,0 +1,44 @@
+"""The steps of `compile`: number the graph, attach to its actors, plan, and load."""
+
+from typing import Any
+
+import ray
+
+from cgraph import compiler
+from cgraph.compat import handles
+from cgraph.compiler import graph as graphs
+from cgraph.compiler.placement import Place
+from cgraph.ir.dag import Dag
+from cgraph.runtime.driver import attach, diagnosis, load
+from cgraph.runtime.driver import options as compile_options
+from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.driver.supervisor import Supervisor
+
+
+def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
+    options = compile_options.parse(**keywords)
+    graph = graphs.build(dag, handles.class_name)
+    constants = load.encode_constants(graph)
+    attach.check_actors(graph)
+    deployment = Supervisor.get().enlist(graph.names, graph.actors)
+    try:
+        welcomes = attach.attach(deployment, graph, constants, options)
+        places, here = [w.place for w in welcomes], Place(ray.get_runtime_context().get_node_id())
+        deployment.places = (*places, here)
+        deployment.plan = compiler.make_plan(
+            graph, here, places, options.depth, options.preferences
+        )
+        feeds = load.load(deployment, welcomes, constants, options)
+        compiled = CompiledGraph(graph, options, deployment, feeds)
+    except BaseException as error:
+        try:
+            explained = diagnosis.explain(deployment, error)
+        finally:
+            deployment.stop()
+            deployment.end_loading()
+        deployment.await_closed()
+        if explained is error:
+            raise
+        raise explained from error
+    deployment.end_loading()
+    return compiled

@@ -1,0 +1,297 @@
+"""A compiled graph in its driver, from its first Ray call to the end of its teardown."""
+
+import contextlib
+import copy
+import enum
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from cgraph._native import Submitter
+from cgraph.channels import End, links
+from cgraph.codec import values
+from cgraph.codec.failure import Failure
+from cgraph.codec.receiver import Receiver
+from cgraph.codec.sender import Sender
+from cgraph.compiler.placement import Place
+from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
+from cgraph.ir.plan import DRIVER, Plan
+from cgraph.process.bell import Bell
+from cgraph.process.deadline import Deadline
+from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.driver.results import ResultQueue, Watcher, drain
+from cgraph.runtime.driver.session import Session
+from cgraph.runtime.lifecycle import Lifecycle
+
+logger = logging.getLogger("cgraph")
+
+_REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
+_VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
+_DRAIN_SECONDS = 0.15  # how long one look may go on receiving large results
+TEARDOWN_SECONDS = protocol.GRACE_SECONDS + 2 * _REPLY_SECONDS + 1
+
+
+class State(enum.Enum):
+    LOADING = enum.auto()  # `compile` is at work, and the supervisor leaves it alone
+    CANCELLED = enum.auto()  # stopped, but `compile` has yet to let go
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()  # stopped, and submitted executions may still finish
+    UNLOADING = enum.auto()  # no more results will come
+    CLOSED = enum.auto()
+
+
+_END_LOADING = {State.LOADING: State.RUNNING, State.CANCELLED: State.DRAINING}
+_STOP = {State.LOADING: State.CANCELLED, State.RUNNING: State.DRAINING}
+_SETTLE = {State.DRAINING: State.UNLOADING}
+_CLOSE = dict.fromkeys({*State} - {State.CLOSED}, State.CLOSED)
+
+
+class Deployment:
+    """Any thread may stop it. Only the supervisor's winds it down."""
+
+    plan: Plan
+    places: tuple[Place, ...]  # by party
+
+    def __init__(
+        self, key: borrowing.Graph, names: tuple[str, ...], supervisor: threading.Thread, bell: Bell
+    ) -> None:
+        self.key, self.tag, self.names = key, key[1], names
+        self.sessions: list[Session] = []  # by party
+        self.results: dict[int, ResultQueue] = {}  # by link
+        self.watchers: dict[ResultQueue, Watcher] = {}
+        self.sender, self.submitter = self.submitter_to([], 0, [])
+        self.profiling = threading.Lock()
+        self.idle_at = time.monotonic()  # when no execution was last seen unfinished
+        self.cause: Exception | None = None  # the first, which every unfinished ref raises
+        self.abandoned = 0  # executions that teardown cut short
+        self.kept: list[Any] = []  # refs and handles inside the communicators
+        self.settled = threading.Event()  # set from UNLOADING on
+        self._closed = threading.Event()
+        self._lifecycle = Lifecycle(State.LOADING)
+        self._supervisor, self._ends_supervisor = supervisor, False
+        self._bell: Bell | None = bell
+        self._broken: dict[str, object] = {}
+        self._suspicion: tuple[str, Deadline] | None = None
+
+    def add_results(self, link: int, end: End) -> None:
+        queue = self.results[link] = ResultQueue(Receiver(end))
+        self.watchers[queue] = Watcher(queue, self.settled)
+
+    def submitter_to(
+        self, feeds: list[tuple[int, int]], limit: int, links: list[int], arity: int = 1
+    ) -> tuple[Sender, Submitter]:
+        """Each feed is an actor and an input. Each of the links brings one result."""
+        sender = Sender([self.sessions[party].inbox for party, _ in feeds], limit, self.tag)
+        sources = [(value, self.sessions[party].unticketed) for party, value in feeds]
+        results, depth = [self.results[link] for link in links], self.plan.depth if links else 1
+        return sender, Submitter(sender, sources, arity, results, depth)
+
+    @property
+    def state(self) -> State:
+        return self._lifecycle.state
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.state not in (State.LOADING, State.RUNNING)
+
+    def _advance(self, moves: dict[State, State]) -> None:
+        self._lifecycle.advance(moves)
+        if self.is_stopping:
+            self.submitter.stopped = True
+            self.wake_supervisor()
+
+    def end_loading(self) -> None:
+        self._advance(_END_LOADING)
+
+    def stop(self, cause: Exception | None = None) -> None:
+        """Safe in a finaliser: it takes no lock and never waits."""
+        self.cause = self.cause or cause
+        self._advance(_STOP)
+
+    def close(self, ends_supervisor: bool) -> None:
+        self._bell, self._ends_supervisor = None, ends_supervisor
+        self._advance(_CLOSE)
+        self.settled.set()
+        self._closed.set()
+
+    def await_closed(self) -> None:
+        # A finaliser may call this on the supervisor's own thread, or in the child of a fork.
+        if self._supervisor is threading.current_thread() or not self._supervisor.is_alive():
+            return
+        if self._closed.wait(TEARDOWN_SECONDS) and self._ends_supervisor:
+            self._supervisor.join()
+
+    def wake_supervisor(self) -> None:
+        if bell := self._bell:
+            bell.ring()
+
+    def check_health(self) -> None:
+        """For the waits of `compile`."""
+        if self.cause:
+            raise self.error()
+        for session in self.sessions:
+            if session.stuck:
+                raise stuck_error(session.stuck)
+
+    def fail(self, reason: str) -> None:
+        self.stop(GraphClosedError(f"{reason} The graph was torn down; compile it again."))
+
+    def break_promise(self, failure: Failure) -> None:
+        """Submitted executions still finish, so that the one at fault raises its own error."""
+        summary, mine = failure.summary(), object()
+        if self._broken.setdefault(summary, mine) is mine:  # the actor and the ref both report it
+            print(f"cgraph: {summary} The graph is being torn down.", file=sys.stderr, flush=True)
+        self.stop()
+
+    def suspect_link(self, link: int, reason: str) -> None:
+        name = self.plan.describe(self.plan.links[link])
+        self.suspect_a_death(f"The link {name} failed: {reason}.")
+
+    def suspect_a_death(self, text: str) -> None:
+        """A lost peer has usually died, which is the better thing to report."""
+        self._suspicion = self._suspicion or (text, Deadline(_VERDICT_SECONDS))
+
+    def lose(self, reason: str, end: End) -> None:
+        """An inbox failed under `execute`. Waits for the supervisor to say why."""
+        party = next((p for p, s in enumerate(self.sessions) if s.inbox is end), None)
+        for number, link in enumerate(self.plan.links):
+            if (link.writer, link.reader) == (DRIVER, party):
+                self.suspect_link(number, reason)
+        self.submitter.stopped = True
+        self.settled.wait(TEARDOWN_SECONDS)
+
+    def messages_each(self, link: int) -> int:
+        return self.plan.links[link].capacity // self.plan.depth
+
+    def finished(self) -> int:
+        """The number of executions whose every result has been collected."""
+        counts = (queue.count // self.messages_each(link) for link, queue in self.results.items())
+        return min(counts, default=self.sender.count)
+
+    def error(self) -> Exception:
+        """For a ref whose result will never come."""
+        assert self.cause
+        return copy.copy(self.cause)
+
+    def refusal(self) -> Exception:
+        """For `execute`, once the graph has stopped."""
+        if isinstance(self.cause, GraphActorDiedError):
+            return ClosedByDeathError(str(self.cause), self.cause.actor_id)
+        reason = f" {self.cause}" if self.cause and not isinstance(self.cause, _TornDown) else ""
+        reason += "".join(f" {summary}" for summary in self._broken.copy())
+        return GraphClosedError(
+            f"This graph has been torn down, so compile it again to execute it.{reason}"
+        )
+
+    def await_count(self, queue: ResultQueue, messages: int, timeout: float | None) -> bool:
+        """Waits for messages, or, if their link is dead, for the supervisor to say why."""
+        deadline = Deadline(timeout)
+        if queue.collect(messages, timeout):
+            return True
+        if queue.end.closed or queue.end.error:
+            self.wake_supervisor()
+            self.settled.wait(deadline.remaining())
+        return False
+
+    def _collect(self) -> int:
+        """Takes in what has arrived. Returns the number of unfinished executions."""
+        budget = Deadline(_DRAIN_SECONDS)
+        for link, queue in self.results.items():
+            drain(queue, budget)
+            if queue.end.error:
+                self.suspect_link(link, queue.end.error)
+            tokens = []
+            # While Ray shuts down, making or dropping an ObjectRef on this thread ends the process.
+            while queue.with_handles and ray.is_initialized():
+                slot = queue.with_handles.pop()
+                with contextlib.suppress(Exception):  # `get` will fail likewise, and say why
+                    slot.kept = values.decode_handles(slot.value.kind, slot.value)
+                    tokens.append(slot.kept.token)
+            if tokens:
+                borrowing.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
+        return self.sender.count - self.finished()
+
+    def tend(self) -> int:
+        """The supervisor's housekeeping. Returns the number of unfinished executions."""
+        if self.state not in (State.RUNNING, State.DRAINING):
+            return 0
+        if not (unfinished := self._collect()):
+            self.idle_at = time.monotonic()
+        for queue in self.results.values():
+            links.tend(queue.end)
+        explained_soon = any(session.is_lost for session in self.sessions)
+        if self._suspicion and self._suspicion[1].passed() and not explained_soon:
+            self.fail(self._suspicion[0])
+        for session in self.sessions:
+            if session.stuck and unfinished:
+                self.stop(stuck_error(session.stuck))
+        return unfinished
+
+    def wind_down(self, release: Callable[[Session], bool]) -> Iterator[None]:
+        """Yields whenever it has to wait, so that one thread can wind down many graphs."""
+        yield from _until(lambda: self.state is State.DRAINING, None)
+        yield from _until(lambda: bool(self.cause) or not self.tend(), protocol.GRACE_SECONDS)
+        had_grace = not self.cause
+        self._settle()
+
+        patience = 0 if had_grace else protocol.GRACE_SECONDS
+        replies = {s: s.unload(self.tag, patience) for s in self.sessions if s.connection}
+        yield from _until(lambda: all(s.closed or r.done() for s, r in replies.items()))
+        for session, reply in replies.items():
+            if not session.closed and (not reply.done() or reply.result()):
+                borrowing.claim(session.actor, self.key, None)
+
+        leaving = [session for session in self.sessions if release(session)]
+        threads = [watcher.thread for watcher in self.watchers.values() if watcher.thread]
+        yield from _until(
+            lambda: all(s.closed for s in leaving) and not any(t.is_alive() for t in threads)
+        )
+        for session in leaving:
+            session.close()
+        self.sessions = []
+        if ray.is_initialized():
+            self.kept.clear()
+
+    def _settle(self) -> None:
+        unfinished = self._collect()
+        if self.cause:
+            # ray.shutdown() ends the actors, which is no news.
+            level = logging.WARNING if ray.is_initialized() else logging.DEBUG
+            logger.log(level, "A graph was torn down. %s", self.cause)
+        else:
+            self.abandoned = unfinished
+            self.cause = _TornDown(
+                "The graph was torn down before this execution finished, and it did not finish "
+                f"within {protocol.GRACE_SECONDS:g} s. Get results before calling teardown()."
+            )
+            level = logging.WARNING if unfinished else logging.DEBUG
+            logger.log(level, "A graph was torn down with %d executions unfinished.", unfinished)
+        for queue in self.results.values():
+            queue.close()
+        self._collect()  # other threads may have collected slots with handles since
+        self._advance(_SETTLE)
+        self.settled.set()
+        for watcher in self.watchers.values():
+            watcher.wake()
+
+
+class _TornDown(GraphClosedError):
+    pass
+
+
+def stuck_error(call: str) -> Exception:
+    return GraphClosedError(
+        f"An actor is still in {call}, from a graph that was torn down. No graph can use it "
+        "until that call returns. Wait for it, or kill the actor."
+    )
+
+
+def _until(condition: Callable[[], Any], timeout: float | None = _REPLY_SECONDS) -> Iterator[None]:
+    deadline = Deadline(timeout)
+    while not condition() and not deadline.passed():
+        yield

@@ -1,0 +1,178 @@
+#include "program.h"
+
+#include "codec/native/sender.h"
+
+enum { GATE_SHUT, GATE_WANTED }; /* places among the flags of process/gate.py */
+
+struct step {
+    int kind, opens_gate;
+    PyObject *target, *helper; /* borrowed from the program's `spec` */
+    Py_ssize_t slot, count, *sources;
+    PyObject **arguments; /* one more than the sources, for `self` */
+};
+
+static PyObject *slot_at(Program *self, Py_ssize_t slot) { return PyList_GET_ITEM(self->slots, slot); }
+
+/* These two take over a reference, and say whether there was one. */
+static bool store(Program *self, Py_ssize_t slot, PyObject *value) {
+    return value && !PyList_SetItem(self->slots, slot, value);
+}
+
+static bool discard(PyObject *result) {
+    Py_XDECREF(result);
+    return result;
+}
+
+static char *gate_of(Program *self) { return PyByteArray_AS_STRING(self->gate); }
+
+static bool shut_gate(Program *self) {
+    if (self->gate == Py_None) return true;
+    if (gate_of(self)[GATE_WANTED]) return discard(PyObject_CallNoArgs(self->wait_at_gate));
+    return (gate_of(self)[GATE_SHUT] = true);
+}
+
+static bool open_gate(Program *self) {
+    if (self->gate == Py_None) return true;
+    gate_of(self)[GATE_SHUT] = false;
+    return !gate_of(self)[GATE_WANTED] || discard(PyObject_CallNoArgs(self->announce_gate));
+}
+
+static bool act(Program *self, PyObject *action) {
+    return discard(PyObject_CallFunction(action, "OK", self->slots, self->number));
+}
+
+static bool accept_value(Program *self, step *s, PyObject *value) {
+    if (value && (s->kind == STEP_RELAY || Py_IS_TYPE(value, &Buffer_Type)))
+        Py_SETREF(value, PyObject_CallOneArg(s->helper, value));
+    return store(self, s->slot, value);
+}
+
+static PyObject *recover(step *s) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    PyObject *failure = PyObject_CallOneArg(s->helper, error);
+    Py_DECREF(type);
+    Py_DECREF(error);
+    Py_XDECREF(traceback);
+    return failure;
+}
+
+static bool call(Program *self, step *s) {
+    if (!shut_gate(self)) return false;
+    if (self->stopped) return true;
+    PyObject *function = s->target, **arguments = s->arguments + 1;
+    for (Py_ssize_t i = 0; i < s->count; i++) {
+        arguments[i] = slot_at(self, s->sources[i]);
+        if (Py_IS_TYPE(arguments[i], (PyTypeObject *)self->failure)) function = self->skip;
+    }
+    PyObject *result = PyObject_Vectorcall(function, arguments, s->count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    return store(self, s->slot, result ? result : recover(s));
+}
+
+static bool write_value(Program *self, step *s) {
+    PyObject *sent = sender_try_send((Sender *)s->target, slot_at(self, s->slot));
+    bool declined = sent == Py_None;
+    return discard(sent) && (!declined || act(self, s->helper));
+}
+
+static bool run_step(Program *self, step *s) {
+    switch (s->kind) {
+    case STEP_READ:
+    case STEP_RELAY: return accept_value(self, s, receiver_expect((Receiver *)s->target, self->number));
+    case STEP_CALL: return call(self, s);
+    case STEP_WRITE: return write_value(self, s);
+    case STEP_DROP:
+        for (Py_ssize_t i = 0; i < s->count; i++) store(self, s->sources[i], Py_NewRef(Py_None));
+        return true;
+    }
+    return act(self, s->helper);
+}
+
+bool program_run(Program *self, PyObject *first) {
+    PyObject *recorder = Py_NewRef(self->recorder);
+    bool fine = true;
+    for (self->position = 0; fine && self->position < self->length; self->position++) {
+        step *s = &self->steps[self->position];
+        fine = self->position ? run_step(self, s) : accept_value(self, s, first);
+        if (fine && s->opens_gate) fine = open_gate(self);
+        if (fine && recorder != Py_None)
+            fine = discard(PyObject_CallFunction(recorder, "nK", self->position, self->number));
+        if (self->stopped) break;
+    }
+    Py_DECREF(recorder);
+    self->position = -1;
+    self->number++;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->initial); i++)
+        store(self, i, Py_NewRef(PyTuple_GET_ITEM(self->initial, i)));
+    return fine && (!self->stopped || open_gate(self));
+}
+
+static bool has_slot(Program *self, Py_ssize_t slot) {
+    if (slot >= 0 && slot < PyTuple_GET_SIZE(self->initial)) return true;
+    return PyErr_Occurred() ? false : PyErr_Format(PyExc_ValueError, "no such slot");
+}
+
+static bool parse_step(Program *self, step *s, PyObject *spec) {
+    PyObject *sources;
+    if (!PyArg_ParseTuple(spec, "iOOnO!p", &s->kind, &s->helper, &s->target, &s->slot, &PyTuple_Type,
+                          &sources, &s->opens_gate) || !has_slot(self, s->slot))
+        return false;
+    bool reads = s->kind == STEP_READ || s->kind == STEP_RELAY;
+    if ((reads || s->kind == STEP_WRITE) && !PyObject_TypeCheck(s->target, reads ? &Receiver_Type : &Sender_Type))
+        return PyErr_Format(PyExc_TypeError, "a read needs a receiver, and a write a sender");
+    s->count = PyTuple_GET_SIZE(sources);
+    s->sources = PyMem_Calloc(s->count + 1, sizeof *s->sources + sizeof *s->arguments);
+    if (!s->sources) return PyErr_NoMemory();
+    s->arguments = (PyObject **)(s->sources + s->count + 1);
+    for (Py_ssize_t i = 0; i < s->count; i++)
+        if (!has_slot(self, s->sources[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sources, i)))) return false;
+    return true;
+}
+
+static int program_init(Program *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *steps;
+    if (self->spec) return PyErr_Format(PyExc_TypeError, "a program is made once"), -1;
+    if (!PyArg_ParseTuple(args, "O!O!O!OOOO", &PyTuple_Type, &steps, &PyTuple_Type, &self->initial, &PyType_Type,
+                          &self->failure, &self->skip, &self->gate, &self->wait_at_gate, &self->announce_gate))
+        return -1;
+    bool has_gate = PyByteArray_Check(self->gate) && PyByteArray_GET_SIZE(self->gate) > GATE_WANTED;
+    if (!PyTuple_GET_SIZE(steps) || !(has_gate || self->gate == Py_None))
+        return PyErr_Format(PyExc_ValueError, "a program needs steps, and the gate's flags or None"), -1;
+    self->spec = Py_NewRef(args);
+    self->recorder = Py_NewRef(Py_None);
+    self->position = -1;
+    if (!(self->steps = PyMem_Calloc(PyTuple_GET_SIZE(steps), sizeof(step)))) return PyErr_NoMemory(), -1;
+    while (self->length < PyTuple_GET_SIZE(steps)) {
+        Py_ssize_t i = self->length++;
+        if (!parse_step(self, &self->steps[i], PyTuple_GET_ITEM(steps, i))) return -1;
+    }
+    return (self->slots = PySequence_List(self->initial)) ? 0 : -1;
+}
+
+static void program_dealloc(Program *self) {
+    while (self->length) PyMem_Free(self->steps[--self->length].sources);
+    PyMem_Free(self->steps);
+    Py_XDECREF(self->spec);
+    Py_XDECREF(self->slots);
+    Py_XDECREF(self->recorder);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject Program_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.Program",
+    .tp_basicsize = sizeof(Program),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_init = (initproc)program_init,
+    .tp_dealloc = (destructor)program_dealloc,
+    .tp_members = (PyMemberDef[]){
+        {"number", T_ULONGLONG, offsetof(Program, number), READONLY, NULL},
+        {"position", T_PYSSIZET, offsetof(Program, position), READONLY, NULL},
+        {"recorder", T_OBJECT_EX, offsetof(Program, recorder), 0, NULL},
+        {"stopped", T_BOOL, offsetof(Program, stopped), 0, NULL},
+        {NULL},
+    },
+};

@@ -1,0 +1,132 @@
+/* Submits an execution in one step: it checks the depth, writes the inputs, and makes the result slots. */
+#include "codec/native/sender.h"
+#include "results.h"
+
+#include <pthread.h>
+
+typedef struct {
+    PyObject_HEAD
+    Sender *sender;
+    PyObject *results;    /* a queue for each result of an execution */
+    PyObject *unticketed; /* for each message, a set of the graphs that its reader wants no ticket for */
+    PyObject *tag;
+    Py_ssize_t *sources, arity;
+    long long depth;
+    char stopped;
+} Submitter;
+
+/* Sockets release the GIL as they send. This lock keeps executions from interleaving there. */
+static pthread_mutex_t order_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) { return (ResultQueue *)PyTuple_GET_ITEM(self->results, i); }
+
+/* The oldest result that holds the next execution back, if it is in this queue. */
+static ResultSlot *overdue(Submitter *self, ResultQueue *queue) {
+    ResultSlot *oldest = queue->first;
+    return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest : NULL;
+}
+
+/* Raises nothing: that could run a finaliser which wants the order lock. */
+static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **culprit) {
+    Sender *sender = self->sender;
+    bool held_back = self->stopped;
+    for (Py_ssize_t i = 0; !held_back && i < PyTuple_GET_SIZE(slots); i++) held_back = overdue(self, queue_at(self, i));
+    if (held_back) return sender->full = NULL, NO_ROOM_YET;
+    room found = sender_has_room(sender, messages, culprit);
+    if (found != ROOM) return found;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); i++)
+        results_expect(queue_at(self, i), (ResultSlot *)PyTuple_GET_ITEM(slots, i), sender->count);
+    for (Py_ssize_t i = 0; sender->count && i < PyTuple_GET_SIZE(sender->ends); i++)
+        if (self->sources[i] < 0 && PySet_Contains(PyTuple_GET_ITEM(self->unticketed, i), self->tag)) messages[i].parts = NULL;
+    return sender_write(sender, messages, culprit);
+}
+
+static PyObject *commit(void *context, outgoing *messages) {
+    Submitter *self = context;
+    /* Collecting and allocating may run finalisers, so they come before the checks. */
+    PyObject *slots = PyTuple_New(PyTuple_GET_SIZE(self->results));
+    for (Py_ssize_t i = 0; slots && i < PyTuple_GET_SIZE(slots); i++) {
+        ResultSlot *late = overdue(self, queue_at(self, i));
+        bool interrupted = late && results_collect(queue_at(self, i), late->index, 0) < 0;
+        PyObject *slot = interrupted ? NULL : PyType_GenericAlloc(&ResultSlot_Type, 0);
+        if (slot) PyTuple_SET_ITEM(slots, i, slot);
+        else Py_CLEAR(slots);
+    }
+    if (!slots) return NULL;
+    if (pthread_mutex_trylock(&order_lock)) {
+        Py_BEGIN_ALLOW_THREADS
+        pthread_mutex_lock(&order_lock);
+        Py_END_ALLOW_THREADS
+    }
+    End *culprit = NULL;
+    room outcome = submit(self, messages, slots, &culprit);
+    pthread_mutex_unlock(&order_lock);
+    if (outcome == ROOM) return slots;
+    Py_DECREF(slots);
+    return sender_refuse(outcome, culprit);
+}
+
+static PyObject *try_send(Submitter *self, PyObject *const *values, Py_ssize_t count) {
+    if (count != self->arity) return PyErr_Format(PyExc_TypeError, "expected %zd values", self->arity);
+    return sender_with_plain(self->sender, values, count, self->sources, commit, self);
+}
+
+static PyObject *try_write(Submitter *self, PyObject *staged) {
+    return sender_with_staged(self->sender, staged, commit, self);
+}
+
+static bool parse_feeds(Submitter *self, PyObject *feeds) {
+    Py_ssize_t count = PyTuple_GET_SIZE(self->sender->ends);
+    if (PyList_GET_SIZE(feeds) != count) return PyErr_Format(PyExc_ValueError, "one feed for each end");
+    if (!(self->sources = PyMem_Calloc(count + 1, sizeof *self->sources))) return PyErr_NoMemory();
+    if (!(self->unticketed = PyTuple_New(count))) return false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *unticketed;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(feeds, i), "nO!", &self->sources[i], &PySet_Type, &unticketed)) return false;
+        PyTuple_SET_ITEM(self->unticketed, i, Py_NewRef(unticketed));
+        if (self->sources[i] >= self->arity) return PyErr_Format(PyExc_ValueError, "no such input");
+    }
+    return true;
+}
+
+static PyObject *submitter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Submitter *self = (Submitter *)type->tp_alloc(type, 0);
+    PyObject *sender, *feeds, *results;
+    bool fine = self && PyArg_ParseTuple(args, "O!O!nOL", &Sender_Type, &sender, &PyList_Type, &feeds, &self->arity,
+                                         &results, &self->depth);
+    if (fine) self->sender = (Sender *)Py_NewRef(sender);
+    fine = fine && parse_feeds(self, feeds) && (self->results = PySequence_Tuple(results)) &&
+           (self->tag = PyLong_FromUnsignedLong(self->sender->tag));
+    for (Py_ssize_t i = 0; fine && i < PyTuple_GET_SIZE(self->results); i++)
+        fine = Py_IS_TYPE(queue_at(self, i), &ResultQueue_Type) || PyErr_Format(PyExc_TypeError, "expected result queues");
+    if (!fine) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void submitter_dealloc(Submitter *self) {
+    Py_XDECREF(self->sender);
+    Py_XDECREF(self->results);
+    Py_XDECREF(self->unticketed);
+    Py_XDECREF(self->tag);
+    PyMem_Free(self->sources);
+    PyObject_Free(self);
+}
+
+PyTypeObject Submitter_Type = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "cgraph._native.Submitter",
+    .tp_basicsize = sizeof(Submitter),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = submitter_new,
+    .tp_dealloc = (destructor)submitter_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"try_send", (PyCFunction)(void (*)(void))try_send, METH_FASTCALL, NULL},
+        {"try_write", (PyCFunction)try_write, METH_O, NULL},
+        {NULL},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"results", T_OBJECT, offsetof(Submitter, results), READONLY, NULL},
+        {"stopped", T_BOOL, offsetof(Submitter, stopped), 0, NULL},
+        {NULL},
+    },
+};

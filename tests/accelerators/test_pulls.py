@@ -1,0 +1,208 @@
+"""A tensor ref's pull keeps out of graphs' way, and leaves nothing mapped or exported."""
+
+import threading
+
+import pytest
+import ray
+import torch
+
+import cgraph
+from cgraph import accelerators
+from tests.accelerators.controls import (
+    allocated,
+    counts,
+    filled,
+    leave_room,
+    resume,
+    stall,
+    summary,
+    ungated,
+)
+from tests.comm.communicators import Streaming
+from tests.rdt.test_tensor_refs import holds, produce
+from tests.samples import assert_same, every_kind
+from tests.support import PlainWorker, await_entry, compiled, inside, is_clean, wait_until
+
+MIB = 1 << 20
+pytestmark = pytest.mark.filterwarnings("ignore:RDT ObjectRef")
+
+
+@pytest.fixture(params=["host", "nccl", "ipc"])
+def ends(request, ranks, neighbours):
+    """A producer and a reader, which "auto" serves in this way."""
+    if request.param == "nccl":
+        cgraph.collective.create_collective_group(ranks[:2], "nccl")
+    return neighbours if request.param == "ipc" else ranks[:2]
+
+
+def hold_up(sender, receiver, identifier, latch):
+    """Returns a graph whose unfinished send holds up the sender's default stream, and its refs."""
+
+    def build(inp):
+        tensor = sender.apply.bind(filled, 0)
+        tensor.with_tensor_transport(Streaming([sender, receiver], identifier))
+        return receiver.wait_for.bind(inp, receiver.apply.bind(summary, tensor))
+
+    graph = compiled(build)
+    refs = [graph.execute(latch), graph.execute(None)]
+    await_entry(latch)
+    ungated(sender, lambda: wait_until(lambda: not torch.sim.default_stream().query()))
+    return graph, refs
+
+
+@pytest.mark.parametrize("busy", ["producer", "reader"])
+def test_a_pull_does_not_wait_for_a_graphs_send(ends, ranks, make_id, latch, busy):
+    def pull(self, refs):
+        value = ray.get(refs[0])
+        cgraph.get(refs[0], into=self.log[0])
+        with torch.sim.stream(torch.sim.Stream()):
+            return summary(value), summary(cgraph.get(refs[0], into=torch.empty(4)))
+
+    producer, reader = ends
+    ray.get(reader.__ray_call__.remote(lambda self: self.log.append(filled(0))))
+    ray.wait([ref := produce(producer, filled, 7)], fetch_local=False)
+    graph, refs = hold_up(producer if busy == "producer" else reader, ranks[2], make_id(), latch)
+    assert ray.get(reader.__ray_call__.remote(pull, [ref]), timeout=15) == ((7, 7), (7, 7))
+    latch.touch()
+    ray.get(refs)
+    graph.teardown()
+    assert ray.get(reader.__ray_call__.remote(lambda self: summary(self.log[0]))) == (7, 7)
+
+
+def test_a_pull_waits_for_the_kernels_that_make_its_tensors(ends):
+    def slowly():
+        torch.sim.sleep(0.1)
+        return filled(3)
+
+    assert ray.get(ends[1].apply.remote(summary, produce(ends[0], slowly))) == (3, 3)
+
+
+def test_into_waits_for_the_kernels_that_read_its_target(ends):
+    def pull(refs):
+        target = filled(1)
+        torch.sim.sleep(0.1)
+        doubled = target * 2
+        cgraph.get(refs[0], into=target)
+        return summary(doubled), summary(target)
+
+    assert inside(ends[1], pull, [produce(ends[0], filled, 5)]) == ((2, 2), (5, 5))
+
+
+def test_a_pulled_tensors_memory_is_not_reused_while_kernels_read_it(ends):
+    def pull(refs):
+        stall()
+        doubled = [ray.get(ref) * 2 for ref in refs]
+        resume()
+        return [*map(summary, doubled)]
+
+    refs = [produce(ends[0], filled, index) for index in range(3)]
+    assert inside(ends[1], pull, refs) == [(0, 0), (2, 2), (4, 4)]
+
+
+@pytest.mark.parametrize("transport", ["auto", "cuda_ipc"])
+def test_every_kind_of_tensor_comes_by_ipc(neighbours, transport):
+    def check(received):
+        for name, tensor in every_kind().items():
+            assert received[name].device.type == "sim"
+            assert_same(received[name], tensor)
+
+    before = counts(neighbours[0])
+    ref = produce(neighbours[0], every_kind, "sim", transport=transport)
+    ray.get(neighbours[1].apply.remote(check, ref))
+    assert (counts(neighbours[0]) - before)["exports"] > 20
+
+
+def weights(self):
+    self.log = self.log or [filled(0, MIB)]
+    return self.log[0].add_(1)[:9], self.log[0][9:]
+
+
+def test_a_live_storage_is_not_exported_again_and_again_and_comes_back_when_it_is_freed(neighbours):
+    producer, reader = neighbours
+    before, memory = counts(producer), allocated(producer)
+    for step in range(1, 6):
+        ref = producer.__ray_call__.options(tensor_transport="auto").remote(weights)
+        found = ray.get(reader.apply.remote(lambda pair: [*map(summary, pair)], ref))
+        assert found == [(step, step)] * 2
+        del ref
+        wait_until(lambda: not holds(producer))
+    assert (counts(producer) - before)["exports"] == 2
+    inside(reader, stall)  # unmapping must not wait for this
+    ray.get(producer.reset.remote())
+    wait_until(lambda: allocated(producer) <= memory and is_clean(producer, reader))
+
+
+def test_shared_memory_is_not_given_back_while_a_reader_may_use_it(neighbours):
+    def is_lingering():
+        from cgraph.comm import sharing
+
+        return any(not mapping.unmap() for mapping in sharing.Lingering.get().mappings)
+
+    def use_late(self):
+        stall()
+        self.log = [self.log.pop() * 2]
+
+    def overwrite_freed_memory():
+        torch.sim.ipc_collect()
+        return summary(filled(9, MIB))
+
+    producer, reader = neighbours
+    memory = allocated(producer)
+    ref = produce(producer, filled, 1, MIB, transport="cuda_ipc")
+    ray.get([reader.apply.remote(summary, ref), reader.record.remote(ref)])  # the second is kept
+    del ref
+    wait_until(lambda: ungated(reader, is_lingering), 5)
+    ray.get(reader.__ray_call__.remote(use_late))
+    assert ungated(reader, is_lingering)
+    assert inside(producer, overwrite_freed_memory) == (9, 9)
+    inside(reader, resume)
+    assert ray.get(reader.__ray_call__.remote(lambda self: summary(self.log[0]))) == (2, 2)
+    wait_until(lambda: inside(producer, overwrite_freed_memory) and allocated(producer) <= memory)
+
+
+def test_a_change_before_an_ipc_copy_has_ended_is_an_error(neighbours, latch):
+    def pull(refs):
+        gpu = accelerators.current
+        with gpu.aside([gpu.device()]):
+            stall()
+        threading.Thread(target=lambda: (PlainWorker().wait_for(latch), resume())).start()
+        return summary(ray.get(refs[0]))
+
+    producer, reader = neighbours
+    ref = producer.__ray_call__.options(tensor_transport="auto").remote(weights)
+    ray.wait([ref], fetch_local=False)
+    before, pulling = counts(producer), reader.apply.remote(pull, [ref])
+    wait_until(lambda: (counts(producer) - before)["exports"])
+    ray.get([producer.pid.remote() for _ in range(20)])  # time for a reader that did not wait
+    ray.get(producer.__ray_call__.remote(lambda s: torch.autograd.graph.increment_version(s.log)))
+    latch.touch()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        ray.get(pulling)
+
+
+@pytest.mark.parametrize("transport", ["auto", "cuda_ipc"])
+def test_a_tensor_that_was_pulled_once_frees_its_memory_with_its_ref(neighbours, transport):
+    def make(self):
+        wait_until(lambda: not cgraph.rdt.num_objects())
+        return filled(1, MIB)
+
+    producer, reader = neighbours
+    inside(producer, leave_room, 6 * MIB)
+    for _ in range(4):
+        ref = producer.__ray_call__.options(tensor_transport=transport).remote(make)
+        assert ray.get(reader.apply.remote(summary, ref)) == (1, 1)
+        ray.get(reader.pid.remote())  # by when its argument has gone
+        del ref
+
+
+def test_a_ref_that_has_changed_is_refused_before_its_target_is_touched(ends):
+    def pull(refs):
+        target = filled(0)
+        with pytest.raises(RuntimeError, match="changed in place"):
+            cgraph.get(refs[0], into=target)
+        return summary(target)
+
+    keep = ends[0].__ray_call__.options(tensor_transport="auto")
+    ref = keep.remote(lambda self: self.log.append(filled(1)) or self.log[0])
+    ray.get(ends[0].__ray_call__.remote(lambda self: len(self.log[0].add_(1))))
+    assert inside(ends[1], pull, [ref]) == (0, 0)

@@ -1,0 +1,93 @@
+"""Host groups too large for a mesh. In most tests their ranks are threads, on real rings."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from cgraph.channels import links
+from cgraph.collective import allreduce
+from cgraph.comm.tree import TreeGroup
+from cgraph.ir import plan, topology
+from cgraph.ir.reduce_op import ReduceOp
+from tests.support import Unpicklable, Worker, at, compiled
+
+
+@pytest.fixture(params=[9, 23])
+def everywhere(request):
+    """Runs a function of the group on every rank, and gives the results."""
+    size = request.param
+    writers, readers = [{} for _ in range(size)], [{} for _ in range(size)]
+    for writer, reader in topology.pairs(size):
+        one, other = socket.socketpair()
+        writers[writer][reader] = links.offer(one, reads=False, messages=plan.HOST_GROUP_MESSAGES)
+        readers[reader][writer] = links.accept(other, reads=True)
+    groups = [TreeGroup(rank, size, writers[rank], readers[rank]) for rank in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        yield lambda work: list(pool.map(work, groups))
+        for group in groups:
+            group.close()
+
+
+@pytest.mark.parametrize("each", [0, 2, 3001])
+def test_every_collective_gives_the_right_tensors(everywhere, each):
+    def make(group):
+        return torch.arange(each * group.size) * (group.rank + 1)
+
+    inputs = everywhere(make)
+    size, total = len(inputs), sum(inputs)
+    expected = {
+        lambda g: g.allreduce(make(g), ReduceOp.SUM): [total] * size,
+        lambda g: g.allreduce(make(g), ReduceOp.AVG): [total // size] * size,
+        lambda g: g.allgather(make(g)): [torch.cat(inputs)] * size,
+        lambda g: g.reducescatter(make(g), ReduceOp.SUM): total.tensor_split(size),
+        lambda g: g.reduce(make(g), ReduceOp.MAX, 1): [None, inputs[-1], *[None] * (size - 2)],
+        lambda g: g.broadcast(make(g) if g.rank % 2 else None, None, 7): [inputs[7]] * size,
+        lambda g: g.alltoall(make(g)): [
+            torch.cat([t.tensor_split(size)[rank] for t in inputs]) for rank in range(size)
+        ],
+    }
+    for work, results in expected.items():
+        torch.testing.assert_close(everywhere(work), list(results), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16], ids=str)
+def test_an_average_of_equal_values_is_that_value(everywhere, dtype):
+    results = everywhere(lambda g: g.allreduce(torch.tensor([256]).to(dtype), ReduceOp.AVG))
+    assert {(result.dtype, result.float().item()) for result in results} == {(dtype, 256)}
+
+
+def test_every_rank_learns_each_different_value(everywhere):
+    shared = everywhere(lambda group: group.share("odd one" if group.rank == 8 else "usual"))
+    assert all(values == {0: "usual", 8: "odd one"} for values in shared)
+
+
+def test_only_the_values_of_a_tensor_travel(everywhere):
+    def work(group):
+        tensor = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+        tensor.note = Unpicklable()
+        return group.allreduce(tensor, ReduceOp.SUM), group.allgather(tensor)
+
+    results = everywhere(work)
+    for total, gathered in results:
+        assert (type(total), vars(total), vars(gathered)) == (torch.Tensor, {}, {})
+        assert total.tolist() == [len(results)] * 3
+
+
+def test_nine_actors_on_two_nodes_allreduce_and_survive_a_rank_that_raises(cluster):
+    ranks = [Worker.options(**at("near" if rank < 5 else "far")).remote() for rank in range(9)]
+
+    def make(rank, failing):
+        return np.full(100_000, rank + 0 / (rank != failing))
+
+    def build(inp):
+        return allreduce.bind([actor.apply.bind(make, i, inp) for i, actor in enumerate(ranks)])
+
+    with compiled(build) as graph:
+        failed, summed = graph.execute(7), graph.execute(None)
+        for ref in failed:
+            with pytest.raises(ZeroDivisionError):
+                ref.get()
+        assert [np.unique(ref.get()).tolist() for ref in summed] == [[36]] * 9

@@ -1,0 +1,149 @@
+"""The path of an execution through the C alone: one process, real links, and no Ray."""
+
+import contextlib
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from cgraph import _native
+from cgraph.channels import Closed, links
+from cgraph.codec.receiver import Receiver
+from cgraph.codec.sender import Sender
+from cgraph.process.gate import SHUT, WANTED
+from cgraph.runtime.actor.steps import Op
+from tests.support import wait_until
+
+DEPTH, TAG, TICKET = 4, 7, -1
+
+
+class Failed:
+    def __init__(self, error):
+        self.error = error
+
+
+def ring():
+    one, other = socket.socketpair()
+    return links.offer(one, reads=False, messages=64), links.accept(other, reads=True)
+
+
+def stream():
+    return [*map(links.open_stream, socket.socketpair())]
+
+
+@pytest.fixture(params=[ring, stream])
+def actor(request):
+    """A loop on a thread, with an inbox, a link from another actor, and one for results."""
+    pairs = [request.param() for _ in range(3)]
+    (inbox, _), (lead, _), (results, _) = pairs
+    receivers = [Receiver(reader) for _, reader in pairs]
+    loop, programs, queue = _native.Loop(), {}, _native.ResultQueue(receivers[2])
+    out, gate = Sender([results], 1000), bytearray(2)
+
+    def load(function, source=None, unticketed=None):
+        """Each execution calls the function on its input, or on what comes from `source`."""
+        ops = [Op(_native.STEP_READ, Receiver.decode, receivers[0], 0)]
+        if source:
+            ops.append(Op(_native.STEP_READ, Receiver.decode, source, 0))
+        ops += [
+            Op(_native.STEP_CALL, Failed, function, 1, (0,)),
+            Op(_native.STEP_DROP, sources=(0,)),
+            Op(_native.STEP_CALL, Failed, lambda value: value, 1, (1,)),
+            Op(_native.STEP_WRITE, lambda slots, _: out.send(slots[1]), out, 1, opens_gate=True),
+        ]
+        hooks = (lambda: found.at_gate.append("waited")), lambda: found.at_gate.append("opened")
+        programs[TAG] = _native.Program(
+            (*ops,), (None, None), Failed, lambda failed: repr(failed.error), gate, *hooks
+        )
+        feeds = [(TICKET if source else 0, set() if unticketed is None else unticketed)]
+        return _native.Submitter(found.sender, feeds, int(not source), [queue], DEPTH)
+
+    def serve():
+        with contextlib.suppress(Closed):
+            loop.serve(receivers[0], programs)
+
+    found = SimpleNamespace(load=load, loop=loop, programs=programs, queue=queue, gate=gate)
+    found.sender, found.at_gate = Sender([inbox], 1000, TAG), []
+    found.upstream, found.lead = Sender([lead], 1000), receivers[1]
+    (thread := threading.Thread(target=serve)).start()
+    yield found
+    queue.close()
+    for end in (end for pair in pairs for end in pair):
+        end.close()
+    thread.join()
+
+
+def result(slots):
+    [slot] = slots
+    assert slot.wait(30)
+    return Receiver.decode(slot.value)
+
+
+def test_plain_large_and_failing_values_each_get_their_own_result(actor):
+    submitter = actor.load(lambda value: value * 2)
+    staged = actor.sender.stage(actor.sender.encode(bytes(1 << 20)))
+    slots = submitter.try_send(21), submitter.try_write(staged), submitter.try_send(None)
+    assert [*map(result, slots[:2])] == [42, bytes(2 << 20)]
+    assert result(slots[2]).startswith("TypeError")
+    assert submitter.try_send({1}) is None
+    assert actor.sender.count == 3
+
+
+def test_a_full_or_stopped_pipeline_takes_nothing(actor):
+    go = threading.Event()
+    submitter = actor.load(lambda value: go.wait(30) and value)
+    slots = [submitter.try_send(index) for index in range(DEPTH)]
+    assert submitter.try_send("one too many") is None
+    go.set()
+    assert [*map(result, slots)] == [*range(DEPTH)]
+    assert result(submitter.try_send("next")) == "next"
+    submitter.stopped = True
+    assert submitter.try_send("after the stop") is None
+
+
+def test_many_threads_submit_and_collect_at_once(actor):
+    submitter = actor.load(lambda value: value)
+
+    def ask(thread):
+        return [result(submitter.try_send((thread, index))) for index in range(300)]
+
+    with ThreadPoolExecutor(DEPTH) as pool:
+        answers = [*pool.map(ask, range(DEPTH))]
+    assert answers == [[(thread, index) for index in range(300)] for thread in range(DEPTH)]
+
+
+def test_a_lead_starts_executions_until_tickets_resume(actor):
+    def execute(value):
+        slots = submitter.try_send()
+        actor.upstream.send(value)
+        return result(slots)
+
+    submitter = actor.load(lambda value: -value, actor.lead, unticketed := {TAG})
+    actor.loop.follower, actor.loop.lead = actor.programs[TAG], actor.lead
+    actor.loop.follow_until = 2**64 - 1
+    assert [*map(execute, range(5))] == [0, -1, -2, -3, -4]
+    assert actor.sender.ends[0].sent == 1
+    unticketed.clear()
+    actor.loop.follow_until = actor.sender.count
+    actor.lead.end.poke()
+    assert [*map(execute, (5, 6))] == [-5, -6]
+    assert actor.sender.ends[0].sent == 3
+
+
+def test_the_gate_is_shut_for_a_call_and_python_runs_only_if_another_wants_it(actor):
+    submitter, positions = actor.load(lambda _: actor.gate[SHUT]), []
+    actor.programs[TAG].recorder = lambda position, number: positions.append(position)
+    assert result(submitter.try_send(0)) == 1
+    wait_until(lambda: positions == [*range(5)])
+    assert (actor.gate[SHUT], actor.at_gate) == (0, [])
+    actor.gate[WANTED] = True
+    result(submitter.try_send(0))
+    wait_until(lambda: actor.at_gate == ["waited", "waited", "opened"])
+
+
+def test_closing_the_queue_abandons_its_slots(actor):
+    [slot] = actor.load(print, actor.lead).try_send()
+    actor.queue.close()
+    assert (slot.wait(None), slot.queue) == (False, None)
