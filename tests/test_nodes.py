@@ -11,7 +11,7 @@ import cgraph
 from cgraph import InputNode, MultiOutputNode
 from tests.support import Unpicklable, Worker, at, compiled
 
-HERE = r"test_building\.py:\d+"
+HERE = r"test_nodes\.py:\d+"
 
 
 @pytest.fixture

@@ -64,7 +64,8 @@ class End:
         """Returns the bytes taken from the link so far, and the bytes waiting in it."""
     def has_backlog(self) -> bool:
         """Whether closing now would drop messages that a slow socket has yet to take."""
-    def fileno(self) -> int: ...
+    def fileno(self) -> int:
+        """Of its socket, or -1 once closed."""
     def shutdown(self) -> None:
         """Wakes all who wait, on both sides. What has arrived can still be read."""
     def close(self) -> None:

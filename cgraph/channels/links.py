@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import struct
+import time
 
 from cgraph._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End, RingEnd, StreamEnd
 from cgraph.channels import tls
@@ -93,3 +94,9 @@ def tend(end: End) -> bool:
     """Call a few times a second. Returns True if it has just found the link silent."""
     end.trim(SPARE_SECONDS)
     return end.check_silence()
+
+
+def flush(end: End) -> None:
+    """Waits until closing would drop nothing that was written."""
+    while end.has_backlog():
+        time.sleep(0.001)

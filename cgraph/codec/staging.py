@@ -41,15 +41,16 @@ def arrival_device() -> torch.device:
     return device
 
 
-def _view(pinned: Tensor) -> memoryview:
-    return memoryview(borrow(pinned, pinned.data_ptr(), pinned.nbytes))
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a dense CPU tensor, which the view keeps alive."""
+    return memoryview(borrow(tensor, tensor.data_ptr(), tensor.nbytes))
 
 
 def download(tensors: Sequence[Tensor]) -> list[memoryview]:
     """The bytes of dense tensors, with one wait for each device that they are on."""
     gpu, found = accelerators.current, [memoryview(b"")] * len(tensors)
     pinned, start = gpu.pinned(sum(tensor.nbytes for tensor in tensors)), 0
-    whole, devices = _view(pinned), {tensor.device for tensor in tensors}
+    whole, devices = bytes_of(pinned), {tensor.device for tensor in tensors}
     for device in devices:
         for bundle in bundles.plan([t.nbytes * (t.device == device) for t in tensors]):
             joined = bundles.as_bytes(bundles.join([tensors[index] for index in bundle]))
@@ -68,7 +69,7 @@ def upload(sources: Sequence[Any], targets: Sequence[Tensor]) -> None:
         return
     ends = accumulate(sum(sizes[index] for index in bundle) for bundle in planned)
     pinned = gpu.pinned(max((end for end in ends if end <= MOST_PINNED_BYTES), default=0))
-    whole, start = _view(pinned), 0
+    whole, start = bytes_of(pinned), 0
     for bundle in planned:
         members, first = [targets[index] for index in bundle], start
         joined = bundles.room_for(members)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerators
-from cgraph.channels import borrow
 from cgraph.codec import bundles, layout, staging
 from cgraph.codec.frames import Frame, Part
+from cgraph.codec.staging import bytes_of
 
 # A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
 Spec = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
@@ -22,11 +22,6 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = (*_COMPRESSED_BY_ROW, torch.sparse_csc, torch.sparse_bsc)
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a dense CPU tensor, which the view keeps alive."""
-    return memoryview(borrow(tensor, tensor.data_ptr(), tensor.nbytes))
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from cgraph.comm.registry import Registry
 from cgraph.compat import store
 from cgraph.ir.reduce_op import ReduceOp
 from cgraph.process import mesh
+from cgraph.process.deadline import Deadline
 
 if TYPE_CHECKING:
     from cgraph.comm.member import Member
@@ -65,8 +66,8 @@ def init_collective_group(
             return join(identifier, *details)
         finally:
             store.delete(key)
-    deadline, stale = time.monotonic() + mesh.PATIENCE_SECONDS, None
-    while time.monotonic() < deadline:
+    deadline, stale = Deadline(mesh.PATIENCE_SECONDS), None
+    while not deadline.passed():
         if (found := store.get(key)) and found != stale:
             try:
                 return join(found, *details)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cgraph.channels import End, Pool, links
-from cgraph.codec import layout, tensors
+from cgraph.codec import layout, staging, tensors
 from cgraph.codec.frames import Frame
 from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
@@ -50,7 +50,7 @@ class HostGroup(Group):
     def _post(self, peer: int, tensor: Tensor) -> None:
         """Both sides know its dtype and shape, so only its bytes go."""
         sender = self._senders[peer]
-        sender.write(sender.stage(Frame(layout.TENSOR, [tensors.bytes_of(tensor)], tensor.nbytes)))
+        sender.write(sender.stage(Frame(layout.TENSOR, [staging.bytes_of(tensor)], tensor.nbytes)))
 
     def _take(self, peer: int, like: Tensor) -> Tensor:
         """The result lies in the link's memory, and is this rank's to keep."""

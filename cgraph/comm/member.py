@@ -63,9 +63,8 @@ class Member:
         purposes = 3 if backend == "NCCL" else 2
         control, data, *abort = mesh.sockets(identifier, rank, size, purposes)
         self._abort_signal = AbortSignal(*abort)
-        connections = mesh.connections(control)
-        self.peers = Peers(name, rank, connections, data, self._tend, self._close_group)
-        self.peers.start()
+        self.peers = Peers(name, rank, mesh.connections(control), data, self._close_group)
+        self.peers.start(self._tend)
         try:
             with self.transferring():
                 self.group = self._join_gloo(timeout) if backend == "GLOO" else self._join_nccl()

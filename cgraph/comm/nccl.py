@@ -24,7 +24,7 @@ from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.comm.group import Group, NoRoom, Pending, Shape, TensorSender, done
 from cgraph.comm.queue import TransferQueue, poll
 from cgraph.ir.reduce_op import ReduceOp
-from cgraph.process.state import ProcessLocal
+from cgraph.process.state import ProcessLocal, spawn
 
 # NCCL reduces these itself. Everything else, and all data that is only moved, goes as bytes.
 _REDUCIBLE = {
@@ -72,7 +72,7 @@ def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) ->
         if not late.exception():
             late.result().abort()  # collecting it would call destroy, which can block
 
-    threading.Thread(target=construct, name="cgraph-nccl-init", daemon=True).start()
+    spawn("nccl-init", construct)
     while not wait([joined], 0.05).done:
         if give_up():
             joined.add_done_callback(discard)

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from cgraph.channels import Closed, links
 from cgraph.comm.host import HostGroup
 from cgraph.errors import ClosedByDeathError, GraphClosedError
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate, readable
+from cgraph.process.state import spawn
 
 _PATIENCE_SECONDS = 1.0
 
@@ -28,7 +28,6 @@ class Peers:
         rank: int,
         connections: dict[int, Connection],
         sockets: dict[int, socket.socket],
-        on_tick: Callable[[], None],
         on_loss: Callable[[], None],
     ) -> None:
         """The sockets become the host group's links. Callers read those themselves."""
@@ -40,12 +39,9 @@ class Peers:
         self._loss: str | None = None
         self._is_leaving = False
         self._ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._listen, args=(on_tick,), name="cgraph-group", daemon=True
-        )
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, on_tick: Callable[[], None]) -> None:
+        self._thread = spawn("group", self._listen, on_tick)
 
     def _listen(self, on_tick: Callable[[], None]) -> None:
         live = self._connections.copy()
@@ -135,8 +131,8 @@ class Peers:
 
     def leave(self) -> None:
         """Gives the others a moment to finish their side of the last operation."""
-        while any(end.has_backlog() for end in self._ends.values()):
-            time.sleep(0.001)
+        for end in self._ends.values():
+            links.flush(end)
         self._is_leaving = True
         for peer, connection in self._connections.items():
             connection.say_goodbye()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cgraph.channels import End
-from cgraph.codec import tensors
+from cgraph.codec import staging, tensors
 from cgraph.comm import reductions
 from cgraph.comm.group import Group, Shape
 from cgraph.comm.host import HostGroup
@@ -38,7 +38,7 @@ class TreeGroup(HostGroup):
     def _up(self, mine: Any, join: Callable[[list[Any]], T]) -> T:
         """Returns the join over this rank's subtree, whose parts come in rank order."""
         if isinstance(mine, Tensor):  # pickling would also take its class and attributes
-            mine = tensors.over(tensors.bytes_of(mine), mine.dtype, mine.shape)
+            mine = tensors.over(staging.bytes_of(mine), mine.dtype, mine.shape)
         joined = join([mine, *(self._hear(tree[0]) for tree in self._subtrees)])
         if self._parent is not None:
             self._senders[self._parent].send(joined)

@@ -17,6 +17,7 @@ from cgraph.channels import Closed
 from cgraph.mock_nccl.operations import Operation
 from cgraph.mock_nccl.streams import Work
 from cgraph.process.connection import Connection
+from cgraph.process.state import spawn
 
 
 class Mismatch(Exception):
@@ -51,12 +52,10 @@ class Engine:
         self._inbox: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
         self._theirs: dict[int, list[Operation]] = defaultdict(list)  # left of each peer's batch
         self._batches: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        jobs: list[Any] = [(self._serve, ()), *((self._listen, (peer,)) for peer in peers)]
         self._threads = [
-            threading.Thread(target=f, args=a, name="cgraph-mock", daemon=True) for f, a in jobs
+            spawn("mock", self._serve),
+            *(spawn("mock", self._listen, p) for p in peers),
         ]
-        for thread in self._threads:
-            thread.start()
 
     def launch(self, batch: list[Operation], after: list[Work], work: Work) -> None:
         self._unfinished.append(batch)

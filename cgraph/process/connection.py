@@ -4,7 +4,6 @@ import enum
 import pickle
 import select
 import socket
-import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -105,9 +104,7 @@ class Connection:
         return self._end.fileno()
 
     def flush(self) -> None:
-        """Waits until closing would drop nothing that was sent."""
-        while self._end.has_backlog():
-            time.sleep(0.001)
+        links.flush(self._end)
 
     def close(self) -> None:
         self._end.close()

@@ -16,7 +16,7 @@ from cgraph.process.bell import Bell
 from cgraph.process.connection import readable
 from cgraph.process.handshake import Key
 from cgraph.process.network import Network
-from cgraph.process.state import close_on_fork
+from cgraph.process.state import close_on_fork, spawn
 
 HANDSHAKE_SECONDS = 10.0
 _MOST_UNPROVEN = 128
@@ -59,8 +59,7 @@ class Listener:
             self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             # Not every kernel wakes a thread when the socket that it waits on is shut down.
             self._bell = Bell()
-            self._thread = threading.Thread(target=self._serve, name="cgraph-listener", daemon=True)
-            self._thread.start()
+            self._thread = spawn("listener", self._serve)
             on_failure.pop_all()
 
     def _listen_locally(self) -> socket.socket:
@@ -136,15 +135,11 @@ class Listener:
         connection = server.accept()[0]
         if server in self._tcp:
             connection = prepare_tcp(connection, self._tcp[server][1])
-        thread = threading.Thread(
-            target=self._prove, args=(connection,), name="cgraph-handshake", daemon=True
-        )
         with self._lock:
             # Silent strangers can't crowd out a real peer: they go first, being older.
             for oldest in list(self._unproven)[:-_MOST_UNPROVEN]:
                 _hang_up(oldest)
-            thread.start()
-            self._unproven[close_on_fork(connection)] = thread
+            self._unproven[close_on_fork(connection)] = spawn("handshake", self._prove, connection)
 
     def _prove(self, connection: socket.socket) -> None:
         service = None

@@ -4,7 +4,6 @@ import contextlib
 import marshal
 import os
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from cgraph.process import cluster
 from cgraph.process.connection import Connection
 from cgraph.process.deadline import Deadline
 from cgraph.process.service import Address, Service, dial
+from cgraph.process.state import spawn
 
 ID_BYTES = 128
 PATIENCE_SECONDS = 120.0  # for all ranks to arrive
@@ -49,10 +49,7 @@ def _introduce_ranks(service: Service, give_up: Callable[[], bool]) -> None:
 
 def make_id() -> bytes:
     service = Service(os.urandom(16), cluster.network_here())
-    arguments = service, Deadline(PATIENCE_SECONDS).passed
-    threading.Thread(
-        target=_introduce_ranks, args=arguments, name="cgraph-mesh", daemon=True
-    ).start()
+    spawn("mesh", _introduce_ranks, service, Deadline(PATIENCE_SECONDS).passed)
     return marshal.dumps((astuple(service.address), service.secret)).ljust(ID_BYTES, b"\0")
 
 
@@ -60,22 +57,16 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
     """Waits for all ranks, and connects to every other one, `each` times."""
     root, secret = marshal.loads(identifier)
     network = cluster.network_here()
-
-    def call(address: Address, purpose: int) -> socket.socket:
-        return dial(address, secret, (purpose, rank), network)
-
     with contextlib.closing(Service(secret, network)) as service:
-        with contextlib.closing(Connection(call(Address(*root), 0), network.timeout)) as maker:
+        proven = dial(Address(*root), secret, (0, rank), network)
+        with contextlib.closing(Connection(proven, network.timeout)) as maker:
             maker.send(_Join(size, service.address))
             joins: list[_Join] = hear(maker)
         if len({*(sizes := tuple(join.size for join in joins))}) > 1:
             raise ValueError(f"the ranks disagree about their number: {sizes}")
         give_up = Deadline(PATIENCE_SECONDS).passed
-        return [
-            {peer: call(joins[peer].address, purpose) for peer in range(rank + 1, size)}
-            | {peer: service.take((purpose, peer), give_up) for peer in range(rank)}
-            for purpose in range(1, each + 1)
-        ]
+        peers = {peer: join.address for peer, join in enumerate(joins) if peer != rank}
+        return [service.connect_ranks(rank, peers, (1, n), network, give_up) for n in range(each)]
 
 
 def connections(by_rank: dict[int, socket.socket]) -> dict[int, Connection]:

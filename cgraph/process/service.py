@@ -77,6 +77,27 @@ class Service:
                 self._changed.wait(0.1)
             return key, self._proven.pop(key)
 
+    def connect_ranks(
+        self,
+        rank: int,
+        peers: dict[int, Address],
+        purpose: Key,
+        network: Network,
+        give_up: Callable[[], bool],
+    ) -> dict[int, socket.socket]:
+        """Every rank dials those above it before it waits for those below. All have one secret."""
+        with contextlib.ExitStack() as on_failure:
+            found = {}
+            for peer in sorted(peers, reverse=True):
+                key = purpose[0], purpose[1] << 32 | min(rank, peer)
+                found[peer] = on_failure.enter_context(
+                    dial(peers[peer], self.secret, key, network)
+                    if peer > rank
+                    else self.take(key, give_up)
+                )
+            on_failure.pop_all()
+        return found
+
     def discard(self, unwanted: Callable[[Key], bool]) -> None:
         with self._changed:
             for key in [key for key in self._proven if unwanted(key)]:

@@ -2,22 +2,19 @@
 
 import atexit
 import os
+import socket
+import threading
 import weakref
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ray
 
 S = TypeVar("S", bound="ProcessLocal")
-C = TypeVar("C", bound="_Closable")
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
 
 _instances: "dict[type, Any]" = {}
 _parents: "list[Any]" = []  # never freed, as a finaliser might act on what the parent still uses
-_descriptors: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_sockets: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class ProcessLocal:
@@ -34,15 +31,22 @@ class ProcessLocal:
         """Ends what makes no sense without Ray. It stays usable, as Ray may be started again."""
 
 
-def close_on_fork(descriptor: C) -> C:
+def spawn(name: str, target: Callable[..., Any], *args: Any) -> threading.Thread:
+    """A daemon, since a user's method or a dead peer may keep it from ever ending."""
+    thread = threading.Thread(target=target, args=args, name=f"cgraph-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def close_on_fork(connection: socket.socket) -> socket.socket:
     """A child's copy of a socket would hide its parent's death. Links see to their own, in C."""
-    _descriptors.add(descriptor)
-    return descriptor
+    _sockets.add(connection)
+    return connection
 
 
 def _after_fork() -> None:
-    for descriptor in [*_descriptors]:
-        descriptor.close()
+    for connection in [*_sockets]:
+        connection.close()
     _parents.extend(_instances.pop(cls) for cls, i in [*_instances.items()] if not i.is_inherited)
 
 

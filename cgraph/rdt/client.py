@@ -19,7 +19,7 @@ from cgraph.process import cluster
 from cgraph.process.connection import TICK_SECONDS, Connection
 from cgraph.process.deadline import Deadline
 from cgraph.process.service import dial
-from cgraph.process.state import ProcessLocal
+from cgraph.process.state import ProcessLocal, spawn
 from cgraph.rdt import protocol
 from cgraph.rdt.descriptor import Source
 
@@ -98,9 +98,7 @@ class Clients(ProcessLocal):
                     self._spare[client] = Deadline(_KEEP_SECONDS)
                 if not self._is_sweeping:
                     self._is_sweeping = True
-                    threading.Thread(
-                        target=self._sweep, name="cgraph-rdt-clients", daemon=True
-                    ).start()
+                    spawn("rdt-clients", self._sweep)
 
     def _sweep(self) -> None:
         lingering = Lingering.get()

@@ -45,7 +45,7 @@ class Server(state.ProcessLocal):
                 service = Service(os.urandom(32), cluster.network_here())
                 node = ray.get_runtime_context().get_node_id()
                 self._source = Source(node, service.address, service.secret)
-                _start(self._admit, service)
+                state.spawn("rdt-server", self._admit, service)
             return self._source
 
     def _is_over(self) -> bool:
@@ -63,7 +63,7 @@ class Server(state.ProcessLocal):
             while True:
                 # A reader makes this connection second, so its first is there already.
                 key, answers = service.take_any(lambda k: k[1] == protocol.ANSWERS, self._is_over)
-                _start(self._serve, service, key[0], answers)
+                state.spawn("rdt-server", self._serve, service, key[0], answers)
 
     def _serve(self, service: Service, reader: int, answers: socket.socket) -> None:
         timeout = cluster.network_here().timeout
@@ -75,10 +75,6 @@ class Server(state.ProcessLocal):
             stack.callback(self.sessions.discard, session)
             stack.callback(session.close)
             session.serve()
-
-
-def _start(target: Any, *arguments: Any) -> None:
-    threading.Thread(target=target, args=arguments, name="cgraph-rdt-server", daemon=True).start()
 
 
 class _Session:

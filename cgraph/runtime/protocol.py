@@ -24,11 +24,6 @@ INBOX_KEY = (0, 1)
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 
 
-def abort_signal_number(group: int, dialler: int) -> int:
-    """For the key of an abort signal's socket, above all links' numbers."""
-    return (group + 1) << 32 | dialler
-
-
 @dataclass(frozen=True)
 class Invitation:
     """The argument of the Ray call, whose result is Welcome or Occupied."""

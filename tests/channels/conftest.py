@@ -9,6 +9,7 @@ from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
 from cgraph.process.network import Network
 from cgraph.process.service import Service, dial
+from tests.support import descriptors
 
 MESSAGES = 8
 SECRET = b"secret"
@@ -34,6 +35,10 @@ def open_ring():
     one, other = socket.socketpair()
     writer = links.offer(one, reads=False, messages=MESSAGES)
     return Channel(writer, links.accept(other, reads=True))
+
+
+def memory_file():
+    return next(fd for fd, name in descriptors().items() if "memfd:cgraph" in name)
 
 
 def open_dialled(nearby=False):

@@ -15,7 +15,7 @@ from cgraph._native import Buffer, Closed
 from cgraph.channels import Pool, links
 from cgraph.codec import layout, values
 from cgraph.codec.receiver import Receiver
-from tests.channels.conftest import Channel, open_ring
+from tests.channels.conftest import Channel, memory_file, open_ring
 
 generator = random.Random(0)
 VALUE = [1, 2**40, 1.5, None, True, "text", b"bytes", (1, [2, {"key": ()}])]
@@ -88,7 +88,7 @@ def stream():
 
 def ring():
     write_some(channel := open_ring())
-    with mmap.mmap(channel.writer.fileno(), _native.RING_OVERHEAD + 256) as memory:
+    with mmap.mmap(memory_file(), _native.RING_OVERHEAD + 256) as memory:
         start = generator.choice([0, _native.RING_OVERHEAD])  # the write cursor, or the records
         size = 8 if start == 0 else 256
         mangled = mangle(memory[start : start + size])

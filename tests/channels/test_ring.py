@@ -6,7 +6,7 @@ import sys
 from cgraph._native import HANDOVER_BYTES, slice_blocks
 from cgraph.channels import Pool
 from cgraph.codec.sender import Sender
-from tests.channels.conftest import open_ring
+from tests.channels.conftest import memory_file, open_ring
 from tests.support import ROOT
 
 
@@ -24,9 +24,9 @@ def test_a_sender_writes_to_every_ring_or_to_none():
 
 def test_shared_memory_is_private_to_the_user_and_has_no_name():
     channel = open_ring()
-    status = os.fstat(channel.reader.fileno())
+    status = os.fstat(memory_file())
     assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
-    assert not os.get_inheritable(channel.reader.fileno())
+    assert not any(map(os.get_inheritable, (memory_file(), channel.reader.fileno())))
 
 
 def test_a_reader_may_be_dropped_unclosed_with_a_large_message_unread():

@@ -99,10 +99,7 @@ static int buffer_get_view(Buffer *self, Py_buffer *view, int flags) {
 static Py_ssize_t buffer_length(Buffer *self) { return self->size; }
 
 PyTypeObject Buffer_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Buffer",
-    .tp_basicsize = sizeof(Buffer),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Buffer, 0),
     .tp_dealloc = (destructor)buffer_dealloc,
     .tp_as_sequence = &(PySequenceMethods){.sq_length = (lenfunc)buffer_length},
     .tp_as_buffer = &(PyBufferProcs){(getbufferproc)buffer_get_view, NULL},

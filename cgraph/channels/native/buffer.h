@@ -12,6 +12,10 @@
 #include "pool.h"
 #include "ring.h"
 
+#define TYPE_HEAD(name, flags)                                                                    \
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "cgraph._native." #name, .tp_basicsize = sizeof(name), \
+                                .tp_flags = Py_TPFLAGS_DEFAULT | (flags)
+
 /* What this process does with a pool. With neither, it is another link's, and only lends blocks. */
 enum { POOL_TAKES = 1, POOL_RECEIVES = 2 };
 

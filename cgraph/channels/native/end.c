@@ -1,5 +1,7 @@
 #include "end.h"
 
+#include <unistd.h>
+
 #define SLICE_NS (100 * MILLISECOND)
 
 static LIST_HEAD(, End) open_ends;
@@ -18,10 +20,11 @@ int64_t next_slice(int64_t deadline) {
     return slice < deadline ? slice : deadline;
 }
 
-End *end_new(PyTypeObject *type, const transport *transport) {
+End *end_new(PyTypeObject *type, const transport *transport, int socket) {
     End *self = (End *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
+    if (!self) return close(socket), NULL;
     self->transport = transport;
+    self->socket = socket;
     LIST_INSERT_HEAD(&open_ends, self, among_open);
     return self;
 }
@@ -30,6 +33,7 @@ static void leave(End *self) {
     if (--self->busy || !self->closed) return;
     self->transport->release(self);
     if (self->pool) pool_object_close(self->pool);
+    close(self->socket);
     LIST_REMOVE(self, among_open);
 }
 
@@ -45,7 +49,7 @@ void ends_disown(void) {
     End *self;
     LIST_FOREACH(self, &open_ends, among_open) {
         self->closed = true;
-        self->transport->disown(self);
+        close(self->socket);
     }
     LIST_INIT(&open_ends);
 }
@@ -165,7 +169,7 @@ static PyObject *has_backlog_method(End *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 static PyObject *fileno_method(End *self, PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromLong(self->closed ? -1 : self->transport->fileno(self));
+    return PyLong_FromLong(self->closed ? -1 : self->socket);
 }
 
 static PyObject *shutdown_method(End *self, PyObject *Py_UNUSED(ignored)) {
@@ -190,10 +194,7 @@ static void end_dealloc(End *self) {
 }
 
 PyTypeObject End_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.End",
-    .tp_basicsize = sizeof(End),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(End, 0),
     .tp_dealloc = (destructor)end_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"read", (PyCFunction)read_method, METH_O, NULL},

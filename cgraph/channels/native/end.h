@@ -27,7 +27,7 @@ typedef struct {
 
 typedef enum { ROOM, NO_ROOM_YET, NEVER_ROOM, READER_GONE } room;
 
-/* Only `shut`, `release` and `disown` are called on an end that is closed. */
+/* Only `shut` and `release` are called on an end that is closed. */
 typedef struct {
     bool shares_memory; /* so the reader sees the end's pool, and large messages must go there */
 
@@ -45,11 +45,9 @@ typedef struct {
 
     void (*check_silence)(End *end);
     void (*traffic)(End *end, uint64_t *taken, uint64_t *waiting);
-    int (*fileno)(End *end);
 
     void (*shut)(End *end);    /* ends all waits, on both sides */
     void (*release)(End *end); /* once no call is under way */
-    void (*disown)(End *end);  /* in the child of a fork, where a socket would hide the parent's death */
 } transport;
 
 /* A transport's own state follows this. Operations that it has no use for may be NULL: poke,
@@ -58,6 +56,7 @@ struct End {
     PyObject_HEAD
     const transport *transport;
     Pool *pool; /* for large messages, or NULL until the first */
+    int socket; /* the one that brought the link, and which it keeps */
     char closed;
     int busy;              /* calls that have released the GIL; a close frees nothing under them */
     PyObject *error;       /* why the link failed, or NULL */
@@ -67,9 +66,9 @@ struct End {
 
 extern PyTypeObject End_Type, RingEnd_Type, StreamEnd_Type;
 
-End *end_new(PyTypeObject *type, const transport *transport);
+End *end_new(PyTypeObject *type, const transport *transport, int socket); /* takes it over */
 void end_close(End *end);
-void ends_disown(void);
+void ends_disown(void); /* in the child of a fork, whose sockets would hide the parent's death */
 
 static inline bool end_is_usable(End *end) { return !end->closed && !end->error; }
 

@@ -1,7 +1,6 @@
 #include "handover.h"
 
 #include <sys/socket.h>
-#include <unistd.h>
 
 /* A message with a handover ends in a manifest: one of these for each slice, then their count. */
 typedef struct {
@@ -158,5 +157,4 @@ void handover_close(handover *h) {
         pool_object_close(*pool);
         Py_CLEAR(*pool);
     }
-    close(h->socket);
 }

@@ -136,10 +136,7 @@ static void pool_dealloc(Pool *self) {
 }
 
 PyTypeObject Pool_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Pool",
-    .tp_basicsize = sizeof(Pool),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Pool, 0),
     .tp_new = pool_new,
     .tp_dealloc = (destructor)pool_dealloc,
     .tp_methods = (PyMethodDef[]){

@@ -2,8 +2,6 @@
 #include "end.h"
 #include "handover.h"
 
-#include <unistd.h>
-
 typedef struct {
     End end;
     ring ring;
@@ -77,11 +75,7 @@ static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
     *waiting = ring_of(end)->memory->written - *taken;
 }
 
-static int file_of(End *end) { return end->pool->pool.fd; }
-
 static void shut(End *end) { ring_close(ring_of(end)); }
-
-static void disown(End *end) { close(((RingEnd *)end)->handover.socket); }
 
 static void release(End *end) {
     PyObject *type, *error, *traceback;
@@ -101,10 +95,8 @@ static const transport ring_transport = {
     .wait_room = wait_room,
     .write = write_message,
     .traffic = traffic,
-    .fileno = file_of,
     .shut = shut,
     .release = release,
-    .disown = disown,
 };
 
 static PyObject *ring_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -112,14 +104,14 @@ static PyObject *ring_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     unsigned long long capacity;
     if (!PyArg_ParseTuple(args, "iKpi", &fd, &capacity, &reads, &socket)) return NULL;
     Pool *pool = pool_object_open(fd, capacity, reads ? POOL_RECEIVES : POOL_TAKES);
-    RingEnd *self = pool && capacity ? (RingEnd *)end_new(type, &ring_transport) : NULL;
-    if (!self) {
-        if (!capacity) errno = EINVAL;
+    if (!pool || !capacity) {
+        if (pool) errno = EINVAL;
         PyErr_SetFromErrno(PyExc_OSError);
         Py_XDECREF(pool);
-        close(socket);
-        return NULL;
+        return close(socket), NULL;
     }
+    RingEnd *self = (RingEnd *)end_new(type, &ring_transport, socket);
+    if (!self) return Py_DECREF(pool), NULL;
     self->end.pool = pool;
     self->ring.memory = pool->memory;
     self->ring.capacity = capacity;
@@ -140,10 +132,7 @@ static PyObject *offer_blocks(RingEnd *self, PyObject *parts) {
 }
 
 PyTypeObject RingEnd_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.RingEnd",
-    .tp_basicsize = sizeof(RingEnd),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(RingEnd, 0),
     .tp_base = &End_Type,
     .tp_new = ring_end_new,
     .tp_methods = (PyMethodDef[]){

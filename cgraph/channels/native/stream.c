@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #define STALL_MS 10 /* a sender waits this long for progress before it uses the backlog */
 
@@ -177,6 +176,4 @@ void stream_free(stream *s) {
     for (chunk *c; (c = s->first); free(c)) s->first = c->next;
     free(s->buffer);
     s->buffer = NULL;
-    close(s->fd);
-    s->fd = -1;
 }

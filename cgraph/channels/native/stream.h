@@ -47,4 +47,4 @@ bool stream_has_backlog(stream *s);
 
 /* Ends all waits on both sides, and drops the backlog. */
 void stream_shut(stream *s);
-void stream_free(stream *s);
+void stream_free(stream *s); /* all but the socket */

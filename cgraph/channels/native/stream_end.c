@@ -3,7 +3,6 @@
 #include "stream.h"
 
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 #define COMMIT_STEP (8 << 20) /* a large message gets its pages as its bytes come */
 
@@ -165,11 +164,7 @@ static void check_silence(End *end) {
     end_fail(end, reason);
 }
 
-static int socket_of(End *end) { return stream_of(end)->fd; }
-
 static void shut(End *end) { stream_shut(stream_of(end)); }
-
-static void disown(End *end) { close(stream_of(end)->fd); }
 
 static void release(End *end) {
     stream_free(stream_of(end));
@@ -185,10 +180,8 @@ static const transport stream_transport = {
     .has_backlog = has_backlog,
     .check_silence = check_silence,
     .traffic = traffic,
-    .fileno = socket_of,
     .shut = shut,
     .release = release,
-    .disown = disown,
 };
 
 static PyObject *stream_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -196,8 +189,8 @@ static PyObject *stream_end_new(PyTypeObject *type, PyObject *args, PyObject *Py
     unsigned long long size_limit;
     double heartbeat, patience;
     if (!PyArg_ParseTuple(args, "iKddp", &fd, &size_limit, &heartbeat, &patience, &duplex)) return NULL;
-    StreamEnd *self = (StreamEnd *)end_new(type, &stream_transport);
-    if (!self) return close(fd), NULL;
+    StreamEnd *self = (StreamEnd *)end_new(type, &stream_transport, fd);
+    if (!self) return NULL;
     self->duplex = duplex;
     self->size_limit = size_limit;
     self->patience = (int64_t)(patience * SECOND);
@@ -210,10 +203,7 @@ static PyObject *stream_end_new(PyTypeObject *type, PyObject *args, PyObject *Py
 }
 
 PyTypeObject StreamEnd_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.StreamEnd",
-    .tp_basicsize = sizeof(StreamEnd),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(StreamEnd, 0),
     .tp_base = &End_Type,
     .tp_new = stream_end_new,
 };

@@ -68,10 +68,7 @@ static void receiver_dealloc(Receiver *self) {
 }
 
 PyTypeObject Receiver_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Receiver",
-    .tp_basicsize = sizeof(Receiver),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    TYPE_HEAD(Receiver, Py_TPFLAGS_BASETYPE),
     .tp_new = receiver_new,
     .tp_dealloc = (destructor)receiver_dealloc,
     .tp_methods = (PyMethodDef[]){

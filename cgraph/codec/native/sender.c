@@ -172,10 +172,7 @@ static void sender_dealloc(Sender *self) {
 }
 
 PyTypeObject Sender_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Sender",
-    .tp_basicsize = sizeof(Sender),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    TYPE_HEAD(Sender, Py_TPFLAGS_BASETYPE),
     .tp_new = sender_new,
     .tp_dealloc = (destructor)sender_dealloc,
     .tp_methods = (PyMethodDef[]){

@@ -15,7 +15,7 @@ from cgraph.process import cluster
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate
 from cgraph.process.deadline import Deadline
 from cgraph.process.service import Service
-from cgraph.process.state import ProcessLocal
+from cgraph.process.state import ProcessLocal, spawn
 from cgraph.runtime import protocol
 from cgraph.runtime.actor.allocation import Allocator
 from cgraph.runtime.actor.links import Links
@@ -85,10 +85,7 @@ class Agent:
         self.loop: Loop | None = None
         self._overdue: tuple[Part, Deadline] | None = None  # an unloaded graph's call
         self._stuck: str | None = None
-        self._thread = threading.Thread(
-            target=self._live, args=(invitation.network.timeout,), name="cgraph-agent", daemon=True
-        )
-        self._thread.start()
+        self._thread = spawn("agent", self._live, invitation.network.timeout)
 
     def is_gone(self) -> bool:
         return not self._thread.is_alive() and not (self.loop and self.loop.thread.is_alive())
@@ -159,8 +156,7 @@ class Agent:
             part = Part(graph, assignment, ends, self._methods, invitation.peers, tell_driver)
             self.parts[request.tag] = part
             Borrowed.get().begin(graph)
-            loader = Loader(request, part, loop, self.service, self._connection)
-            threading.Thread(target=loader.load, name="cgraph-load", daemon=True).start()
+            spawn("load", Loader(request, part, loop, self.service, self._connection).load)
 
     def _unload(self, loop: Loop, tag: int, patience: float, driver_lives: bool) -> bool:
         self.invitations.pop(tag, None)

@@ -1,6 +1,5 @@
 """Takes one part from its assignment to a program in the loop."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from cgraph.compat.extras import need_torch
 from cgraph.process import cluster
 from cgraph.process.connection import Connection, Request
 from cgraph.process.network import Network
-from cgraph.process.service import Service, dial
+from cgraph.process.service import Service
 from cgraph.runtime import protocol
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.part import Part
@@ -77,14 +76,8 @@ class Loader:
     def _connect_abort_signals(self, network: Network) -> None:
         part, assignment = self.part, self.part.assignment
         for number, group in sorted(assignment.groups.items()):
-            rank, connections = group.members.index(assignment.party), {}
-            with contextlib.ExitStack() as on_failure:
-                for peer in sorted(group.peers(rank), reverse=True):  # so dialling comes first
-                    key = part.tag, protocol.abort_signal_number(number, min(rank, peer))
-                    if peer > rank:
-                        address = assignment.addresses[group.members[peer]]
-                        connection = dial(address, self.service.secret, key, network)
-                    else:
-                        connection = self.service.take(key, part.is_unloaded)
-                    connections[peer] = on_failure.enter_context(connection)
-                part.groups[number] = AbortSignal(connections)
+            rank = group.members.index(assignment.party)
+            peers = {peer: assignment.addresses[group.members[peer]] for peer in group.peers(rank)}
+            purpose = part.tag, number + 1  # whose keys lie above all links' numbers
+            sockets = self.service.connect_ranks(rank, peers, purpose, network, part.is_unloaded)
+            part.groups[number] = AbortSignal(sockets)

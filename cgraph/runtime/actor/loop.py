@@ -4,11 +4,10 @@ A ticket in the inbox only places an execution among those of other graphs. So a
 graph gets no tickets, until a second comes, if a message from another actor can start it.
 """
 
-import threading
-
 from cgraph import _native
 from cgraph.codec.receiver import Receiver
 from cgraph.process.gate import Gate
+from cgraph.process.state import spawn
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.program import Program
 
@@ -22,8 +21,7 @@ class Loop(_native.Loop):
         self.follow_until = 2**64 - 1
         self.programs: dict[int, Program] = {}  # by tag
         self._methods = methods
-        self.thread = threading.Thread(target=self._serve, name="cgraph-loop", daemon=True)
-        self.thread.start()
+        self.thread = spawn("loop", self._serve)
 
     def add(self, program: Program, lead: Receiver | None = None) -> None:
         self.programs[program.part.tag] = program

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from cgraph.codec import values
 from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.ir.plan import DRIVER
 from cgraph.process.gate import Gate
+from cgraph.process.state import spawn
 from cgraph.runtime import borrowing, protocol
 from cgraph.runtime.actor.links import Links
 from cgraph.runtime.actor.methods import Methods
@@ -101,12 +101,7 @@ class Part:
         for end in self.links.own().values():
             end.close()
         # Aborting NCCL may wait for its other ranks, and a user's `destroy` may do anything.
-        closers = [
-            threading.Thread(target=_close, args=(group,), name="cgraph-close", daemon=True)
-            for group in self._all_groups()
-        ]
-        for closer in closers:
-            closer.start()
+        closers = [spawn("close", _close, group) for group in self._all_groups()]
         for closer in closers:
             closer.join(_CLOSE_SECONDS / len(closers))
 

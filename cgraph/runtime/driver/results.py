@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from cgraph._native import ResultQueue, ResultSlot
 from cgraph.channels import INLINE_LIMIT
 from cgraph.process.deadline import Deadline
+from cgraph.process.state import spawn
 
 __all__ = ["ResultQueue", "ResultSlot", "Watcher", "drain"]
 
@@ -52,8 +53,7 @@ class Watcher:
             (callbacks := self._callbacks.setdefault(count, set())).add(callback)
             self._run_due()
             if self._counts and not self._serving:
-                self.thread = threading.Thread(target=self._serve, name="cgraph-watch", daemon=True)
-                self.thread.start()
+                self.thread = spawn("watch", self._serve)
                 self._serving = True
             self._changed.notify()
         try:

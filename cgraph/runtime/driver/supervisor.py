@@ -40,14 +40,8 @@ class Supervisor(state.ProcessLocal):
     def enlist(self, names: tuple[str, ...], actors: tuple[Any, ...]) -> Deployment:
         with self._lock:
             if not self._running:
-                thread = threading.Thread(
-                    target=self._serve,
-                    args=(bell := Bell(),),
-                    name="cgraph-supervisor",
-                    daemon=True,
-                )
-                thread.start()
-                self._running = thread, bell
+                bell = Bell()
+                self._running = state.spawn("supervisor", self._serve, bell), bell
             key = self._driver, next(self._tags) % (2**32 - 1) + 1
             deployment = self._deployments[key[1]] = Deployment(key, names, *self._running)
             for actor in actors:

@@ -73,10 +73,7 @@ static void loop_dealloc(Loop *self) {
 }
 
 PyTypeObject Loop_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Loop",
-    .tp_basicsize = sizeof(Loop),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    TYPE_HEAD(Loop, Py_TPFLAGS_BASETYPE),
     .tp_new = PyType_GenericNew,
     .tp_dealloc = (destructor)loop_dealloc,
     .tp_methods = (PyMethodDef[]){{"serve", (PyCFunction)loop_serve, METH_VARARGS, NULL}, {NULL}},

@@ -161,10 +161,7 @@ static void program_dealloc(Program *self) {
 }
 
 PyTypeObject Program_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Program",
-    .tp_basicsize = sizeof(Program),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    TYPE_HEAD(Program, Py_TPFLAGS_BASETYPE),
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)program_init,
     .tp_dealloc = (destructor)program_dealloc,

@@ -73,10 +73,7 @@ static void queue_dealloc(ResultQueue *self) {
 }
 
 PyTypeObject ResultQueue_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.ResultQueue",
-    .tp_basicsize = sizeof(ResultQueue),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(ResultQueue, 0),
     .tp_new = queue_new,
     .tp_dealloc = (destructor)queue_dealloc,
     .tp_methods = (PyMethodDef[]){
@@ -112,10 +109,7 @@ static void slot_dealloc(ResultSlot *self) {
 }
 
 PyTypeObject ResultSlot_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.ResultSlot",
-    .tp_basicsize = sizeof(ResultSlot),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(ResultSlot, 0),
     .tp_dealloc = (destructor)slot_dealloc,
     .tp_methods = (PyMethodDef[]){{"wait", (PyCFunction)slot_wait, METH_O, NULL}, {NULL}},
     .tp_members = (PyMemberDef[]){

@@ -113,10 +113,7 @@ static void submitter_dealloc(Submitter *self) {
 }
 
 PyTypeObject Submitter_Type = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "cgraph._native.Submitter",
-    .tp_basicsize = sizeof(Submitter),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    TYPE_HEAD(Submitter, 0),
     .tp_new = submitter_new,
     .tp_dealloc = (destructor)submitter_dealloc,
     .tp_methods = (PyMethodDef[]){
