@@ -20,7 +20,7 @@ STEP_WRITE: int
 # channels/native
 
 class Closed(Exception):
-    """A link carries no more messages. The arguments are the reason and the End."""
+    """A link carries no more messages. The arguments are the reason, and the End or Pool."""
 
 @final
 class Buffer:
@@ -67,7 +67,7 @@ class End:
     def fileno(self) -> int:
         """Of its socket, or -1 once closed."""
     def shutdown(self) -> None:
-        """Wakes all who wait, on both sides. What has arrived can still be read."""
+        """Wakes all who wait, on both sides. What has arrived stays, but a backlog is lost."""
     def close(self) -> None:
         """Shuts down, and frees all but the buffers that are still held."""
 

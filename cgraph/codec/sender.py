@@ -61,7 +61,7 @@ class Sender(_native.Sender):
 
     def may_hand_over(self, frame: Frame) -> bool:
         """If so, drop every other reference to the value, and call `stage_with_handover`."""
-        if frame.size < HANDOVER_BYTES or not any(end.shared for end in self.ends):
+        if frame.size < HANDOVER_BYTES or not any(type(e) is RingEnd for e in self.ends):
             return False
         return _native.slice_blocks(frame.parts)
 

@@ -1,4 +1,5 @@
 import os
+import resource
 import stat
 import subprocess
 import sys
@@ -50,3 +51,16 @@ def test_a_block_can_be_handed_on_while_stale_buffers_cover_its_memory():
     del stale, moved
     for start in range(0, len(block), HANDOVER_BYTES):
         assert slice_blocks([memoryview(block)[start:]])
+
+
+def test_each_sender_on_a_full_ring_waits_only_for_its_own_room():
+    channel = open_ring()
+    while channel.sender.try_send(1):
+        pass
+    large = Sender([channel.writer], 10_000)
+    assert large.try_send(bytes(9000)) is None
+    channel.receiver.read(0)
+    sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    for _ in range(20):
+        channel.sender.wait_room(None)
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw < sleeps + 20

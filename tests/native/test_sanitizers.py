@@ -1,4 +1,4 @@
-"""All of the C, under the address, undefined-behaviour and thread sanitizers."""
+"""Every C file, under the address, undefined-behaviour and thread sanitizers."""
 
 import os
 import platform
@@ -16,6 +16,7 @@ CHANNELS = PACKAGE / "channels" / "native"
 WORK = [
     "tests/channels/test_conformance.py",
     "tests/channels/test_ring.py",
+    "tests/process/test_connection.py",
     "tests/runtime/test_loop.py",
 ]
 

@@ -73,6 +73,9 @@ def actor(request):
     for end in (end for pair in pairs for end in pair):
         end.close()
     thread.join()
+    programs.clear()  # their cycles pass through C, where no collector looks
+    vars(found).clear()
+    loop.follower = loop.current = None
 
 
 def result(slots):
@@ -130,6 +133,14 @@ def test_a_lead_starts_executions_until_tickets_resume(actor):
     actor.lead.end.poke()
     assert [*map(execute, (5, 6))] == [-5, -6]
     assert actor.sender.ends[0].sent == 3
+
+
+def test_a_message_for_a_graph_that_has_gone_is_passed_over(actor):
+    submitter = actor.load(lambda value: value)
+    Sender(actor.sender.ends, 1000, TAG + 1).send(bytes(100_000))
+    [slot] = submitter.try_send("ours")
+    assert actor.queue.collect(1, 30)
+    assert slot.value == "ours"
 
 
 def test_the_gate_is_shut_for_a_call_and_python_runs_only_if_another_wants_it(actor):

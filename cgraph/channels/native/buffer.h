@@ -61,6 +61,7 @@ PyObject *borrow(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* pool_object.c */
 extern PyObject *Closed;
+PyObject *raise_closed(PyObject *reason, void *end_or_pool); /* the reason may be NULL */
 Pool *pool_object_open(int fd, uint64_t capacity, int role); /* takes over `fd`, and fails with errno */
 Pool *pool_object_create(int role);
 PyObject *pool_object_loan(Pool *pool, PyObject *size);

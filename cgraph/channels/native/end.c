@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #define SLICE_NS (100 * MILLISECOND)
+#define KIND_BYTES 1 /* any kind but KIND_PLAIN, which has a limit */
 
 static LIST_HEAD(, End) open_ends;
 
@@ -63,14 +64,6 @@ bool end_fail(End *self, const char *reason) {
     return false;
 }
 
-PyObject *end_raise_closed(End *self) {
-    PyObject *arguments = self->error ? Py_BuildValue("OO", self->error, self)
-                                      : Py_BuildValue("sO", "it was closed", self);
-    if (arguments) PyErr_SetObject(Closed, arguments);
-    Py_XDECREF(arguments);
-    return NULL;
-}
-
 bool end_accept_buffer(End *self, incoming *message, Buffer *buffer) {
     return (message->buffer = buffer) || end_fail(self, "there is no memory for a message");
 }
@@ -116,10 +109,10 @@ bool end_write(End *self, outgoing *message) {
     return written;
 }
 
-void end_wait_room(End *self, int64_t deadline) {
+void end_wait_room(End *self, uint64_t wanted, int64_t deadline) {
     if (self->closed || !self->transport->wait_room) return;
     self->busy++;
-    self->transport->wait_room(self, next_slice(deadline));
+    self->transport->wait_room(self, wanted, next_slice(deadline));
     leave(self);
 }
 
@@ -133,8 +126,8 @@ static PyObject *read_method(End *self, PyObject *timeout) {
 static PyObject *write_method(End *self, PyObject *data) {
     if (!PyBytes_CheckExact(data) || self->transport->shares_memory)
         return PyErr_Format(PyExc_TypeError, "only bytes go without a sender, and only on a socket");
-    outgoing message = {.header = {.size = PyBytes_GET_SIZE(data), .kind = 1}, .parts = message.own_parts, .count = 1};
-    message.parts[1] = (struct iovec){PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data)};
+    outgoing message;
+    describe_bytes(&message, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data), KIND_BYTES);
     return PyBool_FromLong(end_is_usable(self) && end_write(self, &message));
 }
 

@@ -17,6 +17,11 @@ typedef struct {
     PyObject *moved; /* the slices whose blocks are handed over with it */
 } outgoing;
 
+static inline void describe_bytes(outgoing *out, void *data, size_t size, unsigned kind) {
+    *out = (outgoing){.header = {.size = size, .kind = kind}, .parts = out->own_parts, .count = 1};
+    out->own_parts[1] = (struct iovec){data, size};
+}
+
 /* A message that was taken. A plain one has `bytes`, valid until the next take, and any other a buffer. */
 typedef struct {
     header header;
@@ -27,7 +32,7 @@ typedef struct {
 
 typedef enum { ROOM, NO_ROOM_YET, NEVER_ROOM, READER_GONE } room;
 
-/* Only `shut` and `release` are called on an end that is closed. */
+/* end.c calls only `shut` and `release` on an end that is closed. */
 typedef struct {
     bool shares_memory; /* so the reader sees the end's pool, and large messages must go there */
 
@@ -38,8 +43,8 @@ typedef struct {
     void (*poke)(End *end);
 
     /* Whether all of these messages could be written now. If so, `write` fails only with the link. */
-    room (*has_room)(End *end, const outgoing *messages, size_t count);
-    void (*wait_room)(End *end, int64_t deadline);
+    room (*has_room)(End *end, const outgoing *messages, size_t count, uint64_t *wanted);
+    void (*wait_room)(End *end, uint64_t wanted, int64_t deadline);
     bool (*write)(End *end, outgoing *message);
     bool (*has_backlog)(End *end);
 
@@ -72,9 +77,10 @@ void ends_disown(void); /* in the child of a fork, whose sockets would hide the 
 
 static inline bool end_is_usable(End *end) { return !end->closed && !end->error; }
 
-/* Returns false, for `take` to return. */
+/* Replaces any exception, and does nothing to an end that has closed. Returns false, for `take`. */
 bool end_fail(End *end, const char *reason);
-PyObject *end_raise_closed(End *end);
+
+static inline PyObject *end_raise_closed(End *end) { return raise_closed(end->error, end); }
 
 /* For `take`: these give the message its payload, or fail the end. */
 bool end_accept_bytes(End *end, incoming *message, const char *bytes);
@@ -82,7 +88,7 @@ bool end_accept_buffer(End *end, incoming *message, Buffer *buffer);
 
 bool end_take(End *end, incoming *message);
 bool end_write(End *end, outgoing *message);
-void end_wait_room(End *end, int64_t deadline);
+void end_wait_room(End *end, uint64_t wanted, int64_t deadline);
 
 /* Returns 1 if another look is due, 0 if the deadline has passed, or -1 after a signal. */
 int end_wait(End *end, int64_t deadline, bool sliced);

@@ -9,6 +9,13 @@ PyObject *Closed;
 
 static LIST_HEAD(, Pool) open_pools;
 
+PyObject *raise_closed(PyObject *reason, void *what) {
+    PyObject *arguments = reason ? Py_BuildValue("OO", reason, what) : Py_BuildValue("sO", "it was closed", what);
+    if (arguments) PyErr_SetObject(Closed, arguments);
+    Py_XDECREF(arguments);
+    return NULL;
+}
+
 static ring_memory *map_ring(int fd, uint64_t capacity, struct stat *status) {
     uint64_t size = sizeof(ring_memory) + capacity;
     if (fstat(fd, status)) return MAP_FAILED;
@@ -93,7 +100,7 @@ PyObject *pool_object_loan(Pool *self, PyObject *size) {
     block b = {.length = PyLong_AsUnsignedLongLong(size)};
     if (PyErr_Occurred()) return NULL;
     if (b.length < sizeof b) return PyErr_Format(PyExc_ValueError, "no such loan");
-    if (self->closed) return PyErr_Format(Closed, "it was closed");
+    if (self->closed) return raise_closed(NULL, self);
     uint64_t committed;
     if (!pool_take(&self->pool, &b, &committed)) return PyErr_SetFromErrno(PyExc_OSError);
     Buffer *buffer = buffer_new_block(self, b, KIND_PLAIN);

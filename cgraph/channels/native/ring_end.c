@@ -5,7 +5,6 @@
 typedef struct {
     End end;
     ring ring;
-    uint64_t wanted; /* the room that a writer last lacked */
     handover handover;
 } RingEnd;
 
@@ -46,18 +45,14 @@ static bool wait_data(End *end, int64_t deadline, bool sliced) {
 
 static void poke(End *end) { ring_poke(ring_of(end)); }
 
-static room has_room(End *end, const outgoing *messages, size_t count) {
-    uint64_t wanted = 0;
-    while (count--) wanted += ring_record_size(messages++->header.size);
+static room has_room(End *end, const outgoing *messages, size_t count, uint64_t *wanted) {
+    for (*wanted = 0; count--;) *wanted += ring_record_size(messages++->header.size);
     if (ring_is_closed(ring_of(end))) return READER_GONE;
-    if (wanted > ring_of(end)->capacity) return NEVER_ROOM;
-    if (ring_has_room(ring_of(end), wanted)) return ROOM;
-    ((RingEnd *)end)->wanted = wanted;
-    return NO_ROOM_YET;
+    if (*wanted > ring_of(end)->capacity) return NEVER_ROOM;
+    return ring_has_room(ring_of(end), *wanted) ? ROOM : NO_ROOM_YET;
 }
 
-static void wait_room(End *end, int64_t deadline) {
-    uint64_t wanted = ((RingEnd *)end)->wanted;
+static void wait_room(End *end, uint64_t wanted, int64_t deadline) {
     Py_BEGIN_ALLOW_THREADS
     ring_wait_room(ring_of(end), wanted, deadline);
     Py_END_ALLOW_THREADS

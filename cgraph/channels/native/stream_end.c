@@ -123,7 +123,8 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
 }
 
-static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages), size_t Py_UNUSED(count)) {
+static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages), size_t Py_UNUSED(count),
+                     uint64_t *Py_UNUSED(wanted)) {
     return ROOM; /* the backlog takes what the socket won't */
 }
 

@@ -19,8 +19,9 @@ PyObject *receiver_take(Receiver *self) {
 
 PyObject *receiver_read(Receiver *self, int64_t deadline) {
     incoming message;
-    if (!self->held && !end_read(self->end, deadline, self->sliced, &message)) return NULL;
-    PyObject *value = self->held ? receiver_take(self) : decode(self, &message);
+    bool is_held = self->held;
+    if (!is_held && !end_read(self->end, deadline, self->sliced, &message)) return NULL;
+    PyObject *value = is_held ? receiver_take(self) : decode(self, &message);
     return value ? value : end_raise_closed(self->end);
 }
 

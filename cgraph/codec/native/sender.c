@@ -13,11 +13,6 @@ static void *scratch(void *few, size_t count, size_t size) {
     return memory ? memory : PyErr_NoMemory();
 }
 
-static void describe_bytes(outgoing *out, void *data, size_t size, unsigned kind) {
-    *out = (outgoing){.header = {.size = size, .kind = kind}, .parts = out->own_parts, .count = 1};
-    out->own_parts[1] = (struct iovec){data, size};
-}
-
 static void describe_plain(outgoing *out, PyObject *packed) {
     describe_bytes(out, PyBytes_AS_STRING(packed), PyBytes_GET_SIZE(packed), KIND_PLAIN);
 }
@@ -106,7 +101,7 @@ room sender_has_room(Sender *self, outgoing *messages, End **culprit) {
     for (Py_ssize_t first = 0, last, count = PyTuple_GET_SIZE(self->ends); found == ROOM && first < count; first = last) {
         End *end = *culprit = end_at(self, first);
         for (last = first + 1; last < count && end_at(self, last) == end;) last++;
-        found = end_is_usable(end) ? end->transport->has_room(end, messages + first, last - first) : READER_GONE;
+        found = end_is_usable(end) ? end->transport->has_room(end, messages + first, last - first, &self->wanted) : READER_GONE;
     }
     self->full = found == NO_ROOM_YET ? *culprit : NULL;
     return found;
@@ -148,7 +143,7 @@ static PyObject *try_write(Sender *self, PyObject *staged) {
 static PyObject *wait_room(Sender *self, PyObject *timeout) {
     int64_t deadline;
     if (!parse_deadline(timeout, &deadline)) return NULL;
-    if (self->full) end_wait_room(self->full, deadline);
+    if (self->full) end_wait_room(self->full, self->wanted, deadline);
     Py_RETURN_NONE;
 }
 

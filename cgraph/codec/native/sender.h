@@ -9,7 +9,8 @@ typedef struct {
     Py_ssize_t limit;
     unsigned tag;
     long long count;
-    End *full; /* the end that last lacked room */
+    End *full; /* the end that last lacked room, and how much was wanted */
+    uint64_t wanted;
 } Sender;
 
 extern PyTypeObject Sender_Type;
@@ -17,8 +18,8 @@ extern PyTypeObject Sender_Type;
 /* Given one message for each end, it writes them or not. What it returns is passed on. */
 typedef PyObject *(*committer)(void *context, outgoing *messages);
 
-/* The ith end gets values[sources[i]], or None for a negative source. Returns None, without
-   committing, unless every value is plain and within the limit. */
+/* The ith end gets values[sources[i]], or None for a negative source, or values[0] with no sources.
+   Returns None, without committing, unless every value is plain and within the limit. */
 PyObject *sender_with_plain(Sender *sender, PyObject *const *values, Py_ssize_t count, const Py_ssize_t *sources,
                             committer commit, void *context);
 PyObject *sender_with_staged(Sender *sender, PyObject *staged, committer commit, void *context);

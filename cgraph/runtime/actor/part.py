@@ -85,10 +85,9 @@ class Part:
         """For what escapes a step. After an unload that is no news."""
         if not self._lifecycle.advance(_FAIL):
             return
-        if isinstance(error, Closed):
-            reason, end = error.args
-            number = next(n for n, candidate in self.links.ends.items() if candidate is end)
-            self.tell_driver(protocol.LinkLost(self.tag, number, reason))
+        numbers = {end: number for number, end in self.links.ends.items()}
+        if isinstance(error, Closed) and error.args[1] in numbers:
+            self.tell_driver(protocol.LinkLost(self.tag, numbers[error.args[1]], error.args[0]))
         elif isinstance(error, GroupClosed):
             self._lose_transport("another rank closed it")
         else:

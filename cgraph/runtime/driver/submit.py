@@ -92,7 +92,7 @@ class Submission:
             self._staged = self._staged or self._stage()
             return deployment.submitter.try_write(self._staged)
         except Closed as closed:
-            deployment.lose(closed.args[0], closed.args[-1])
+            deployment.lose(*closed.args)
             raise deployment.refusal() from None
 
     def _check_deadline(self) -> None:

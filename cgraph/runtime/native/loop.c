@@ -31,6 +31,7 @@ static bool follow(Loop *self) {
     lead->sliced = false;
     int status = receiver_peek(lead);
     bool fine = !status || run(self, program, status > 0 ? Py_NewRef(Py_None) : NULL);
+    Py_CLEAR(lead->held); /* if the program stopped before it could read that */
     Py_DECREF(lead);
     Py_DECREF(program);
     return fine;
