@@ -1,5 +1,6 @@
 """torch tensors, as their bytes and a spec. Importing this imports torch."""
 
+import copyreg
 import marshal
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerators
-from cgraph.codec import bundles, layout, staging
+from cgraph.codec import bundles, layout, memory, staging
 from cgraph.codec.frames import Frame, Part
 from cgraph.codec.staging import bytes_of
 
@@ -162,8 +163,10 @@ def adopt(tensor: Tensor, requires_grad: bool) -> Tensor:
 
 
 def is_simple(value: Any) -> bool:
-    """Whether a spec and bytes say all there is to say about it."""
-    return type(value) is Tensor and _has_plain_memory(value) and not value.__dict__
+    """Whether a spec and bytes say all there is to say about it. Raises if it has no bytes."""
+    if simple := type(value) is Tensor and _has_plain_memory(value) and not value.__dict__:
+        memory.check(value)
+    return simple
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:
@@ -172,6 +175,12 @@ def _has_plain_memory(tensor: Tensor) -> bool:
         and (tensor.is_cpu or accelerators.current.holds(tensor))
         and not (tensor.is_quantized or tensor.is_nested)
     )
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether its bytes are its values. They are not for a wrapper, such as a DTensor."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not wraps and _has_plain_memory(tensor)
 
 
 @lru_cache(1024)
@@ -208,18 +217,27 @@ def make_subclass(cls: type[Tensor], data: Tensor, requires_grad: bool) -> Tenso
 
 def make_coo(indices: Tensor, values: Tensor, shape: Any, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=coalesced, check_invariants=False
+        indices, values, shape, is_coalesced=coalesced, check_invariants=False, device=values.device
     )
 
 
 def make_compressed(major: Tensor, minor: Tensor, values: Tensor, shape: Any, kind: Any) -> Tensor:
     return torch.sparse_compressed_tensor(
-        major, minor, values, shape, layout=kind, check_invariants=False
+        major, minor, values, shape, layout=kind, check_invariants=False, device=values.device
     )
 
 
-def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
-    tensor.__dict__.update(attributes)
+def _attributes(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Those in its dict, and those in slots."""
+    names = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+    slots = {name: getattr(tensor, name) for name in names if hasattr(tensor, name)}
+    return (tensor.__dict__, slots) if tensor.__dict__ or slots else None
+
+
+def set_attributes(tensor: Tensor, attributes: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    tensor.__dict__.update(attributes[0])
+    for name, value in attributes[1].items():
+        setattr(tensor, name, value)
 
 
 def _pickles_as_torch_does(cls: type[Tensor]) -> bool:
@@ -253,7 +271,7 @@ def reduce(
     if cls is not Tensor or tensor.requires_grad or tensor.__dict__:
         with torch._C.DisableTorchFunctionSubclass():
             bare = cls, tensor.detach(), tensor.requires_grad
-        return make_subclass, bare, tensor.__dict__ or None, None, None, set_attributes
+        return make_subclass, bare, _attributes(tensor), None, None, set_attributes
     if tensor.layout is torch.sparse_coo:
         return make_coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
     if tensor.layout in _COMPRESSED_BY_ROW:

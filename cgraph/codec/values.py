@@ -67,6 +67,7 @@ class _Pickler(cloudpickle.CloudPickler):
         self._buffers: list[Part | None] = []
         self._device: str | None = None
         self._divert: Divert | None = None
+        self._seen: list[Any] | None = None
         self._staged: dict[int, Any] = {}  # the specs of the buffers that a GPU has or gets
         self._handles: list[tuple[Any, _Reduced]] = []
         # Large bytes objects reach `write` as they are, with no copy.
@@ -98,13 +99,15 @@ class _Pickler(cloudpickle.CloudPickler):
             self._handles.append((value, _Reduced(reduction)))
             return reduction
         if isinstance(value, _tensor_class()):
+            if self._seen is not None:
+                self._seen.append(value)
             return tensor_codec().reduce(
                 value, self._device, self._out_of_band, self._try_to_divert
             )
         return super().reducer_override(value)
 
-    def encode(self, value: Any, device: str | None, divert: Divert | None) -> Frame:
-        self._device, self._divert = device, divert
+    def encode(self, value: Any, device: str | None, divert: Divert | None, seen: Any) -> Frame:
+        self._device, self._divert, self._seen = device, divert, seen
         try:
             self.dump(value)
             kind, handles = layout.PICKLE, None
@@ -133,7 +136,7 @@ class _Pickler(cloudpickle.CloudPickler):
             self.clear_memo()
         else:
             self.memo = {}  # clearing a table that has grown large would slow every later value
-        self._divert = None
+        self._divert = self._seen = None
         self.globals_ref.clear()
         self._chunks.clear()
         self._buffers.clear()
@@ -146,15 +149,23 @@ class _Pickler(cloudpickle.CloudPickler):
 _idle: list[_Pickler] = []
 
 
-def encode(value: Any, device: str | None = None, divert: Divert | None = None) -> Frame:
-    """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on."""
+def encode(
+    value: Any,
+    device: str | None = None,
+    divert: Divert | None = None,
+    seen: list[Any] | None = None,
+) -> Frame:
+    """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on.
+
+    With `divert`, `seen` gets every tensor that is met, of any class.
+    """
     if type(value) is _tensor_class() and not divert and tensor_codec().is_simple(value):
         return tensor_codec().encode_simple(value, device)  # type: ignore[no-any-return]
     try:
         pickler = _idle.pop()
     except IndexError:
         pickler = _Pickler()
-    frame = pickler.encode(value, device, divert)
+    frame = pickler.encode(value, device, divert, seen)
     _idle.append(pickler)
     return frame
 

@@ -5,12 +5,16 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
+
 from cgraph.codec.failure import Failure
 from cgraph.codec.tensors import DTYPES
 from cgraph.comm import agreement, operations
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Batch, Meta, Operation
+
+_no_autocast = torch._C._DisableAutocast  # under which `cat` refuses some dtypes
 
 
 class Contribution(NamedTuple):
@@ -43,12 +47,15 @@ class Collective:
     def examine(self, inputs: Sequence[Any]) -> Contribution:
         examined = [operations.examine(self._on_host, value, self._devices) for value in inputs]
         tensors, metas = zip(*examined, strict=True)
-        return Contribution(operations.fuse(tensors, metas), metas)
+        with _no_autocast():
+            return Contribution(operations.fuse(tensors, metas), metas)
 
     def reserve(self, mine: Contribution) -> None:
         for _, _, (dtype, shape, place) in mine.batches:
             if self._devices and place == "device":
-                self._devices.reserve(self._on_host.kind, prod(shape), DTYPES[dtype])
+                self._devices.reserve(
+                    self._on_host.kind, self._on_host.op, prod(shape), DTYPES[dtype]
+                )
 
     def agree(self, number: int, mine: Contribution | Failure | None) -> Contribution | Failure:
         """Only a broadcast may bring None, away from its root.
@@ -83,7 +90,8 @@ class Collective:
             elif place == "device" and tensor is not None and not tensor.is_cpu:
                 place = "gpu"
             try:
-                totals.append(operations.run(group, operation, tensor, (dtype, shape, place)))
+                with _no_autocast():
+                    totals.append(operations.run(group, operation, tensor, (dtype, shape, place)))
             except NoRoom as full:
                 no_room = full.error
         if no_room:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from cgraph.channels import Buffer
-from cgraph.codec import tensors, values
+from cgraph.codec import memory, tensors, values
 from cgraph.codec.frames import Frame
 from cgraph.codec.receiver import Receiver
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
@@ -53,9 +53,10 @@ class Packer:
         if self._edge.direct_return:
             if (
                 isinstance(value, Tensor)
-                and value.layout is torch.strided
+                and tensors.has_own_memory(value)
                 and self._group.carries(value)
             ):
+                memory.check(value)
                 return None, [value]
             found = f"one on {value.device}" if isinstance(value, Tensor) else type(value).__name__
             raise BrokenPromise(

@@ -100,7 +100,7 @@ class Group(TensorReceiver):
     @abstractmethod
     def send(self, tensors: list[Tensor], peer: int) -> Pending: ...
 
-    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
+    def reserve(self, kind: str, op: ReduceOp, count: int, dtype: torch.dtype) -> None:
         """Takes the memory for a collective on this many elements, while all can still skip it."""
 
     def unreserve(self) -> None:

@@ -51,6 +51,11 @@ class _Sinks(ProcessLocal):
         self.by_device: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
+def _reduces(dtype: torch.dtype, op: ReduceOp) -> bool:
+    """NCCL scales floats before it adds them, but adds integers first, which may overflow."""
+    return dtype in _REDUCIBLE and (dtype.is_floating_point or op is not ReduceOp.AVG)
+
+
 def unique_id() -> bytes:
     """This process must live until all ranks have joined."""
     identifier: bytes = accelerators.current.nccl().get_unique_id()
@@ -248,8 +253,8 @@ class NcclGroup(Group, TensorSender):
         self._launch(calls, self._sink, peer)
         raise NoRoom(error) from None
 
-    def reserve(self, kind: str, count: int, dtype: torch.dtype) -> None:
-        reducible = dtype in _REDUCIBLE
+    def reserve(self, kind: str, op: ReduceOp, count: int, dtype: torch.dtype) -> None:
+        reducible = _reduces(dtype, op)
         if kind == "allgather" or (kind in ("allreduce", "reduce") and not reducible):
             count *= self.size
         elif kind == "reducescatter" and reducible:
@@ -277,17 +282,17 @@ class NcclGroup(Group, TensorSender):
         return self._collective(function, tensor, result, count, datatype, op.value, *root)
 
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        if tensor.dtype not in _REDUCIBLE:
+        if not _reduces(tensor.dtype, op):
             return self._combine_parts(self.allgather(tensor), op)
         return self._reduced(self._comm.allReduce, tensor, len(tensor), op)
 
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        if tensor.dtype not in _REDUCIBLE:
+        if not _reduces(tensor.dtype, op):
             return self._combine_parts(self.alltoall(tensor), op)
         return self._reduced(self._comm.reduceScatter, tensor, len(tensor) // self.size, op)
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
-        if tensor.dtype not in _REDUCIBLE:
+        if not _reduces(tensor.dtype, op):
             return super().reduce(tensor, op, root)
         result = self._reduced(self._comm.reduce, tensor, len(tensor), op, root)
         return result if self.rank == root else None

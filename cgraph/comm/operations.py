@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cgraph import accelerators
-from cgraph.codec import staging, tensors
+from cgraph.codec import memory, staging, tensors
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
 from cgraph.comm import reductions
 from cgraph.comm.group import Group, NoRoom, inverse, reordered
@@ -36,9 +36,12 @@ class Operation:
 def dense(kind: str, value: Any) -> Tensor:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(np.require(value, requirements=["C", "W"]))
-    if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta:
+    if isinstance(value, Tensor) and tensors.has_own_memory(value):
+        memory.check(value)
         return value
-    raise TypeError(f"{kind} takes a dense tensor or a numpy array, not {type(value).__name__}.")
+    found = type(value).__name__ if type(value) is not Tensor else "one with no plain memory"
+    advice = " Pass its .to_local()." if hasattr(value, "to_local") else ""
+    raise TypeError(f"{kind} takes a dense tensor or a numpy array, not {found}.{advice}")
 
 
 def examine(operation: Operation, value: Any, devices: Group | None) -> tuple[Tensor, Meta]:

@@ -1,5 +1,6 @@
 """Combines the ranks' tensors, always in rank order, so that the bits are the same everywhere."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from cgraph.ir.reduce_op import ReduceOp
 
 _FUNCTIONS: dict[int, tuple[Any, Any]] = {
     ReduceOp.SUM.value: (torch.add, np.add),
-    ReduceOp.AVG.value: (torch.add, np.add),
     ReduceOp.PRODUCT.value: (torch.mul, np.multiply),
     ReduceOp.MAX.value: (torch.maximum, np.maximum),
     ReduceOp.MIN.value: (torch.minimum, np.minimum),
 }
 _ONLY_IN_NUMPY = (torch.uint16, torch.uint32, torch.uint64)
+_SIGN_BIT = -(2**63)
 
 
 def check(dtype: torch.dtype, op: ReduceOp) -> None:
@@ -35,27 +36,64 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_narrow(tensor.dtype) else tensor
 
 
-def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor, count: int = 0) -> Tensor:
-    """`out` may be the first or the second tensor. The average of integers rounds toward zero.
+def _headroom(count: int) -> float:
+    """A power of two, so that scaling by it changes no bit of a sum that would have fitted."""
+    return float(1 << (count - 1).bit_length())
 
-    `count` is the number of ranks, if some of the tensors are sums over several.
-    """
-    count = count or len(tensors)
-    in_torch, in_numpy = _FUNCTIONS[op.value]
-    dtype, average = out.dtype, op is ReduceOp.AVG
+
+def _is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def summand(tensor: Tensor, count: int) -> Tensor:
+    """What stands for a flat tensor in an average of `count`, whose sum cannot overflow."""
+    if not _is_integral(tensor.dtype):
+        is_half = tensor.dtype.is_floating_point and tensor.itemsize < 4
+        return (tensor.float() if is_half else tensor) / _headroom(count)
+    if tensor.dtype is torch.uint64:  # shifted down by 2**63, into what torch can divide
+        tensor = tensor.view(torch.int64) ^ _SIGN_BIT
+    whole = tensor.long()
+    return torch.stack([whole.div(count, rounding_mode="trunc"), whole.fmod(count)])
+
+
+def average_of(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """Takes the sum of the summands. Integers round toward zero."""
+    if not _is_integral(dtype):
+        return (total / (count / _headroom(count))).to(dtype)
+    quotients, remainders = total
+    floor: Tensor = quotients + remainders.div(count, rounding_mode="floor")
+    if dtype is torch.uint64:
+        return (floor ^ _SIGN_BIT).view(dtype)
+    rounds_up = floor.lt(0) & remainders.remainder(count).ne(0)
+    return floor.add(rounds_up).to(dtype)
+
+
+def _average(tensors: Sequence[Tensor], out: Tensor) -> Tensor:
+    count, scale = len(tensors), 1 / _headroom(len(tensors))
+    if _is_integral(out.dtype) or out.itemsize < 4:
+        total = functools.reduce(torch.add, (summand(tensor, count) for tensor in tensors))
+        return out.copy_(average_of(total, count, out.dtype))
+    first, *rest = (tensors[1], tensors[0], *tensors[2:]) if out is tensors[1] else tensors
+    torch.mul(first, scale, out=out)
+    for tensor in rest:
+        out.add_(tensor, alpha=scale)
+    return out if count * scale == 1 else out.div_(count * scale)
+
+
+def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
+    """`out` may be the first or the second tensor."""
     if len(tensors) == 1:
         return out.copy_(tensors[0])
-    if dtype in _ONLY_IN_NUMPY:
+    if op is ReduceOp.AVG:
+        return _average(tensors, out)
+    in_torch, in_numpy = _FUNCTIONS[op.value]
+    if out.dtype in _ONLY_IN_NUMPY:
         stacked = np.stack([tensor.cpu().numpy() for tensor in tensors])
-        total = in_numpy.reduce(stacked, dtype=stacked.dtype)
-        return out.copy_(torch.from_numpy(total // count if average else total))
-    if _is_narrow(dtype):
+        return out.copy_(torch.from_numpy(in_numpy.reduce(stacked, dtype=stacked.dtype)))
+    if _is_narrow(out.dtype):
         wide = list(map(widened, tensors))
-        return out.copy_(combine(wide, op, wide[0], count))
+        return out.copy_(combine(wide, op, wide[0]))
     in_torch(tensors[0], tensors[1], out=out)
     for tensor in tensors[2:]:
         in_torch(out, tensor, out=out)
-    if average:
-        exact = dtype.is_floating_point or dtype.is_complex
-        out.div_(count, rounding_mode=None if exact else "trunc")
     return out

@@ -65,13 +65,16 @@ class TreeGroup(HostGroup):
 
     def _total(self, tensor: Tensor, op: ReduceOp) -> Tensor:
         """Complete on rank 0 alone."""
-        if self.rank and op is ReduceOp.AVG:
-            op = ReduceOp.SUM
+        averages = op is ReduceOp.AVG
+        mine = reductions.summand(tensor, self.size) if averages else reductions.widened(tensor)
 
         def join(parts: list[Tensor]) -> Tensor:
-            return reductions.combine(parts, op, parts[1], self.size) if parts[1:] else parts[0]
+            each = ReduceOp.SUM if averages else op
+            return reductions.combine(parts, each, parts[1]) if parts[1:] else parts[0]
 
-        total = self._up(reductions.widened(tensor), join)
+        total = self._up(mine, join)
+        if averages and not self.rank:
+            return reductions.average_of(total, self.size, tensor.dtype)
         return total.to(tensor.dtype)
 
     def share(self, value: Hashable, peers: Sequence[int] | None = None) -> dict[int, Any]:

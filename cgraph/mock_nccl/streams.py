@@ -140,7 +140,7 @@ class CpuAsGpu(Accelerator):
         storages: Any = torch.UntypedStorage
         with open(path, "r+b") as file:
             storage = storages._new_shared_fd_cpu(file.fileno(), size)
-        return torch.empty(0, dtype=torch.uint8).set_(storage)
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
     def withdraw(self, export: Any) -> None:
         pass

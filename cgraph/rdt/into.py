@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from cgraph.codec.inplace import overwrite
+from cgraph.codec import memory
 
 
 @dataclass
@@ -44,6 +44,7 @@ def pairs(value: Any, target: Any, path: str = "into") -> Iterator[tuple[Any, An
                 f"{path} is {show(target)}, but the ref has {show(value)} there. "
                 "Both must be alike, and dense."
             )
+        memory.check(target)
         yield value, target
     elif (theirs := _children(value)) is not None:
         ours = _children(target)
@@ -72,5 +73,5 @@ def get_into(ref: Any, target: Any, **options: Any) -> Any:
         destination.reset(reset)
     if not wanted.filled:
         for pair in list(pairs(value, target)):
-            overwrite(*pair)
+            memory.overwrite(*pair)
     return target

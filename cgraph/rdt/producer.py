@@ -33,7 +33,8 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
         tensors.append(tensor.detach().clone() if snapshot else tensor)
         return True
 
-    frame = values.encode(value, None, divert)
+    seen: list[Tensor] = []
+    frame = values.encode(value, None, divert, seen)
     if not tensors:
         return value
     gpu = accelerators.current
@@ -47,6 +48,8 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
 
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
-    store.entries[token.binary()] = Entry(tensors, ready, transport == "CUDA_IPC" and bool(ready))
+    wrappers = [tensor for tensor in seen if type(tensor) is not Tensor and not snapshot]
+    shared = transport == "CUDA_IPC" and bool(ready)
+    store.add(token.binary(), Entry(tensors, wrappers, ready, shared))
     source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
     return Published(Descriptor(token, name, source, transport, groups, infos, rest, frame.handles))

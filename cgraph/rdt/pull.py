@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cgraph import accelerators
 from cgraph.codec import staging, tensors
-from cgraph.codec.inplace import overwrite
+from cgraph.codec.memory import overwrite
 from cgraph.codec.tensors import DTYPES
 from cgraph.comm.queue import TransferQueue, poll
 from cgraph.comm.registry import Registry

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cgraph.channels import Closed
 from cgraph.codec import values
-from cgraph.codec.inplace import overwrite
+from cgraph.codec.memory import overwrite
 from cgraph.codec.tensors import DTYPES
 from cgraph.errors import ClosedByDeathError, task_error
 from cgraph.process import cluster

@@ -12,6 +12,7 @@ import ray
 
 from cgraph import accelerators
 from cgraph.channels import Closed, End, links
+from cgraph.codec import memory
 from cgraph.codec.sender import Sender
 from cgraph.comm.nccl import NcclGroup
 from cgraph.comm.queue import TransferQueue
@@ -151,6 +152,7 @@ class _Session:
 
     def _share(self, tensor: Any, reader: str) -> Shared | RuntimeError:
         """A kept mapping delays freeing, so it waits until a second pull shows a long life."""
+        memory.check(tensor)
         try:
             number, export = self.exports.add(tensor)
         except RuntimeError as error:  # some allocators, and imported tensors, cannot export
@@ -170,6 +172,8 @@ class _Session:
     def _send(self, entry: Entry, indices: list[int], identifier: bytes, peer: int) -> None:
         member = Registry.get().member_with(identifier)
         outgoing = [entry.tensors[index] for index in indices]
+        for tensor in outgoing:
+            memory.check(tensor)
         if not member or not isinstance(group := member.group, NcclGroup):
             return self._answer(False)
         if member.peers.is_broken() or not all(map(group.carries, outgoing)):

@@ -1,9 +1,11 @@
 """The tensors that this process holds for refs."""
 
 import threading
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
+from cgraph.codec import memory, values
 from cgraph.process.state import ProcessLocal
 
 
@@ -11,24 +13,66 @@ def _version(tensor: Any) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def _span(tensor: Any) -> tuple[Any, int, int]:
+    """A tensor's storage, and the part of it that the tensor reaches."""
+    return (tensor.device, tensor.untyped_storage().data_ptr()), *memory.extent(tensor)
+
+
 @dataclass
 class Entry:
     tensors: list[Any]
+    wrappers: list[Any]  # such as DTensors, which count writes in place of the tensors inside
     ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
     shared: bool  # readers see the memory itself, so a change is no fault
-    versions: list[int | None] = field(init=False)
+    is_stepped: bool = False  # by an optimiser, which may leave every counter alone
 
     def __post_init__(self) -> None:
-        self.versions = list(map(_version, self.tensors))
+        self._states = self._read_states()
+
+    def _read_states(self) -> list[Any]:
+        sizes = (tensor.untyped_storage().nbytes() for tensor in self.tensors)
+        return [*map(_version, (*self.tensors, *self.wrappers)), *sizes]
 
     def has_changed(self) -> bool:
-        return not self.shared and self.versions != list(map(_version, self.tensors))
+        return not self.shared and (self.is_stepped or self._states != self._read_states())
 
 
 class Store(ProcessLocal):
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.entries: dict[bytes, Entry] = {}  # by the id of the token that keeps each alive
+        self._hook: Any = None
+
+    def add(self, key: bytes, entry: Entry) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+        self.entries[key] = entry
+
+    def _before_step(self, optimizer: Any, *arguments: Any) -> None:
+        if not (
+            entries := [entry for entry in self.entries.copy().values() if not entry.is_stepped]
+        ):
+            return
+        written = defaultdict(list)
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            local = getattr(parameter, "_local_tensor", parameter)
+            # A closure makes the gradients later.
+            is_due = parameter.grad is not None or (
+                parameter.requires_grad and _has_closure(*arguments)
+            )
+            if is_due and values.tensor_codec().has_own_memory(local):
+                storage, *reach = _span(local)
+                written[storage].append(reach)
+        for entry in entries:
+            spans = map(_span, entry.tensors)
+            entry.is_stepped = any(
+                s < end and start < e for at, s, e in spans for start, end in written[at]
+            )
 
     def remove(self, key: bytes) -> None:
         with self.changed:

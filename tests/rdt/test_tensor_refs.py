@@ -342,3 +342,37 @@ def test_refs_made_passed_nested_and_dropped_at_random(workers):
             wait_until(lambda: not holds(*workers[:3]))
 
     run_state_machine_as_test(Machine, settings=settings(max_examples=20, stateful_step_count=20))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimisers_step_is_a_change_only_to_the_weights_that_it_writes(a, fused):
+    def make(self):
+        frozen, trained = map(torch.nn.Parameter, torch.ones(2, 3))  # in one storage
+        self.log = [frozen, trained, torch.optim.SGD([frozen, trained], 1, fused=fused)]
+        trained.grad = torch.ones(3)
+
+    def weight(index, **options):
+        call = a.__ray_call__.options(tensor_transport="auto", **options)
+        return call.remote(lambda self: self.log[index].data)  # whose counter is its own
+
+    a.__ray_call__.remote(make)
+    frozen, trained, snapshot = weight(0), weight(1), weight(1, snapshot=True)
+    ray.get(a.__ray_call__.remote(lambda self: self.log[2].step()))
+    assert [tensor.tolist() for tensor in ray.get([frozen, snapshot])] == [[1] * 3] * 2
+    with pytest.raises(RuntimeError, match="changed in place"):
+        ray.get(trained)
+    assert ray.get(weight(1)).tolist() == [0] * 3
+
+
+def test_a_change_that_only_a_wrapper_counts_is_an_error(a):
+    def keep_wrapper(self):
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        self.log = [TwoTensor(torch.ones(2), torch.ones(2))]
+        return self.log[0]
+
+    ref = a.__ray_call__.options(tensor_transport="auto").remote(keep_wrapper)
+    assert ray.get(ref).a.tolist() == [1, 1]
+    ray.get(a.__ray_call__.remote(lambda self: self.log[0].add_(1).shape))
+    with pytest.raises(RuntimeError, match="changed in place"):
+        ray.get(ref)
