@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cgraph.codec import tensors
-from cgraph.codec.inplace import overwrite
+from cgraph.codec.memory import overwrite
 from cgraph.comm import nccl, operations
 from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.comm.agreement import Disagreement, agree
@@ -18,6 +18,7 @@ from cgraph.comm.collective import Collective
 from cgraph.comm.gloo import GlooGroup
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.operations import Operation
+from cgraph.comm.pairing import Unpaired
 from cgraph.comm.peers import Peers
 from cgraph.comm.queue import TransferQueue
 from cgraph.ir.reduce_op import ReduceOp
@@ -163,7 +164,7 @@ class Member:
             ) from None
 
     def _refuse(self, peers: list[int], problem: Exception) -> NoReturn:
-        with self.peers.talking_to(peers) as host, contextlib.suppress(Disagreement):
+        with self.peers.talking_to(peers) as host, contextlib.suppress(Disagreement, Unpaired):
             agree(host, 0, (f"a call that failed ({problem})", None), peers)
         raise problem
 
@@ -183,7 +184,8 @@ class Member:
             _check_target(target)
         assert self.group
         flats = [tensors.packed(t).view(-1).to(self.group.device) for t in given[: len(sources)]]
-        return torch.cat(flats) if len(flats) > 1 else flats[0], kinds.pop()
+        with torch._C._DisableAutocast():
+            return torch.cat(flats) if len(flats) > 1 else flats[0], kinds.pop()
 
     def collective(self, kind: str, sources: Any, targets: Any, op: Any, root: int) -> None:
         """A list of sources or targets has one for each rank. A tuple holds the only one."""

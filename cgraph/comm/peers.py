@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cgraph.channels import Closed, links
+from cgraph.comm.executions import Failures
 from cgraph.comm.host import HostGroup
+from cgraph.comm.pairing import PairingGroup, Unpaired
 from cgraph.errors import ClosedByDeathError, GraphClosedError
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate, readable
 from cgraph.process.state import spawn
@@ -19,6 +21,12 @@ _PATIENCE_SECONDS = 1.0
 class _Published:
     key: str
     value: bytes
+
+
+@dataclass(frozen=True)
+class _Failed:
+    latest: dict[str, int]
+    sent: int  # messages on the link so far, which this may overtake
 
 
 class Peers:
@@ -33,7 +41,7 @@ class Peers:
         """The sockets become the host group's links. Callers read those themselves."""
         self._name, self._connections, self._on_loss = name, connections, on_loss
         self._ends = {peer: links.open_stream(proven) for peer, proven in sockets.items()}
-        self.host = HostGroup(rank, len(connections) + 1, self._ends, self._ends)
+        self.host = PairingGroup(rank, self._ends)
         self._changed = threading.Condition()
         self._published: dict[str, bytes] = {}
         self._loss: str | None = None
@@ -60,6 +68,8 @@ class Peers:
                 with self._changed:
                     if isinstance(message, _Published):
                         self._published[message.key] = message.value
+                    elif isinstance(message, _Failed):
+                        self.host.reported[peer] = message.latest, message.sent
                     self._changed.notify_all()
         except Closed as closed:
             if connection.fate in (Fate.DIED, Fate.UNREACHABLE) and not self._is_leaving:
@@ -74,6 +84,10 @@ class Peers:
             self._changed.notify_all()
         self._hang_up()
         self._on_loss()
+
+    def disown(self) -> None:
+        self._changed = threading.Condition()
+        self._loss = "it belongs to the process that this one was forked from"
 
     def _hang_up(self) -> None:
         self._ended.set()
@@ -107,6 +121,12 @@ class Peers:
         try:
             yield self.host
             return
+        except Unpaired as unpaired:
+            raise RuntimeError(
+                f"Rank {unpaired.rank} of the group {self._name!r} takes no part in this execution "
+                "of the graph: one of its methods failed or was skipped, or it made fewer calls. "
+                "The group and the graph go on."
+            ) from None
         except Closed as closed:
             reason = f"its link to another rank failed ({closed.args[0]})"
         with self._changed:
@@ -116,6 +136,10 @@ class Peers:
         if not explained:
             self.lose(reason)
         self.check(*peers)
+
+    def report_failures(self) -> None:
+        for peer, connection in self._connections.items():
+            connection.send(_Failed(Failures.get().latest, self._ends[peer].sent))
 
     def publish(self, key: str, value: bytes) -> None:
         self._published[key] = value

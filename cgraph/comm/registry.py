@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from cgraph.comm.executions import Failures, current_execution
 from cgraph.process.state import ProcessLocal
 
 if TYPE_CHECKING:
@@ -29,6 +30,16 @@ class Registry(ProcessLocal):
         self.members: dict[str, Member] = {}
         self._made: dict[str, CollectiveGroup] = {}
         self._job: tuple[str, str] | None = None
+
+    def disown(self) -> None:
+        for member in self.members.values():
+            member.peers.disown()
+
+    def report_failure(self) -> None:
+        """Says that a graph's method has failed or been skipped, so that no rank waits for it."""
+        if self.members and (execution := current_execution()) and Failures.get().add(*execution):
+            for member in self.members.copy().values():
+                member.peers.report_failures()
 
     def member_with(self, identifier: bytes) -> "Member | None":
         return next((m for m in self.members.copy().values() if m.identifier == identifier), None)

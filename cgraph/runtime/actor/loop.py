@@ -6,6 +6,7 @@ graph gets no tickets, until a second comes, if a message from another actor can
 
 from cgraph import _native
 from cgraph.codec.receiver import Receiver
+from cgraph.comm.executions import Execution, find_execution
 from cgraph.process.gate import Gate
 from cgraph.process.state import spawn
 from cgraph.runtime.actor.methods import Methods
@@ -41,8 +42,13 @@ class Loop(_native.Loop):
         if lead := self.lead:
             lead.end.poke()
 
+    def _execution(self) -> Execution | None:
+        program = self.current
+        return ("{}/{}".format(*program.part.graph), program.number) if program else None
+
     def _serve(self) -> None:
         with self._methods.thread_state():
+            find_execution.set(self._execution)
             while True:
                 try:
                     return self.serve(self.inbox, self.programs)

@@ -7,12 +7,18 @@ from cgraph import _native
 from cgraph.codec import values
 from cgraph.codec.failure import Failure, first_failure
 from cgraph.codec.receiver import Receiver
+from cgraph.comm.registry import Registry
 from cgraph.ir import plan
 from cgraph.process.gate import Gate
 from cgraph.runtime.actor import steps
 from cgraph.runtime.actor.part import Part
 from cgraph.runtime.actor.recording import Recording
 from cgraph.runtime.actor.steps import Op
+
+
+def _skip(*arguments: Any) -> Failure | None:
+    Registry.get().report_failure()
+    return first_failure(arguments)
 
 
 class Program(_native.Program):
@@ -24,7 +30,7 @@ class Program(_native.Program):
             tuple(op for some in ops.values() for op in some),
             tuple(initial),
             Failure,
-            lambda *arguments: first_failure(arguments),
+            _skip,
             Gate.get().flags if part.methods.gated else None,
             part.wait_at_gate,
             Gate.get().open,

@@ -1,0 +1,32 @@
+"""Which execution of a graph a thread is working for, and which ones have failed here."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from cgraph.process.state import ProcessLocal
+
+Execution = tuple[str, int]  # a graph's name in every process, and a number
+
+_MOST_GRAPHS = 64
+
+# The loop sets this once, and its async methods inherit it.
+find_execution: ContextVar[Callable[[], Execution | None]] = ContextVar(
+    "find_execution", default=lambda: None
+)
+
+
+def current_execution() -> Execution | None:
+    return find_execution.get()()
+
+
+class Failures(ProcessLocal):
+    def __init__(self) -> None:
+        self.latest: dict[str, int] = {}  # by graph. It is replaced, and never changed
+
+    def add(self, graph: str, number: int) -> bool:
+        """Returns whether that is news."""
+        if self.latest.get(graph) == number:
+            return False
+        others = [item for item in self.latest.items() if item[0] != graph]
+        self.latest = dict([*others[1 - _MOST_GRAPHS :], (graph, number)])
+        return True
