@@ -22,6 +22,11 @@ static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *data) {
     return plain_unpack(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data));
 }
 
+/* A child that is forked without the GIL can run no Python, so it needs no values. */
+static void prepare_fork(void) {
+    if (Py_IsInitialized() && PyGILState_Check()) pools_prepare_fork();
+}
+
 /* In the child of a fork, before any Python code can free a block that the parent still uses. */
 static void disown(void) {
     ends_disown();
@@ -63,6 +68,6 @@ PyMODINIT_FUNC PyInit_extension(void) {
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(constants); i++)
         failed = PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
     if (failed) Py_CLEAR(module);
-    pthread_atfork(NULL, NULL, disown);
+    pthread_atfork(prepare_fork, NULL, disown);
     return module;
 }

@@ -11,8 +11,6 @@ import socket
 import threading
 import time
 
-from cgraph.process.state import close_on_fork
-
 _PATIENCE_SECONDS = 1.0
 _FAREWELL_BYTES = 64
 
@@ -26,7 +24,7 @@ class AbortSignal:
         """By the peer's rank. Nothing else is ever said on them, so they need no TLS."""
         self.is_closed = False
         self._sockets = {
-            peer: close_on_fork(socket.socket(fileno=connection.detach()))
+            peer: socket.socket(fileno=connection.detach())
             for peer, connection in (connections or {}).items()
         }
         self._poller = select.poll()

@@ -16,7 +16,8 @@ from cgraph.process.bell import Bell
 from cgraph.process.connection import readable
 from cgraph.process.handshake import Key
 from cgraph.process.network import Network
-from cgraph.process.state import close_on_fork, spawn
+from cgraph.process.sockets import accept, listening_socket
+from cgraph.process.state import spawn
 
 HANDSHAKE_SECONDS = 10.0
 _MOST_UNPROVEN = 128
@@ -63,9 +64,7 @@ class Listener:
             on_failure.pop_all()
 
     def _listen_locally(self) -> socket.socket:
-        server = socket.create_server("\0" + self.local_name, family=socket.AF_UNIX, backlog=1024)
-        server.setblocking(False)
-        return close_on_fork(server)
+        return listening_socket(socket.AF_UNIX, "\0" + self.local_name)
 
     def port_on(self, network: Network) -> int:
         """Opens another port only if none so far suits, as when a driver brings its own range."""
@@ -74,8 +73,7 @@ class Listener:
             port: int = server.getsockname()[1]
             if settings == wanted and port in (network.ports or (port,)):
                 return port
-        server = close_on_fork(network.listen())
-        server.setblocking(False)
+        server = network.listen()
         self._tcp[server] = wanted
         self._bell.ring()
         return int(server.getsockname()[1])
@@ -124,7 +122,7 @@ class Listener:
         """
         self._spare.close()
         try:
-            server.accept()[0].close()
+            accept(server).close()
         except OSError as error:
             if _is_starved(error) and server is self._local:
                 server.close()
@@ -132,14 +130,14 @@ class Listener:
                 time.sleep(_STARVED_SECONDS)  # a caller by TCP has a timeout
 
     def _accept(self, server: socket.socket) -> None:
-        connection = server.accept()[0]
+        connection = accept(server)
         if server in self._tcp:
             connection = prepare_tcp(connection, self._tcp[server][1])
         with self._lock:
             # Silent strangers can't crowd out a real peer: they go first, being older.
             for oldest in list(self._unproven)[:-_MOST_UNPROVEN]:
                 _hang_up(oldest)
-            self._unproven[close_on_fork(connection)] = spawn("handshake", self._prove, connection)
+            self._unproven[connection] = spawn("handshake", self._prove, connection)
 
     def _prove(self, connection: socket.socket) -> None:
         service = None

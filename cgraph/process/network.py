@@ -6,6 +6,8 @@ import random
 import socket
 from dataclasses import dataclass
 
+from cgraph.process.sockets import family_of, listening_socket
+
 PORTS_VARIABLE = "CGRAPH_PORT_RANGE"
 TIMEOUT_VARIABLE = "CGRAPH_LINK_TIMEOUT"
 
@@ -33,11 +35,10 @@ class Network:
     timeout: float = 10.0  # how long a link may be silent
 
     def listen(self) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         ports = self.ports or range(1)
         for port in random.SystemRandom().sample(ports, len(ports)):
             try:
-                return socket.create_server((self.host, port), family=family, backlog=1024)
+                return listening_socket(family_of(self.host), (self.host, port))
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise

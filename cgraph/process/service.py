@@ -12,6 +12,7 @@ from cgraph.process import handshake
 from cgraph.process.handshake import Key
 from cgraph.process.listener import Listener, prepare_tcp
 from cgraph.process.network import PORTS_VARIABLE, Network
+from cgraph.process.sockets import family_of, new_socket
 from cgraph.process.state import ProcessLocal
 
 _CONNECT_SECONDS = 5.0
@@ -113,7 +114,7 @@ class Service:
 
 def _connect_locally(address: Address) -> socket.socket | None:
     """A container may have its own network namespace, and then only TCP gets through."""
-    connection = socket.socket(socket.AF_UNIX)
+    connection = new_socket(socket.AF_UNIX)
     connection.settimeout(None)  # a local peer answers when it can, or hangs up by dying
     if connection.connect_ex("\0" + address.local):
         connection.close()
@@ -122,7 +123,12 @@ def _connect_locally(address: Address) -> socket.socket | None:
 
 
 def _connect_by_tcp(address: Address, timeout: float) -> socket.socket:
-    return socket.create_connection((address.host, address.port), timeout)
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(new_socket(family_of(address.host)))
+        connection.settimeout(timeout)
+        connection.connect((address.host, address.port))
+        on_failure.pop_all()
+    return connection
 
 
 def dial(

@@ -2,9 +2,7 @@
 
 import atexit
 import os
-import socket
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +12,7 @@ S = TypeVar("S", bound="ProcessLocal")
 
 _instances: "dict[type, Any]" = {}
 _parents: "list[Any]" = []  # never freed, as a finaliser might act on what the parent still uses
-_sockets: "weakref.WeakSet[Any]" = weakref.WeakSet()
+no_fork = threading.RLock()  # a fork waits for whoever holds this
 
 
 class ProcessLocal:
@@ -30,6 +28,9 @@ class ProcessLocal:
     def shut_down(self, wait: bool) -> None:
         """Ends what makes no sense without Ray. It stays usable, as Ray may be started again."""
 
+    def disown(self) -> None:
+        """Runs in the child of a fork, where the parent's threads are gone."""
+
 
 def spawn(name: str, target: Callable[..., Any], *args: Any) -> threading.Thread:
     """A daemon, since a user's method or a dead peer may keep it from ever ending."""
@@ -38,16 +39,13 @@ def spawn(name: str, target: Callable[..., Any], *args: Any) -> threading.Thread
     return thread
 
 
-def close_on_fork(connection: socket.socket) -> socket.socket:
-    """A child's copy of a socket would hide its parent's death. Links see to their own, in C."""
-    _sockets.add(connection)
-    return connection
-
-
 def _after_fork() -> None:
-    for connection in [*_sockets]:
-        connection.close()
-    _parents.extend(_instances.pop(cls) for cls, i in [*_instances.items()] if not i.is_inherited)
+    global no_fork
+    no_fork = threading.RLock()
+    for cls, instance in [*_instances.items()]:
+        if not instance.is_inherited:
+            _parents.append(_instances.pop(cls))
+        instance.disown()
 
 
 def shut_down(wait: bool = True) -> None:
@@ -61,5 +59,9 @@ def shut_down_if_ray_has() -> None:
         shut_down(wait=False)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=lambda: no_fork.acquire(),
+    after_in_parent=lambda: no_fork.release(),
+    after_in_child=_after_fork,
+)
 atexit.register(shut_down)

@@ -29,7 +29,7 @@ class Invitation:
     """The argument of the Ray call, whose result is Welcome or Occupied."""
 
     driver: str
-    session: str
+    session: int
     secret: bytes = field(repr=False)
     network: Network
     tag: int

@@ -32,7 +32,7 @@ typedef struct Pool {
     bool inherited; /* through fork: the parent still uses every block */
     bool has_lent;  /* so other processes may hold blocks that this one has had */
     LIST_HEAD(, Buffer) buffers;
-    LIST_ENTRY(Pool) among_open;
+    LIST_ENTRY(Pool) among_all;
 } Pool;
 
 /* A message's bytes: a copy on the heap, a block of a pool, or a slice of another object's memory. */
@@ -45,6 +45,9 @@ typedef struct Buffer {
     Pool *pool;      /* of a block */
     block block;
     bool owned;        /* the block goes back to the pool with this object */
+    bool is_filling;   /* it may lack pages, and nobody but the pool's own code has it */
+    bool is_detached;  /* from the file, so that a fork copies it as it does any memory */
+    struct forked *mapping; /* the private one that it lies in, if it was held at a fork */
     bool indexed;      /* for buffer_containing */
     PyObject *slices;  /* of the blocks that were handed over with it, by their places among its parts */
     LIST_ENTRY(Buffer) among_pools;
@@ -67,4 +70,9 @@ Pool *pool_object_create(int role);
 PyObject *pool_object_loan(Pool *pool, PyObject *size);
 PyObject *pool_object_trim(Pool *pool, PyObject *age);
 void pool_object_close(Pool *pool);
+void pools_prepare_fork(void);
 void pools_disown(void);
+
+/* fork.c. Before a fork, makes every block that is held ordinary memory. */
+void blocks_detach(Pool *pool);
+void block_unmap(Buffer *buffer);

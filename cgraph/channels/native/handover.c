@@ -60,7 +60,7 @@ static int by_start(const void *a, const void *b) {
 
 /* Overlapping slices would arrive joined, and a small part would pin a large block. */
 static bool may_go(Buffer *whole, candidate *slices, Py_ssize_t count) {
-    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed) return false;
+    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed || whole->mapping) return false;
     Py_ssize_t used = 0;
     for (Py_ssize_t i = 0; i < count; used += slices[i++].slice->size)
         if (i && slices[i].slice->data < slices[i - 1].slice->data + slices[i - 1].slice->size) return false;

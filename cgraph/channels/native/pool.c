@@ -64,22 +64,48 @@ static bool should_move_down(pool *p, block b) {
     return !p->punches && ranges_find(&p->vacant, block_size(b.length), b.offset) < b.offset;
 }
 
+static char *map_segment(pool *p, int order, int sharing) {
+    uint64_t size = 1ULL << order;
+    char *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, sharing | MAP_NORESERVE, p->fd, size);
+    if (mapped == MAP_FAILED) return NULL;
+    madvise(mapped, size, MADV_DONTDUMP);
+    return mapped;
+}
+
 static char *locate(pool *p, uint64_t offset) {
     int order = floor_order(offset);
-    uint64_t size = 1ULL << order;
-    if (!p->segments[order]) {
-        char *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, p->fd, size);
-        if (mapped == MAP_FAILED) return NULL;
-        madvise(mapped, size, MADV_DONTDUMP);
-        p->segments[order] = mapped;
-    }
-    return p->segments[order] + (offset - size);
+    if (!p->segments[order] && !(p->segments[order] = map_segment(p, order, MAP_SHARED))) return NULL;
+    return p->segments[order] + (offset - (1ULL << order));
 }
 
 static void unmap_if_unused(pool *p, int order) {
-    if (p->fd >= 0 || p->pins[order] || !p->segments[order]) return;
-    munmap(p->segments[order], 1ULL << order);
-    p->segments[order] = NULL;
+    if (p->fd >= 0 || p->pins[order]) return;
+    if (p->segments[order]) munmap(p->segments[order], 1ULL << order);
+    if (p->reserves[order]) munmap(p->reserves[order], 1ULL << order);
+    p->segments[order] = p->reserves[order] = NULL;
+}
+
+bool pool_make_private(pool *p, block b, private_segment *made) {
+    int order = floor_order(b.offset);
+    *made = (private_segment){p->segments[order], 1ULL << order};
+    if (!p->reserves[order] && !(p->reserves[order] = map_segment(p, order, MAP_PRIVATE))) return false;
+    char *shared = p->fd >= 0 ? map_segment(p, order, MAP_SHARED) : mremap(made->address, 0, made->size, MREMAP_MAYMOVE);
+    if (!shared || shared == MAP_FAILED) return false;
+    if (mremap(p->reserves[order], made->size, made->size, MREMAP_MAYMOVE | MREMAP_FIXED, made->address) == MAP_FAILED)
+        return munmap(shared, made->size), false;
+    p->segments[order] = shared;
+    p->reserves[order] = NULL;
+    return true;
+}
+
+bool pool_detach(pool *p, block b, char *address) {
+    if (madvise(address, b.length, POPULATE_WRITE)) {
+        if (errno != EINVAL) return false;
+        for (uint64_t at = 0; at < b.length; at += getpagesize()) /* a write that changes nothing */
+            for (char seen = address[at]; !__atomic_compare_exchange_n(address + at, &seen, seen, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {}
+    }
+    if (p->punches) madvise(locate(p, b.offset), block_size(b.length), MADV_REMOVE);
+    return p->punches; /* truncating the file would take private pages too */
 }
 
 /* A returned block's first bytes hold the offset of the next one, and its own length. */
@@ -195,7 +221,8 @@ void pool_unpin(pool *p, block b) {
     unmap_if_unused(p, floor_order(b.offset));
 }
 
-void pool_give_back(pool *p, block b, char *address, bool wanted) {
+void pool_give_back(pool *p, block b, bool wanted) {
+    char *address = locate(p, b.offset);
     if (p->fd < 0) {
         madvise(address, block_size(b.length), MADV_REMOVE);
         return;
@@ -241,6 +268,8 @@ static void free_spares(spare **list) {
 }
 
 void pool_close(pool *p) {
+    for (int order = 0; p->fd >= 0 && order < POOL_ORDERS; order++)
+        if (p->pins[order] && !p->reserves[order]) p->reserves[order] = map_segment(p, order, MAP_PRIVATE);
     if (p->fd >= 0) close(p->fd);
     p->fd = -1;
     ranges_clear(&p->vacant);

@@ -30,6 +30,7 @@ typedef struct {
     uint64_t first, top;        /* all pages of blocks lie between these */
     uint64_t file_size;         /* as last seen */
     char *segments[POOL_ORDERS];
+    char *reserves[POOL_ORDERS]; /* private mappings for pool_make_private, once the file is closed */
     uint32_t pins[POOL_ORDERS];
     spare *warm[POOL_ORDERS]; /* spare blocks with their pages, newest first */
     ranges vacant;            /* what is in no block, from the first pool_take on */
@@ -57,8 +58,22 @@ bool pool_holds(pool *p, block b);
 char *pool_pin(pool *p, block b);
 void pool_unpin(pool *p, block b);
 
+/* A mapping of one segment that this process's writes do not leave. */
+typedef struct {
+    char *address;
+    uint64_t size;
+} private_segment;
+
+/* Makes the present mapping of a pinned block's segment private, in one step, so that no other
+   thread's write is lost. The pool goes on at another address, and the caller unmaps this one. */
+bool pool_make_private(pool *p, block b, private_segment *made);
+
+/* Gives the private mapping of a block its own pages, and frees the file's. Returns whether the
+   file's can now be reused. */
+bool pool_detach(pool *p, block b, char *address);
+
 /* Returns a pinned block for reuse, or frees its pages if the other side no longer wants it. */
-void pool_give_back(pool *p, block b, char *address, bool wanted);
+void pool_give_back(pool *p, block b, bool wanted);
 
 /* Frees the pages of blocks that have been spare since before `cutoff`. */
 void pool_trim(pool *p, int64_t cutoff);

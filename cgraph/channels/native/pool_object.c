@@ -7,7 +7,7 @@
 
 PyObject *Closed;
 
-static LIST_HEAD(, Pool) open_pools;
+static LIST_HEAD(, Pool) all_pools;
 
 PyObject *raise_closed(PyObject *reason, void *what) {
     PyObject *arguments = reason ? Py_BuildValue("OO", reason, what) : Py_BuildValue("sO", "it was closed", what);
@@ -39,7 +39,7 @@ Pool *pool_object_open(int fd, uint64_t capacity, int role) {
     self->capacity = capacity;
     self->inode = status.st_ino;
     self->role = role;
-    LIST_INSERT_HEAD(&open_pools, self, among_open);
+    LIST_INSERT_HEAD(&all_pools, self, among_all);
     return self;
 }
 
@@ -75,7 +75,6 @@ static void leave(Pool *self) {
     pool_close(&self->pool);
     munmap(self->memory, sizeof(ring_memory) + self->capacity);
     self->memory = NULL;
-    LIST_REMOVE(self, among_open);
 }
 
 void pool_object_close(Pool *self) {
@@ -86,14 +85,21 @@ void pool_object_close(Pool *self) {
     leave(self);
 }
 
+void pools_prepare_fork(void) {
+    Pool *self;
+    LIST_FOREACH(self, &all_pools, among_all) {
+        bool holds_only_unsent = self->role == POOL_TAKES && self->capacity; /* a ring's writer */
+        if (!self->inherited && !holds_only_unsent) blocks_detach(self);
+    }
+}
+
 void pools_disown(void) {
     Pool *self;
-    LIST_FOREACH(self, &open_pools, among_open) {
+    LIST_FOREACH(self, &all_pools, among_all) {
         self->closed = self->inherited = true;
-        close(self->pool.fd);
+        if (self->pool.fd >= 0) close(self->pool.fd);
         self->pool.fd = -1;
     }
-    LIST_INIT(&open_pools);
 }
 
 PyObject *pool_object_loan(Pool *self, PyObject *size) {
@@ -107,9 +113,11 @@ PyObject *pool_object_loan(Pool *self, PyObject *size) {
     if (!buffer || committed >= b.length) return (PyObject *)buffer;
     int error;
     self->busy++;
+    buffer->is_filling = true;
     Py_BEGIN_ALLOW_THREADS
     error = pool_commit(&self->pool, b, buffer->data, committed, b.length) ? 0 : errno;
     Py_END_ALLOW_THREADS
+    buffer->is_filling = false;
     leave(self);
     if (!error) return (PyObject *)buffer;
     buffer->owned = false; /* giving it back would touch a page that may not exist */
@@ -139,6 +147,7 @@ static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(arg
 
 static void pool_dealloc(Pool *self) {
     pool_object_close(self);
+    LIST_REMOVE(self, among_all);
     PyObject_Free(self);
 }
 

@@ -43,15 +43,17 @@ def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
         if not (agent := current.agent) or agent.is_gone():
             agent = current.agent = Agent(instance, invitation)
         elif agent.session != invitation.session or agent.ending:
+            if agent.driver == invitation.driver and agent.session < invitation.session:
+                agent.ending = True  # its connection may never close, if Ctrl-C cut it short
             return agent.occupied(invitation.driver)
         agent.invitations[invitation.tag] = invitation
         return Welcome(agent.service.address, place, os.getpid())
 
 
-def withdraw(instance: Any, session: str, tag: int) -> None:
+def withdraw(instance: Any, driver: str, tag: int) -> None:
     """Undoes `attach`, for a compile that failed before it could say so on the connection."""
     with (current := Current.get()).lock:
-        if current.agent and current.agent.session == session:
+        if current.agent and current.agent.driver == driver:
             current.agent.invitations.pop(tag, None)
 
 
@@ -139,7 +141,7 @@ class Agent:
                     connection.reply(request, reporter.clock())
                 case protocol.Record():
                     connection.reply(request, reporter.record(request))
-            if connection.fate is Fate.LEFT:
+            if connection.fate is Fate.LEFT or self.ending:
                 return
             self._watch_for_stuck_call()
             reporter.look()

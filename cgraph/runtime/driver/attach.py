@@ -47,7 +47,7 @@ def _invitations(
     return [
         Invitation(
             deployment.key[0],
-            session.id,
+            session.serial,
             session.secret,
             options.network,
             deployment.tag,
@@ -71,6 +71,11 @@ def _check_occupied(name: str, answer: Occupied, waited: float) -> None:
         raise GraphClosedError(f"{name} has not finished tearing down its last graph. Try again.")
 
 
+def _call(actor: Any, *args: Any) -> Any:
+    """Retries make the call wait for an actor that is restarting."""
+    return actor.__ray_call__.options(max_task_retries=-1).remote(*args)
+
+
 def attach(
     deployment: Deployment, graph: Graph, constants: list[Frame], options: Options
 ) -> list[Welcome]:
@@ -81,12 +86,10 @@ def attach(
     patience, abandoned_calls = Deadline(protocol.GRACE_SECONDS), Supervisor.get().abandoned_calls
 
     def invite(party: int) -> Any:
-        # Retries make the call wait for an actor that is restarting.
-        call = actors[party].__ray_call__.options(max_task_retries=-1)
-        return call.remote(agent.attach, invitations[party])
+        return _call(actors[party], agent.attach, invitations[party])
 
-    pending = {invite(party): party for party in range(len(actors))}
     try:
+        pending = {invite(party): party for party in range(len(actors))}
         while pending:
             deployment.check_health()
             for session in (deployment.sessions[party] for party in pending.values()):
@@ -109,7 +112,5 @@ def attach(
                 welcomes[party] = answer
     finally:
         for party in set(range(len(actors))) - welcomes.keys():
-            actors[party].__ray_call__.remote(
-                agent.withdraw, deployment.sessions[party].id, deployment.tag
-            )
+            _call(actors[party], agent.withdraw, invitations[party].driver, invitations[party].tag)
     return [welcomes[party] for party in range(len(actors))]

@@ -1,5 +1,6 @@
 """The steps of `compile`: number the graph, attach to its actors, plan, and load."""
 
+import traceback
 from typing import Any
 
 import ray
@@ -20,8 +21,9 @@ def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
     graph = graphs.build(dag, handles.class_name)
     constants = load.encode_constants(graph)
     attach.check_actors(graph)
-    deployment = Supervisor.get().enlist(graph.names, graph.actors)
+    deployment = Supervisor.get().new_deployment(graph.names)
     try:
+        Supervisor.get().enlist(deployment, graph.actors)
         welcomes = attach.attach(deployment, graph, constants, options)
         places, here = [w.place for w in welcomes], Place(ray.get_runtime_context().get_node_id())
         deployment.places = (*places, here)
@@ -30,15 +32,18 @@ def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
         )
         feeds = load.load(deployment, welcomes, constants, options)
         compiled = CompiledGraph(graph, options, deployment, feeds)
+        deployment.end_loading()
     except BaseException as error:
         try:
             explained = diagnosis.explain(deployment, error)
         finally:
             deployment.stop()
             deployment.end_loading()
+        if isinstance(error, KeyboardInterrupt):
+            # A prompt keeps the last traceback, whose frames may hold half-open connections.
+            traceback.clear_frames(error.__traceback__)
         deployment.await_closed()
         if explained is error:
             raise
         raise explained from error
-    deployment.end_loading()
     return compiled

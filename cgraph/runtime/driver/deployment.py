@@ -57,9 +57,7 @@ class Deployment:
     plan: Plan
     places: tuple[Place, ...]  # by party
 
-    def __init__(
-        self, key: borrowing.Graph, names: tuple[str, ...], supervisor: threading.Thread, bell: Bell
-    ) -> None:
+    def __init__(self, key: borrowing.Graph, names: tuple[str, ...]) -> None:
         self.key, self.tag, self.names = key, key[1], names
         self.sessions: list[Session] = []  # by party
         self.results: dict[int, ResultQueue] = {}  # by link
@@ -73,10 +71,14 @@ class Deployment:
         self.settled = threading.Event()  # set from UNLOADING on
         self._closed = threading.Event()
         self._lifecycle = Lifecycle(State.LOADING)
-        self._supervisor, self._ends_supervisor = supervisor, False
-        self._bell: Bell | None = bell
+        self._supervisor: threading.Thread | None = None
+        self._ends_supervisor = False
+        self._bell: Bell | None = None
         self._broken: dict[str, object] = {}
         self._suspicion: tuple[str, Deadline] | None = None
+
+    def watch_by(self, supervisor: threading.Thread, bell: Bell) -> None:
+        self._bell, self._supervisor = bell, supervisor
 
     def add_results(self, link: int, end: End) -> None:
         queue = self.results[link] = ResultQueue(Receiver(end))
@@ -119,9 +121,19 @@ class Deployment:
         self.settled.set()
         self._closed.set()
 
+    def disown(self) -> None:
+        """In the child of a fork. A thread of the parent's may hold any of the old locks."""
+        self._bell, self.settled, self._closed = None, threading.Event(), threading.Event()
+        self.watchers = {queue: Watcher(queue, self.settled) for queue in self.watchers}
+        self.cause = GraphClosedError(
+            "The graph belongs to the process that this one was forked from. Get results there "
+            "before forking, and execute it only there."
+        )
+        self.close(ends_supervisor=False)
+
     def await_closed(self) -> None:
-        # A finaliser may call this on the supervisor's own thread, or in the child of a fork.
-        if self._supervisor is threading.current_thread() or not self._supervisor.is_alive():
+        # A finaliser may call this on the supervisor's own thread.
+        if not self._supervisor or self._supervisor is threading.current_thread():
             return
         if self._closed.wait(TEARDOWN_SECONDS) and self._ends_supervisor:
             self._supervisor.join()
@@ -232,7 +244,7 @@ class Deployment:
                 self.stop(stuck_error(session.stuck))
         return unfinished
 
-    def wind_down(self, release: Callable[[Session], bool]) -> Iterator[None]:
+    def wind_down(self, release: Callable[[Session, int], bool]) -> Iterator[None]:
         """Yields whenever it has to wait, so that one thread can wind down many graphs."""
         yield from _until(lambda: self.state is State.DRAINING, None)
         yield from _until(lambda: bool(self.cause) or not self.tend(), protocol.GRACE_SECONDS)
@@ -246,7 +258,7 @@ class Deployment:
             if not session.closed and (not reply.done() or reply.result()):
                 borrowing.claim(session.actor, self.key, None)
 
-        leaving = [session for session in self.sessions if release(session)]
+        leaving = [session for session in self.sessions if release(session, self.tag)]
         threads = [watcher.thread for watcher in self.watchers.values() if watcher.thread]
         yield from _until(
             lambda: all(s.closed for s in leaving) and not any(t.is_alive() for t in threads)

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -26,11 +25,11 @@ class Session:
     inbox: End
     inbox_messages: int
 
-    def __init__(self, actor: Any, secret: bytes) -> None:
+    def __init__(self, actor: Any, serial: int, secret: bytes) -> None:
         self.actor, self.secret = actor, secret
         self.actor_id = handles.actor_id(actor)
-        self.id = uuid.uuid4().hex
-        self.users = 0
+        self.serial = serial  # a later session with an actor means that all earlier ones are over
+        self.users: set[int] = set()  # the tags of its graphs
         self.connection: Connection | None = None
         self.unticketed: set[int] = set()  # the tag of a graph that gets no tickets here
         self.stuck: str | None = None  # a call that outlived its graph's teardown

@@ -28,7 +28,7 @@ class Supervisor(state.ProcessLocal):
         self.abandoned_calls: dict[str, str] = {}
         self._driver = uuid.uuid4().hex
         self._secret = os.urandom(32)  # reaches actors only as an argument of a Ray call
-        self._tags = count()
+        self._tags, self._serials = count(), count()
         self._lock = threading.RLock()
         self._running: tuple[threading.Thread, Bell] | None = None
         self._deployments: dict[int, Deployment] = {}  # by tag
@@ -37,21 +37,24 @@ class Supervisor(state.ProcessLocal):
         self._winding: dict[Deployment, Iterator[None]] = {}
         self._diagnoses: dict[Session, Diagnosis] = {}
 
-    def enlist(self, names: tuple[str, ...], actors: tuple[Any, ...]) -> Deployment:
+    def new_deployment(self, names: tuple[str, ...]) -> Deployment:
+        return Deployment((self._driver, next(self._tags) % (2**32 - 1) + 1), names)
+
+    def enlist(self, deployment: Deployment, actors: tuple[Any, ...]) -> None:
+        """Wherever Ctrl-C cuts this short, stopping the deployment undoes it."""
         with self._lock:
+            self._deployments[deployment.tag] = deployment
             if not self._running:
                 bell = Bell()
                 self._running = state.spawn("supervisor", self._serve, bell), bell
-            key = self._driver, next(self._tags) % (2**32 - 1) + 1
-            deployment = self._deployments[key[1]] = Deployment(key, names, *self._running)
+            deployment.watch_by(*self._running)
             for actor in actors:
-                if not (session := self._by_actor.get(handles.actor_id(actor))):
-                    session = Session(actor, self._secret)
-                    self._by_actor[session.actor_id] = session
-                    self._sessions.add(session)
-                session.users += 1
+                known = self._by_actor.get(handles.actor_id(actor))
+                session = known or Session(actor, next(self._serials), self._secret)
                 deployment.sessions.append(session)
-        return deployment
+                session.users.add(deployment.tag)
+                self._sessions.add(session)
+                self._by_actor[session.actor_id] = session
 
     def shut_down(self, wait: bool) -> None:
         deployments = [*self._deployments.values()]
@@ -60,9 +63,13 @@ class Supervisor(state.ProcessLocal):
         for deployment in deployments * wait:
             deployment.await_closed()
 
-    def _release(self, session: Session) -> bool:
+    def disown(self) -> None:
+        for deployment in self._deployments.values():
+            deployment.disown()
+
+    def _release(self, session: Session, tag: int) -> bool:
         with self._lock:
-            session.users -= 1
+            session.users.discard(tag)
             if session.users:
                 return False
             self._retire(session)
@@ -77,6 +84,8 @@ class Supervisor(state.ProcessLocal):
         tick = Deadline(TICK_SECONDS)
         while True:
             with self._lock:
+                if not self._running or self._running[1] is not bell:  # its start was interrupted
+                    return
                 self._sessions = {session for session in self._sessions if not session.closed}
                 sessions, deployments = [*self._sessions], [*self._deployments.values()]
             heard = {s.connection: s for s in sessions if s.connection and s not in self._diagnoses}

@@ -1,0 +1,43 @@
+/* A child shares all that is mapped as shared. So before a fork, each block that a value holds gets
+   private pages at the same address. That costs one copy, however many forks follow. */
+#include "buffer.h"
+
+#include <sys/mman.h>
+
+typedef struct forked {
+    private_segment segment;
+    size_t buffers;
+} forked;
+
+static void make_segment_private(Pool *pool, block b) {
+    forked *made = calloc(1, sizeof *made);
+    if (!made || !pool_make_private(&pool->pool, b, &made->segment)) return free(made);
+    Buffer *each;
+    LIST_FOREACH(each, &pool->buffers, among_pools) {
+        if (each->data < made->segment.address || each->data >= made->segment.address + made->segment.size) continue;
+        each->mapping = made;
+        made->buffers++;
+    }
+}
+
+void blocks_detach(Pool *pool) {
+    Buffer *each;
+    LIST_FOREACH(each, &pool->buffers, among_pools) {
+        if (!each->owned || each->is_filling || each->is_detached) continue;
+        if (!each->mapping) make_segment_private(pool, each->block);
+        each->is_detached = each->mapping && pool_detach(&pool->pool, each->block, each->data);
+        if (each->is_detached) continue;
+        each->owned = false; /* the child may go on reading the file, so the block must stay as it is */
+        pool->has_lent = true;
+    }
+}
+
+void block_unmap(Buffer *buffer) {
+    forked *mapping = buffer->mapping;
+    if (--mapping->buffers) {
+        madvise(buffer->data, buffer->block.length, MADV_DONTNEED);
+        return;
+    }
+    munmap(mapping->segment.address, mapping->segment.size);
+    free(mapping);
+}
