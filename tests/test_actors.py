@@ -1,6 +1,7 @@
 """Handles, and promises 9 and 10: actors stay actors."""
 
 import asyncio
+import decimal
 import pickle
 import threading
 import time
@@ -255,3 +256,49 @@ def test_waiting_for_an_ordinary_call_is_not_being_stuck(a, latch):
     latch.touch()
     assert cgraph.get([ref, busy]) == [2, None]
     staying.teardown()
+
+
+def test_graph_methods_have_the_thread_state_that_init_left(layout):
+    @cgraph.remote(**layout())
+    class Model:
+        def __init__(self):
+            import torch
+
+            torch.set_default_device("meta")
+            self.autocast = torch.autocast("cpu", dtype=torch.float16)
+            self.autocast.__enter__()
+            decimal.getcontext().prec = 5
+
+        def settings(self, received):
+            import torch
+
+            matrix = torch.ones(2, 2, device="cpu")
+            devices = [tensor.device.type for tensor in (torch.ones(1), *received)]
+            return devices, str((matrix @ matrix).dtype), decimal.getcontext().prec
+
+    import torch
+
+    with compiled(Model.remote().settings.bind) as graph:
+        found = graph.execute([torch.ones(2), torch.ones(2).to_sparse()]).get()
+    assert found == (["meta", "cpu", "cpu"], "torch.float16", 5)
+
+
+def test_graph_methods_that_wait_for_each_others_actors_are_called_a_deadlock(a, b, latch):
+    def ask(other, me, them):
+        me.touch()
+        wait_until(them.exists)
+        call = other.echo.remote(1)
+        wait_until(latch.exists, 60)
+        return call.is_nil()
+
+    marks = [latch.with_name(name) for name in "ab"]
+    with compiled(
+        lambda i: [a.apply.bind(ask, b, *marks), b.apply.bind(i, a, *marks[::-1])]
+    ) as graph:
+        refs = graph.execute(ask)
+        wait_until(lambda: "deadlock" in repr(graph.status()))
+        with pytest.raises(cgraph.GetTimeoutError, match=r"deadlock .*Worker#0 or \w+Worker#1"):
+            cgraph.get(refs, timeout=0.5)
+        latch.touch()
+        assert cgraph.get(refs) == [False, False]
+        assert "deadlock" not in repr(graph.status())

@@ -1,10 +1,10 @@
 """An exception that travels down a graph in place of a value."""
 
-import contextlib
+import builtins
 import os
 import pickle
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,24 @@ _UNSEEN = 0x08
 _UNSENT = 0x10
 _FATAL = 0x20
 _RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "runtime")
+_GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
-def _survives(value: Any) -> bool:
+def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
+    """Any method of a user's exception may raise anything, even its `__getattr__`."""
     try:
-        pickle.loads(cloudpickle.dumps(value))
-    except Exception:
-        return False
-    return True
+        return function(*args)
+    except BaseException:
+        return otherwise
+
+
+def _copy(value: Any) -> list[Any]:
+    return [pickle.loads(cloudpickle.dumps(value))]
 
 
 def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
-    error = cls.__new__(cls)
-    error.args = args
+    error = _GROUPS.__new__(cls, *args) if issubclass(cls, _GROUPS) else cls.__new__(cls)
+    BaseException.args.__set__(error, args)  # type: ignore[attr-defined]
     vars(error).update(state)
     return error
 
@@ -41,24 +46,51 @@ def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, 
 class _Salvaged:
     """Keeps the class of an exception with its own __init__, or with parts that won't pickle."""
 
-    error: BaseException
+    error: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        args = tuple(arg if _survives(arg) else repr(arg) for arg in self.error.args)
-        state = {name: item for name, item in vars(self.error).items() if _survives(item)}
-        return _assemble, (type(self.error), args, state)
+        error = self.error
+        if isinstance(error, _GROUPS):
+            args = error.message, [*map(_portable, error.exceptions)]
+        else:
+            args = (*(a if _attempt(_copy, a) else _attempt(repr, a) for a in error.args),)
+        state = {name: item for name, item in vars(error).items() if _attempt(_copy, item)}
+        return _assemble, (type(error), args, state)
+
+
+def _portable(error: BaseException) -> Any:
+    """Something that unpickles as the exception, or as near to it as can be."""
+
+    def keeps_its_args() -> bool:
+        [copy] = _copy(error)
+        return bool(copy.args == error.args or repr(copy.args) == repr(error.args))
+
+    if not isinstance(error, _GROUPS) and _attempt(keeps_its_args):
+        return error
+    salvaged = _Salvaged(error)
+    return salvaged if _attempt(_copy, salvaged) else RuntimeError(_one_line(error))
+
+
+def _one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_attempt(str, error, otherwise='(it has no text)')}"
+
+
+def _format(error: BaseException) -> str:
+    frame = BaseException.__traceback__.__get__(error)  # type: ignore[union-attr]
+    while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_RUNTIME):
+        frame = frame.tb_next
+    lines = _attempt(traceback.format_exception, type(error), error, frame)
+    return "".join(lines or [*traceback.format_tb(frame), _one_line(error)])
+
+
+def _is_printable(error: BaseException) -> bool:
+    return bool(traceback.format_exception(error))
 
 
 def _pickle_cause(error: BaseException) -> bytes:
-    while isinstance(error, RayTaskError):  # from a ray.get inside the method
-        error = error.cause
-    with contextlib.suppress(Exception):
-        pickled: bytes = cloudpickle.dumps(error)
-        if pickle.loads(pickled).args == error.args:
-            return pickled
-    with contextlib.suppress(Exception):
-        return bytes(cloudpickle.dumps(_Salvaged(error)))
-    return b""
+    while issubclass(type(error), RayTaskError):  # from a ray.get inside the method
+        error = error.cause  # type: ignore[attr-defined]
+    return bytes(cloudpickle.dumps(_portable(error)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +103,8 @@ class Failure:
     def capture(
         error: BaseException, where: str, unseen: bool = False, fatal: bool = False
     ) -> "Failure":
-        frame = error.__traceback__
-        while frame and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_RUNTIME):
-            frame = frame.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frame))
-        fields = (where, text, os.getpid(), cluster.address(), _pickle_cause(error))
+        cause = _attempt(_pickle_cause, error, otherwise=b"")
+        fields = where, _format(error), os.getpid(), cluster.address(), cause
         return Failure(pickle.dumps(fields), unseen, fatal)
 
     @staticmethod
@@ -103,9 +132,10 @@ class Failure:
             cause = RuntimeError(text.strip().rpartition("\n")[2])
         error = task_error(where, text, cause, pid, address)
         # As a SystemExit or KeyboardInterrupt, it would end the driver too.
-        raised: BaseException = (
-            error.as_instanceof_cause() if as_cause and isinstance(cause, Exception) else error
-        )
+        raised: BaseException = error
+        # One that cannot be formatted would hide the error from whoever prints it.
+        if as_cause and issubclass(type(cause), Exception) and _attempt(_is_printable, cause):
+            raised = error.as_instanceof_cause()
         return raised
 
 

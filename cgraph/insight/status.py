@@ -10,6 +10,7 @@ class ActorStatus:
     detail: str = ""
     execution: int | None = None
     seconds: float = 0  # in this state, to within a quarter of a second
+    blocks_a_call: bool = False  # an ordinary one waits for its graph method to end
 
     def __str__(self) -> str:
         if self.state == "silent":
@@ -18,7 +19,8 @@ class ActorStatus:
         execution = f" in execution {self.execution}" * (self.execution is not None)
         doing = f"{state} {self.detail}".strip()
         time = f"{self.seconds:.1f} s" if self.seconds >= 0.25 else "under half a second"
-        return f"{self.name} is {doing}{execution}, for {time}"
+        blocking = ", and an ordinary call is waiting for that to end" * self.blocks_a_call
+        return f"{self.name} is {doing}{execution}, for {time}{blocking}"
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,20 @@ class Status:
             default=None,
         )
 
+    def deadlock(self) -> str:
+        """A warning if every method that runs keeps an ordinary call out, or else nothing."""
+        running = [actor for actor in self.actors if actor.state == "running"]
+        if not running or not all(actor.blocks_a_call for actor in running):
+            return ""
+        return (
+            "This is a deadlock if a graph method is waiting for an ordinary call to "
+            f"{' or '.join(actor.name for actor in running)}. Bind that call into the graph, or "
+            "give the actor max_concurrency=2."
+        )
+
     def __repr__(self) -> str:
         lines = [f"{self.submitted} executions submitted, {self.finished} finished."]
         lines += (
             [self.ended] if self.ended else [f"  {item}" for item in (*self.actors, *self.channels)]
         )
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, self.deadlock()]))

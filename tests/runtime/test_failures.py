@@ -1,8 +1,12 @@
 """Promise 5: a bad value fails only its own execution."""
 
+import builtins
 import sys
 import threading
+import traceback
+import weakref
 
+import numpy as np
 import pytest
 import ray
 
@@ -127,3 +131,58 @@ def test_a_value_lost_on_its_way_to_a_call_without_output_is_not_silent(a, b, ba
 
     with compiled(build) as graph, pytest.raises(cgraph.RayTaskError, match="will not"):
         graph.execute(bad).get()
+
+
+class Unprintable(Exception):
+    def __getattr__(self, name):
+        raise LookupError(name)
+
+    def __str__(self):
+        sys.exit()
+
+
+class ExitsWhenPickled(Exception):
+    def __reduce__(self):
+        sys.exit()
+
+
+def throw(make):
+    raise make()
+
+
+@pytest.mark.parametrize("kind", [Unprintable, ExitsWhenPickled, GeneratorExit])
+def test_anything_that_is_raised_fails_one_execution_and_can_be_printed(a, kind):
+    with compiled(lambda inp: a.apply.bind(throw, inp)) as graph:
+        for _ in range(2):
+            with pytest.raises(cgraph.RayTaskError, match=f"(?s)throw.*{kind.__name__}") as caught:
+                graph.execute(kind).get()
+            assert kind.__name__ in "".join(traceback.format_exception(caught.value))
+            assert type(caught.value.cause) is kind
+        assert not graph.is_teardown
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it came in Python 3.11")
+def test_an_exception_group_keeps_its_class_and_its_members(a):
+    def make():
+        inner = builtins.ExceptionGroup("inner", [KeyError("k")])
+        return builtins.ExceptionGroup("outer", [Awkward(404, "gone"), inner])
+
+    with compiled(lambda inp: a.apply.bind(throw, inp)) as graph:
+        ref = graph.execute(make)
+        with pytest.raises(builtins.ExceptionGroup) as caught:
+            ref.get()
+    awkward, inner = caught.value.exceptions
+    assert isinstance(caught.value, cgraph.RayTaskError)
+    assert (caught.value.message, type(awkward), awkward.code) == ("outer", Awkward, 404)
+    assert repr(inner) == "ExceptionGroup('inner', [KeyError('k')])"
+
+
+def test_a_kept_error_holds_no_other_result(a):
+    with compiled(lambda inp: a.apply.bind(np.ones, inp)) as graph:
+        refs = [graph.execute(size) for size in (10, -1, 10)]
+        results = [weakref.ref(ref.get()) for ref in refs[::2]]
+        with pytest.raises(ValueError, match="negative") as caught:
+            cgraph.get(refs)
+        del refs
+        assert caught.value.__traceback__
+        assert [result() for result in results] == [None, None]

@@ -1,6 +1,7 @@
 """Promises 1, 2 and 8: refs are futures, and nothing shifts their results."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import random
@@ -220,3 +221,30 @@ def test_an_awaited_stop_iteration_is_still_a_task_error(a):
 
     with compiled(a.check.bind) as graph:
         asyncio.run(main())
+
+
+def test_one_event_loops_executions_keep_their_order_while_another_submits(a, latch):
+    async def submit(value):
+        return await graph.execute_async(None, value)
+
+    async def main():
+        tasks = [asyncio.create_task(submit(value)) for value in range(3)]
+        await asyncio.sleep(0)
+        other = pool.submit(asyncio.run, give_up_soon())
+        await asyncio.wrap_future(other)
+        latch.touch()
+        first.get()  # which blocks this loop, so there is room when the next task starts
+        last = await submit(3)
+        await asyncio.gather(last, *await asyncio.gather(*tasks))
+
+    async def give_up_soon():
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(submit("other"), 0.05)
+
+    def build(inp):
+        return a.record.bind(a.wait_for.bind(inp[0], inp[1]))
+
+    with compiled(build, _max_inflight_executions=1) as graph, ThreadPoolExecutor() as pool:
+        first = graph.execute(latch, "first")
+        asyncio.run(main())
+    assert ray.get(a.get_log.remote()) == ["first", 0, 1, 2, 3]

@@ -3,36 +3,12 @@
 import asyncio
 import contextlib
 import inspect
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-from cgraph import accelerators
 from cgraph.compat import handles
 from cgraph.process.gate import Gate
-
-
-@dataclass(frozen=True)
-class _TorchState:
-    grad: bool
-    inference: bool
-    device: Any
-
-    @staticmethod
-    def of_this_thread() -> "_TorchState | None":
-        if not (torch := sys.modules.get("torch")):
-            return None
-        device = accelerators.current.chosen_device()
-        return _TorchState(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), device)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        torch = sys.modules["torch"]
-        if self.device is not None:
-            accelerators.current.use(self.device)
-        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad):
-            yield
+from cgraph.runtime.actor.thread_state import ThreadState
 
 
 class Methods:
@@ -46,18 +22,18 @@ class Methods:
         if self.gated:
             Gate.get().arm()
         self._event_loop = handles.event_loop()
-        self._torch_state = _TorchState.of_this_thread()
+        self._state = ThreadState()
 
     def thread_state(self) -> contextlib.AbstractContextManager[Any]:
-        """Gives the current thread the actor's grad mode and GPU."""
-        state = self._torch_state
-        if state and self._event_loop:  # where an async actor's __init__ ran
+        """Gives the current thread the state that the actor's ordinary calls have."""
+        if not self._event_loop:
+            return self._state.applied()
 
-            async def look() -> _TorchState | None:
-                return _TorchState.of_this_thread()
+        async def look() -> ThreadState:  # where an async actor's __init__ ran
+            return ThreadState()
 
-            state = asyncio.run_coroutine_threadsafe(look(), self._event_loop).result()
-        return state.applied() if state else contextlib.nullcontext()
+        found = asyncio.run_coroutine_threadsafe(look(), self._event_loop).result()
+        return found.applied()
 
     def find(self, name: str) -> Callable[..., Any]:
         """Looks on the class, as Ray does, and beneath Ray's wrappers and the gate's."""

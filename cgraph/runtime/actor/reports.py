@@ -5,6 +5,7 @@ from typing import Any
 
 from cgraph.insight.status import ActorStatus
 from cgraph.ir import plan
+from cgraph.process.gate import Gate
 from cgraph.runtime import protocol
 from cgraph.runtime.actor.loop import Loop
 from cgraph.runtime.actor.part import Part
@@ -61,7 +62,8 @@ class Reporter:
             status = ActorStatus(part.name, "elsewhere", f"({detail})", seconds=seconds)
         else:
             state, detail = _describe(program.current_step(), part)
-            status = ActorStatus(part.name, state, detail, program.number, seconds)
+            blocks = part.methods.gated and all(Gate.get().flags)
+            status = ActorStatus(part.name, state, detail, program.number, seconds, blocks)
         return status, passed
 
     def clock(self) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
@@ -52,7 +53,7 @@ class CompiledGraph:
         self._returns_list = graph.returns_list
         self._most_unread = options.buffered_results and options.buffered_results + options.depth
         self._unread: weakref.WeakSet[_Unread] = weakref.WeakSet()
-        self._turn: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+        self._per_thread = threading.local()  # its event loop, and that loop's lock
 
         # Which of an execution's slots holds each output, and which hold reports.
         slots: dict[int, deque[int]] = defaultdict(deque)
@@ -105,9 +106,9 @@ class CompiledGraph:
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
         inputs = args if len(args) == self._direct else self._select(args, kwargs)
-        loop, turn = asyncio.get_running_loop(), self._turn
+        loop, turn = asyncio.get_running_loop(), getattr(self._per_thread, "turn", None)
         if not turn or turn[0] is not loop:
-            turn = self._turn = loop, asyncio.Lock()
+            turn = self._per_thread.turn = loop, asyncio.Lock()
         echoes = [] if self._ordinary else self._prepare(inputs)
         try:
             slots = None if turn[1].locked() else self._send(*inputs)

@@ -18,8 +18,11 @@ _UNREAD: Any = object()
 def _holdup(deployment: Deployment, deadline: Deadline) -> str:
     """Asking takes time too, so it gets no more than the wait did, and a poll gets none."""
     patience = min(deadline.timeout or 0, 0.2)
-    actor = inspection.status(deployment, patience).holdup() if patience >= 0.005 else None
-    return f"{actor}. " if actor else ""
+    if patience < 0.005:
+        return ""
+    status = inspection.status(deployment, patience)
+    actor, deadlock = status.holdup(), status.deadlock()
+    return f"{actor}. " * bool(actor) + f"{deadlock} " * bool(deadlock)
 
 
 class Output:

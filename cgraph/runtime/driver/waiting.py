@@ -38,7 +38,14 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
         ref.settle(deadline)
         return ref.result()
 
-    return [one(ref) for ref in refs]
+    results = []
+    try:
+        for ref in refs:
+            results.append(one(ref))
+    except BaseException:
+        del refs, results  # whoever keeps the error keeps this frame
+        raise
+    return results
 
 
 def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
