@@ -155,6 +155,16 @@ def shared_bytes():
     return sum({status.st_ino: status.st_blocks * 512 for status in files}.values())
 
 
+def holds_in_a_child(check):
+    if not (child := os.fork()):
+        code = 1
+        try:
+            code = int(not check())
+        finally:
+            os._exit(code)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def start_python(cluster, arguments, cwd=ROOT, **environment):
     """Starts another driver on the tests' cluster."""
     return subprocess.Popen(

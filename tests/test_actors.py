@@ -53,7 +53,7 @@ def test_mistakes_with_actors_say_what_to_do(a):
     ]:
         with pytest.raises(TypeError, match=advice):
             mistake()
-    with pytest.raises(ValueError, match="num_gpu"):
+    with pytest.raises(ValueError, match=r"num_gpu\b"):
         Worker.options(num_gpu=1)
 
 

@@ -11,6 +11,7 @@ SNIPPETS = {
     for page in sorted((ROOT / "docs").glob("*.md"))
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+assert SNIPPETS, "pytest would only skip a test that has no cases"
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
@@ -20,6 +21,11 @@ def test_a_snippet_runs(cluster, name):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    links = [
+        (page, target)
+        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
+    assert links
+    for page, target in links:
+        assert (page.parent / target).exists(), f"{page.name} links to {target}"

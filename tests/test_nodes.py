@@ -168,18 +168,17 @@ def test_a_constant_that_will_not_pickle_names_its_call(a):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("name", "value", "error", "message"),
     [
-        {"_max_inflight_executions": 0},
-        {"_submit_timeout": -2},
-        {"_buffer_size_bytes": "1"},
-        {"x": 1},
+        ("_max_inflight_executions", 0, ValueError, "^{} must be"),
+        ("_submit_timeout", -2, ValueError, "^{} must be"),
+        ("_buffer_size_bytes", "1", ValueError, "^{} must be"),
+        ("x", 1, TypeError, r"^Unknown compile options: {}\."),
     ],
-    ids=str,
 )
-def test_bad_options_are_named(a, options):
-    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
-        compiled(a.echo.bind, **options)
+def test_bad_options_are_named(a, name, value, error, message):
+    with pytest.raises(error, match=message.format(name)):
+        compiled(a.echo.bind, **{name: value})
 
 
 @pytest.mark.parametrize(

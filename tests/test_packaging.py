@@ -116,8 +116,9 @@ def test_tensors_cross_the_host_and_the_mock_of_nccl(cluster):
 
     for transport in ("shm", "nccl"):
         with compiled(partial(edge, transport)) as graph:
-            for name, received in graph.execute(kinds).get().items():
-                assert_same(received, kinds[name])
+            received = graph.execute(kinds).get()
+            for name, tensor in kinds.items():
+                assert_same(received[name], tensor)
         with compiled(partial(allreduce, transport)) as graph:
             assert all(total.equal(2 * grid) for total in cgraph.get(graph.execute(grid)))
     with compiled(lambda inp: first.apply.bind(lambda n: cgraph.empty(n).fill_(3), inp)) as graph:

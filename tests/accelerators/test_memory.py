@@ -117,6 +117,7 @@ def test_a_dead_reader_pins_none_of_the_senders_memory(ranks):
     graph, ref = sizes_graph(sender, victim, "auto"), produce(sender, filled, 1, MIB)
     assert graph.execute([MIB + 4]).get() == [(1, 1)]
     assert ray.get([victim.apply.remote(summary, ref) for _ in range(2)]) == [(1, 1)] * 2
+    assert inside(sender, _is_exporting)
     cgraph.kill(victim)
     wait_until(lambda: graph.is_teardown and not inside(sender, _is_exporting))
     del ref

@@ -104,6 +104,7 @@ def test_the_next_calls_kernels_run_beside_a_send(ranks, latch, overlap):
         await_calls(sender, 6)
         latch.touch()
         ray.get(refs)
+    assert kept(receiver) == [(2 * index, 2 * index) for index in range(6)]
 
 
 def test_under_overlap_each_stage_receives_its_next_input_while_it_computes(ranks, tmp_path):
@@ -369,6 +370,7 @@ def test_mapping_a_buffer_waits_for_no_kernel_of_its_sender(neighbours):
 
     with compiled(build) as graph:
         assert graph.execute().get(timeout=10) == (1, 1)
+        assert not ungated(neighbours[0], lambda: torch.sim.default_stream().query())
 
 
 def test_a_method_may_call_the_actor_that_is_waiting_to_send_to_it(ranks):

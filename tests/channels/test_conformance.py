@@ -11,7 +11,7 @@ import pytest
 
 from cgraph._native import INLINE_LIMIT, Closed, ResultQueue, Submitter
 from tests.channels.conftest import MESSAGES
-from tests.support import descriptors, footprint, shared_bytes, wait_until
+from tests.support import descriptors, footprint, holds_in_a_child, shared_bytes, wait_until
 
 MIB = 1 << 20
 
@@ -180,13 +180,14 @@ def pool_descriptor():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_disturbs_nothing(channel):
-    channel.send(noise(MIB))
-    held = channel.receiver.read(10)
-    if not (child := os.fork()):
-        del held
+    def let_go():
+        held.clear()
         channel.close()
-        os._exit(0)
-    os.waitpid(child, 0)
+        return True
+
+    channel.send(noise(MIB))
+    held = [channel.receiver.read(10)]
+    assert holds_in_a_child(let_go)
     channel.send(bytes(MIB))
     assert bytes(channel.receiver.read(10)) == bytes(MIB)
-    assert bytes(held) == noise(MIB)
+    assert bytes(held[0]) == noise(MIB)

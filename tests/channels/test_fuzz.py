@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cgraph._native import Closed, pack, unpack
+from cgraph._native import INLINE_LIMIT, Closed, pack, unpack
 from cgraph.channels import links
 from tests.channels.conftest import open_unix_stream
 from tests.support import ROOT, shared_bytes
@@ -37,11 +37,11 @@ def test_mangled_input_is_refused_promptly_under_a_memory_cap():
     st.integers(0, 200),
 )
 def test_a_plain_value_fits_its_limit_and_comes_back_the_same(value, limit):
-    if packed := pack(value, limit):
-        assert len(packed) <= limit
-        assert repr(unpack(packed)) == repr(value)
-        assert pack(value, len(packed)) == packed
-        assert pack(value, len(packed) - 1) is None
+    packed = pack(value, INLINE_LIMIT)
+    assert repr(unpack(packed)) == repr(value)
+    assert pack(value, limit) == (packed if len(packed) <= limit else None)
+    assert pack(value, len(packed)) == packed
+    assert pack(value, len(packed) - 1) is None
 
 
 def test_an_announced_size_is_checked_and_gets_pages_only_as_bytes_come():

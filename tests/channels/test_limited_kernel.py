@@ -31,10 +31,17 @@ def _preload(tmp_path_factory):
         yield
 
 
+def assert_limited():
+    """The loader only warns of a library that it cannot preload."""
+    with pytest.raises(OSError, match="not implemented"):
+        mmap.mmap(-1, mmap.PAGESIZE).madvise(mmap.MADV_REMOVE)
+
+
 def in_subprocess(test):
     @functools.wraps(test)
     def run(**arguments):
-        code = f"from {__name__} import *; {test.__name__}.__wrapped__(**{arguments})"
+        code = f"from {__name__} import *; assert_limited()\n"
+        code += f"{test.__name__}.__wrapped__(**{arguments})"
         subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)
 
     return run
@@ -157,9 +164,13 @@ def test_a_block_that_was_handed_on_survives_the_close_of_its_first_link():
 def test_a_block_that_was_handed_on_comes_home_and_gives_its_pages_back():
     pool, channel = Pool(), open_ring()
     before = shared_bytes()
-    received = hand_over(channel, [memoryview(pool.loan(4 * MIB))])
+    parts = [memoryview(pool.loan(4 * MIB))]
+    parts[0][:] = bytes([9]) * 4 * MIB
+    received = hand_over(channel, parts)
+    del parts
     pool.trim(0)
-    assert is_full_of(received, 0)
+    assert is_full_of(received, 9)
+    assert shared_bytes() - before >= 4 * MIB
     del received
     pool.trim(0)
     assert shared_bytes() == before

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +17,16 @@ one_node = pytest.mark.parametrize("layout", ["one_node"], indirect=True)
 
 
 def place(tensor):
-    """The file and the offset of a tensor's memory, which are the same in every process."""
+    """The file and the offset of a tensor's memory, which are the same in every process.
+
+    Private memory has a place that equals no other.
+    """
     address = tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, _, offset, _, inode, *_ = line.split()
         start, end = (int(bound, 16) for bound in span.split("-"))
         if start <= address < end:
-            return (inode, int(offset, 16) + address - start) if int(inode) else os.getpid()
+            return (inode, int(offset, 16) + address - start) if int(inode) else object()
 
 
 def filled(value):
@@ -190,8 +192,10 @@ def test_a_forwarded_value_survives_the_teardown_of_the_links_that_it_crossed(wo
 
     with compiled(build) as graph:
         results = cgraph.get([graph.execute(value % 2) for value in range(10)])
-    assert [tensor.unique().tolist() for tensor in results] == [[0], [1]] * 5
     wait_until(lambda: is_clean(a, b, c))
+    assert [tensor.unique().tolist() for tensor in results] == [[0], [1]] * 5
+    kept = b.__ray_call__.remote(lambda self: [tensor.unique().tolist() for tensor in self.log])
+    assert cgraph.get(kept) == [[1]] * 5
 
 
 @one_node

@@ -99,7 +99,7 @@ def test_every_dtype_and_an_empty_tensor_reduce(trio):
         ),
         (
             lambda rank: collective.barrier() if rank else collective.allreduce(on_device(1)),
-            "barrier",
+            r"rank 1 made barrier\(\)",
         ),
         (lambda rank: collective.allreduce(on_device(1) if rank else "text"), "not str"),
         (lambda rank: collective.allgather([on_device(1)] * (2 + rank), on_device(1)), "list of 2"),

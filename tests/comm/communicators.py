@@ -7,6 +7,13 @@ import cgraph
 from cgraph import accelerators
 from cgraph.comm.nccl import NcclGroup, unique_id
 
+_used = set()
+
+
+def take_used():
+    """The methods of a `Reversed` that have moved tensors in this process since the last time."""
+    return {_used.pop() for _ in range(len(_used))}
+
 
 class Reversed(cgraph.Communicator):
     """An instance whose ranks run against the order of its actors."""
@@ -24,20 +31,25 @@ class Reversed(cgraph.Communicator):
         return self.actors[::-1].index(actor)
 
     def send(self, value, peer_rank):
+        _used.add("send")
         self.group.send([value], peer_rank)()
 
     def recv(self, shape, dtype, peer_rank, allocator=None):
+        _used.add("recv")
         [received], wait = self.group.receive([(dtype, shape)], peer_rank)
         wait()
         return allocator(shape, dtype).copy_(received)
 
     def allgather(self, send_buf, recv_buf):
+        _used.add("allgather")
         recv_buf.copy_(self.group.allgather(send_buf))
 
     def allreduce(self, send_buf, recv_buf, op):
+        _used.add("allreduce")
         recv_buf.copy_(self.group.allreduce(send_buf, op))
 
     def reducescatter(self, send_buf, recv_buf, op):
+        _used.add("reducescatter")
         recv_buf.copy_(self.group.reducescatter(send_buf, op))
 
     def destroy(self):

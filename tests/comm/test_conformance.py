@@ -10,10 +10,10 @@ import torch
 import cgraph
 from cgraph import accelerators, collective
 from cgraph.collective import ReduceOp
-from tests.comm.communicators import Registered, Reversed
+from tests.comm.communicators import Registered, Reversed, take_used
 from tests.ranks import on_device, to_host
 from tests.samples import DTYPES, assert_same, every_kind
-from tests.support import Unpicklable, UnpicklesBadly, compiled, is_clean, wait_until
+from tests.support import Unpicklable, UnpicklesBadly, compiled, inside, is_clean, wait_until
 
 
 @pytest.fixture(params=["shm", "nccl", "instance", "class"])
@@ -23,6 +23,11 @@ def transport(request, make_id):
     by_name = {"shm": lambda actors: "shm", "instance": lambda actors: Reversed(actors, make_id())}
     yield by_name.get(request.param, lambda actors: "nccl")
     cgraph.register_communicator(None)
+
+
+@pytest.fixture
+def is_custom(request, transport):
+    return request.node.callspec.params["transport"] in ("instance", "class")
 
 
 def edge(ranks, transport, overlap=False, **hints):
@@ -61,7 +66,7 @@ def test_any_value_crosses_an_edge_and_a_bad_one_fails_only_its_execution(
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_an_edge_takes_a_snapshot_for_each_reader(ranks, transport, overlap):
+def test_an_edge_takes_a_snapshot_for_each_reader(ranks, transport, is_custom, overlap):
     def build(inp):
         tensor = ranks[0].apply.bind(lambda i: on_device([i] * 5000), inp)
         tensor.with_tensor_transport(transport(ranks[:3]))
@@ -69,8 +74,10 @@ def test_an_edge_takes_a_snapshot_for_each_reader(ranks, transport, overlap):
         return [rank.apply.bind(lambda t: t.unique().item(), tensor) for rank in ranks[1:3]]
 
     with compiled(build, _overlap_gpu_communication=overlap) as graph:
+        inside(ranks[1], take_used)
         refs = [graph.execute(index) for index in range(1, 20)]
         assert [ray.get(pair) for pair in refs] == [[index] * 2 for index in range(1, 20)]
+    assert inside(ranks[1], take_used) == ({"recv"} if is_custom else set())
 
 
 def bring(function, rank):
@@ -98,7 +105,7 @@ def test_every_collective_gives_the_right_tensors(ranks, transport, size):
         collective.reducescatter.bind,
         collective.alltoall.bind,
         lambda inputs, transport: collective.broadcast.bind(inputs, root, transport),
-        lambda inputs, transport: collective.reduce.bind(inputs, root, ReduceOp.MAX, transport),
+        lambda inputs, transport: collective.reduce.bind(inputs, root, ReduceOp.MIN, transport),
         lambda inputs, transport: inputs,
     )
     with collective_graph(ranks[:size], transport, *binders) as graph:
@@ -114,7 +121,8 @@ def test_every_collective_gives_the_right_tensors(ranks, transport, size):
                 *sum(inputs).tensor_split(size),
                 *(torch.cat([t.tensor_split(size)[rank] for t in inputs]) for rank in range(size)),
                 *[inputs[root]] * size,
-                *inputs,  # the root's own is the maximum
+                *inputs[:root],
+                inputs[0],  # the minimum, which only the root gets
                 *inputs,  # and none was changed
             ]
             torch.testing.assert_close(ray.get(graph.execute(make)), expected, rtol=0, atol=0)
@@ -142,12 +150,14 @@ def test_every_op_works_on_every_dtype_that_has_it(ranks, transport):
 
 
 @pytest.mark.parametrize("count", [(), (7,), (100_003,)])
-def test_all_ranks_get_the_same_bits(ranks, transport, count):
+def test_all_ranks_get_the_same_bits(ranks, transport, is_custom, count):
     def noise(rank):
         return torch.randn(count, generator=torch.Generator().manual_seed(rank)) * 10.0**rank
 
     with collective_graph(ranks, transport, collective.allreduce.bind) as graph:
+        inside(ranks[1], take_used)
         first, *others = ray.get(graph.execute(noise))
+    assert inside(ranks[1], take_used) == ({"allreduce"} if is_custom else set())
     assert all(torch.equal(first, other) for other in others)
     torch.testing.assert_close(first, sum(map(noise, range(4))), rtol=1e-4, atol=1e-3)
 

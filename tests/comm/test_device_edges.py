@@ -10,7 +10,7 @@ import torch
 import cgraph
 from cgraph import collective
 from cgraph.process import mesh
-from tests.comm.communicators import LikeVllm, Reversed, release_vllm_group
+from tests.comm.communicators import LikeVllm, Reversed, release_vllm_group, take_used
 from tests.comm.test_conformance import edge
 from tests.ranks import on_device, to_host
 from tests.support import Worker, compiled, inside, is_clean, wait_until
@@ -92,7 +92,11 @@ def test_the_default_communicator_serves_edges_and_collectives(ranks, make_id):
         return to_host(collective.allgather.bind([first, ranks[1].apply.bind(torch.neg, first)])[1])
 
     with compiled(build, _default_communicator=Reversed(ranks[:2], make_id())) as graph:
+        for rank in ranks[:2]:
+            inside(rank, take_used)
         assert graph.execute([1, 2]).get().tolist() == [1, 2, -1, -2]
+    used = [inside(rank, take_used) for rank in ranks[:2]]
+    assert used == [{"send", "allgather"}, {"recv", "allgather"}]
 
 
 @pytest.fixture

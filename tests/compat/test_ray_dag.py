@@ -12,7 +12,7 @@ from ray.experimental.util.types import ReduceOp
 
 import cgraph
 from cgraph.ir.plan import Send
-from tests.comm.communicators import LikeVllm, Reversed, release_vllm_group
+from tests.comm.communicators import LikeVllm, Reversed, release_vllm_group, take_used
 from tests.ranks import on_device
 from tests.support import PlainWorker, inside, is_clean, wait_until
 
@@ -46,7 +46,9 @@ def test_hints_and_rays_communicators_carry_over(plain, make_id, transport):
         sent = a.apply.bind(on_device, inp).with_tensor_transport(chosen, _static_shape=True)
         dag = b.echo.bind(sent).with_tensor_transport(device="cpu")
     with cgraph.compile(dag) as graph:
+        inside(b, take_used)
         assert graph.execute([1, 2]).get().tolist() == [1, 2]
+        assert inside(b, take_used) == ({"recv"} if transport == "communicator" else set())
         sends = [
             step.static_shape
             for step in graph._deployment.plan.actors[0].steps

@@ -1,6 +1,7 @@
 """Placement of hinted edges and collectives, and the overlap pass."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 
@@ -110,8 +111,11 @@ def test_the_verifier_refuses_sends_that_cross():
 
 def test_the_verifier_refuses_a_transfer_that_is_never_waited_for():
     plan = microbatches(overlap=True)
-    with pytest.raises(PlanError):
-        verify(with_steps(plan, 1, [s for s in plan.actors[1].steps if not isinstance(s, Await)]))
+    steps = plan.actors[1].steps
+    with pytest.raises(PlanError, match=r"g0\(v1\)` without v1"):
+        verify(with_steps(plan, 1, [s for s in steps if not isinstance(s, Await)]))
+    with pytest.raises(PlanError, match="ends while v1 is still arriving"):
+        verify(with_steps(plan, 1, takewhile(lambda s: not isinstance(s, Await), steps)))
 
 
 def test_the_verifier_refuses_ranks_that_disagree():

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import logging
+import re
 import time
 from shutil import which
 from xml.etree import ElementTree
@@ -86,9 +87,9 @@ def test_names_stay_text(tmp_path):
         element.text for element in ElementTree.parse(tmp_path / "names.svg").iterfind(".//{*}text")
     ]
     assert texts.count(name) == 2
-    assert not set("<`|&{") & set(
-        pictures.as_mermaid(drawing).partition("subgraph")[2].partition("end")[0]
-    )
+    group = pictures.as_mermaid(drawing).partition("subgraph")[2].partition("end")[0]
+    assert group.count("é") == 2
+    assert not set("<`|&{") & set(group)
 
 
 def test_status_and_timeouts_name_the_actor_that_holds_things_up(a, b, latch):
@@ -135,7 +136,7 @@ def test_the_log_reports_why_a_graph_was_torn_down(layout, caplog):
     with caplog.at_level(logging.WARNING, "cgraph"), compiled(actor.echo.bind) as graph:
         cgraph.kill(actor)
         wait_until(lambda: graph.is_teardown)
-    assert "The actor PlainWorker" in caplog.text
+    assert re.search(r"The actor PlainWorker.* died", caplog.text)
 
 
 def skew_clock(nanoseconds):
@@ -167,8 +168,10 @@ def test_a_profile_finds_the_bottleneck_on_one_clock(a, b, tmp_path, capsys):
     )
     assert [span.execution for span in first] == [1, 2, 3, 4]
     assert all(0 < made.start < used.start for made, used in zip(first, second, strict=True))
-    assert all(
-        sum(shares.values()) == pytest.approx(1) for shares in profile.utilisation().values()
-    )
+    assert all(span.end - span.start >= 0.05 for span in first)
+    for name, spans in zip(profile.actors, (first, second), strict=True):
+        shares, computing = profile.utilisation()[name], sum(s.end - s.start for s in spans)
+        assert shares["compute"] * profile.seconds == pytest.approx(computing)
+        assert sum(shares.values()) == pytest.approx(1)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event.get("cat") for event in events} == {None, "compute", "transfer", "wait"}

@@ -1,7 +1,6 @@
 """What a fork and a shutdown do to the state of a process."""
 
 import contextlib
-import os
 import socket
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from cgraph.process import state
 from cgraph.process.service import Service, dial
 from tests.channels.conftest import LOOPBACK, SECRET
-from tests.support import finish, footprint, start_driver
+from tests.support import finish, footprint, holds_in_a_child, start_driver
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -20,16 +19,6 @@ class Own(state.ProcessLocal):
 
 class Inherited(state.ProcessLocal):
     is_inherited = True
-
-
-def holds_in_a_child(check):
-    if not (child := os.fork()):
-        code = 1
-        try:
-            code = int(not check())
-        finally:
-            os._exit(code)
-    return os.waitpid(child, 0)[1] == 0
 
 
 def test_a_child_starts_with_state_of_its_own_unless_that_is_inherited():

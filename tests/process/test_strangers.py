@@ -77,9 +77,10 @@ def test_garbage_is_dropped_and_never_unpickled(service, tmp_path):
 
 
 def test_silent_strangers_crowd_nobody_out_and_are_dropped(service, monkeypatch):
+    monkeypatch.setattr("cgraph.process.listener.HANDSHAKE_SECONDS", 3600)
     crowd = [knock(service) for _ in range(200)]
     assert admits(service)
-    hear_out(crowd[0])
+    hear_out(crowd[0])  # the oldest has had to make room
     monkeypatch.setattr("cgraph.process.listener.HANDSHAKE_SECONDS", 0.05)
     assert len(hear_out(knock(service))) == 32
     for stranger in crowd:
@@ -110,12 +111,17 @@ def test_services_share_a_port_and_each_has_its_own_secret(service):
     assert not listening()
 
 
-@pytest.mark.parametrize("text", ["80", "9-1", "1-70000", "a-b", "nan"])
-def test_bad_settings_are_named(monkeypatch, text):
-    monkeypatch.setenv("CGRAPH_PORT_RANGE", text)
-    monkeypatch.setenv("CGRAPH_LINK_TIMEOUT", f"-{text}")
-    for read in (network.ports_from_environment, network.timeout_from_environment):
-        with pytest.raises(ValueError, match="CGRAPH_"):
+@pytest.mark.parametrize(
+    ("ports", "timeout"),
+    [("80", "-80"), ("9-1", "0.5"), ("1-70000", "86401"), ("a-b", "1.2.3"), ("nan", "nan")],
+)
+def test_bad_settings_are_named(monkeypatch, ports, timeout):
+    for variable, text, read in [
+        ("CGRAPH_PORT_RANGE", ports, network.ports_from_environment),
+        ("CGRAPH_LINK_TIMEOUT", timeout, network.timeout_from_environment),
+    ]:
+        monkeypatch.setenv(variable, text)
+        with pytest.raises(ValueError, match=f"^{variable} must.*{text}"):
             read()
 
 

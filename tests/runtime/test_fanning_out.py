@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -84,12 +85,12 @@ def test_no_execution_is_lost_or_repeated_as_tickets_resume(workers):
 
     for _ in range(10):
         joined, results = threading.Event(), []
-        with compiled(lambda inp: chain(workers, inp)) as first:
-            (thread := threading.Thread(target=drive, args=(first, results))).start()
+        with ThreadPoolExecutor() as pool, compiled(lambda inp: chain(workers, inp)) as first:
+            driving = pool.submit(drive, first, results)
             with compiled(lambda inp: chain(workers[::-1], inp)) as second:
                 assert cgraph.get([second.execute(i) for i in range(20)]) == [*range(20)]
             joined.set()
-            thread.join()
+            driving.result()
         assert results == [*range(max(len(results), 50))]
 
 

@@ -200,7 +200,7 @@ def test_actors_that_cannot_share_memory_with_the_driver_fall_back_to_tcp(b, mon
     monkeypatch.setattr(service, "_connect_locally", lambda address: None)
     with compiled(b.echo.bind) as graph:
         assert graph.execute(np.ones(10**6)).get().sum() == 10**6
-        assert not any(queue.end.shared for queue in graph._deployment.results.values())
+        assert [queue.end.shared for queue in graph._deployment.results.values()] == [False]
 
 
 def test_running_out_of_shared_memory_fails_one_execution(layout):

@@ -207,6 +207,7 @@ def test_cancelled_awaits_leave_the_graph_and_the_event_loop_working(a, b, latch
 
     with latched(a, b, _max_inflight_executions=1) as graph:
         assert asyncio.run(main()) == [1, 1, 2, 2]
+        assert graph.status().submitted == 2
 
 
 def test_a_ref_cannot_be_passed_on(a):

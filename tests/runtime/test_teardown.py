@@ -1,12 +1,14 @@
 """Promise 7: teardown is bounded and complete."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
 import ray
 
 import cgraph
+from cgraph.runtime.protocol import GRACE_SECONDS
 from tests.support import (
     Worker,
     await_entry,
@@ -61,7 +63,9 @@ def test_teardown_does_not_wait_for_an_ordinary_call(a, latch):
     graph = compiled(a.echo.bind)
     busy = a.wait_for.remote(latch)
     await_entry(latch)
+    start = time.monotonic()
     graph.teardown()
+    assert time.monotonic() - start < GRACE_SECONDS  # after which it would give up anyway
     wait_until(lambda: not footprint())
     latch.touch()
     ray.get(busy)
@@ -72,7 +76,7 @@ def test_teardown_releases_a_waiting_execute(a, latch):
     ref = graph.execute(latch)
     closing = threading.Timer(0.1, graph.teardown)
     closing.start()
-    with pytest.raises(cgraph.RayChannelError):
+    with pytest.raises(cgraph.RayChannelError, match="torn down"):
         graph.execute(None)
     latch.touch()
     closing.join()
