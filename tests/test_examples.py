@@ -38,7 +38,7 @@ def test_distilgpt2_decodes_as_in_one_process_on_the_cpu_and_through_a_simulated
     ways = ["--tokens=8"], ["--tokens=4", "--device=sim"]
     cpu, sim = finish_all([start(cluster, "pipeline_decode", "Once upon a time", *w) for w in ways])
     assert re.search(r"(?s)Once upon a time.+tokens match.*cgraph: [\d.]+ ms.*Ray calls", cpu)
-    assert "random model" not in sim
+    assert "random model" not in cpu + sim
     assert "The tokens match transformers in one process." in sim
     assert "Hidden states went between stages by nccl." in sim
 

@@ -61,7 +61,8 @@ class _Direction:
 def _relay(secure: ssl.SSLSocket, plain: socket.socket) -> None:
     outward, inward = _Direction(plain, secure), _Direction(secure, plain)
     directions, closed_at = [outward, inward], None
-    with secure, plain, contextlib.suppress(OSError, EOFError):
+    with secure, plain, contextlib.suppress(OSError, EOFError), contextlib.ExitStack() as stack:
+        stack.callback(plain.shutdown, socket.SHUT_RDWR)  # a forked child may have it too
         while not closed_at or time.monotonic() < closed_at + _LINGER_SECONDS:
             if any([direction.move() for direction in directions]):  # noqa: C419
                 continue

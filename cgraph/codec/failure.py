@@ -3,6 +3,7 @@
 import builtins
 import os
 import pickle
+import threading
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,7 +28,12 @@ def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) ->
     """Any method of a user's exception may raise anything, even its `__getattr__`."""
     try:
         return function(*args)
-    except BaseException:
+    except BaseException as error:
+        if (
+            type(error) is KeyboardInterrupt
+            and threading.current_thread() is threading.main_thread()
+        ):
+            raise
         return otherwise
 
 

@@ -177,10 +177,13 @@ def _has_plain_memory(tensor: Tensor) -> bool:
     )
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether its bytes are its values. They are not for a wrapper, such as a DTensor."""
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not wraps and _has_plain_memory(tensor)
+    return not is_wrapper(tensor) and _has_plain_memory(tensor)
 
 
 @lru_cache(1024)

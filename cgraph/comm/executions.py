@@ -1,5 +1,6 @@
 """Which execution of a graph a thread is working for, and which ones have failed here."""
 
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -9,7 +10,7 @@ Execution = tuple[str, int]  # a graph's name in every process, and a number
 
 _MOST_GRAPHS = 64
 
-# The loop sets this once, and its async methods inherit it.
+# The loop sets this once, and each async method for as long as it runs.
 find_execution: ContextVar[Callable[[], Execution | None]] = ContextVar(
     "find_execution", default=lambda: None
 )
@@ -22,11 +23,13 @@ def current_execution() -> Execution | None:
 class Failures(ProcessLocal):
     def __init__(self) -> None:
         self.latest: dict[str, int] = {}  # by graph. It is replaced, and never changed
+        self._lock = threading.Lock()
 
     def add(self, graph: str, number: int) -> bool:
         """Returns whether that is news."""
-        if self.latest.get(graph) == number:
-            return False
-        others = [item for item in self.latest.items() if item[0] != graph]
-        self.latest = dict([*others[1 - _MOST_GRAPHS :], (graph, number)])
-        return True
+        with self._lock:
+            if self.latest.get(graph, -1) >= number:
+                return False
+            others = [item for item in self.latest.items() if item[0] != graph]
+            self.latest = dict([*others[1 - _MOST_GRAPHS :], (graph, number)])
+            return True

@@ -17,6 +17,7 @@ from cgraph.comm.agreement import Disagreement, agree
 from cgraph.comm.collective import Collective
 from cgraph.comm.gloo import GlooGroup
 from cgraph.comm.group import Group, NoRoom
+from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Operation
 from cgraph.comm.pairing import Unpaired
 from cgraph.comm.peers import Peers
@@ -137,7 +138,7 @@ class Member:
             with self.peers.talking_to(peers) as host:
                 for _ in range(_DEVICE_TRIES):
                     with TransferQueue.get().if_free(_DEVICE_SECONDS) as free:
-                        if all(host.share(free, peers).values()):
+                        if all(HostGroup.share(host, free, peers).values()):
                             yield False
                             return
                 yield True

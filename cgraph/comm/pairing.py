@@ -18,10 +18,11 @@ Stamp = tuple[Execution | None, dict[str, int]]  # an execution, and the failure
 
 
 class Unpaired(Exception):
-    """A rank will make no call in this execution. All links are still in step."""
+    """A rank will make no call in this execution."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, is_in_step: bool = True) -> None:
         self.rank = rank
+        self.is_in_step = is_in_step  # unless a rank outside the execution has taken our message
 
 
 def _has_passed(stamp: Stamp, execution: Execution | None) -> bool:
@@ -48,7 +49,7 @@ class PairingGroup(HostGroup):
             self._senders[peer].send((mine, value))
         heard = {peer: self._pair(peer, mine) for peer in peers}
         for peer in (peer for peer, message in heard.items() if message is None):
-            raise Unpaired(peer)
+            raise Unpaired(peer, all(m[0][0] == mine[0] for m in heard.values() if m))
         values = {peer: message[1] for peer, message in heard.items()} | {self.rank: value}
         return dict(sorted(values.items()))
 

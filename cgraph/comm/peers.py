@@ -122,6 +122,9 @@ class Peers:
             yield self.host
             return
         except Unpaired as unpaired:
+            if not unpaired.is_in_step:
+                self.lose(f"a graph's method failed on rank {unpaired.rank}, in a call with others")
+                self.check()
             raise RuntimeError(
                 f"Rank {unpaired.rank} of the group {self._name!r} takes no part in this execution "
                 "of the graph: one of its methods failed or was skipped, or it made fewer calls. "

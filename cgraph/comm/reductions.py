@@ -1,6 +1,5 @@
 """Combines the ranks' tensors, always in rank order, so that the bits are the same everywhere."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,16 +49,20 @@ def summand(tensor: Tensor, count: int) -> Tensor:
     if not _is_integral(tensor.dtype):
         is_half = tensor.dtype.is_floating_point and tensor.itemsize < 4
         return (tensor.float() if is_half else tensor) / _headroom(count)
-    if tensor.dtype is torch.uint64:  # shifted down by 2**63, into what torch can divide
-        tensor = tensor.view(torch.int64) ^ _SIGN_BIT
-    whole = tensor.long()
+    if tensor.itemsize < 8:
+        return tensor.long()
+    # An unsigned one is shifted down by 2**63, into what torch can divide.
+    whole = tensor.view(torch.int64) ^ _SIGN_BIT if tensor.dtype is torch.uint64 else tensor
     return torch.stack([whole.div(count, rounding_mode="trunc"), whole.fmod(count)])
 
 
 def average_of(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     """Takes the sum of the summands. Integers round toward zero."""
     if not _is_integral(dtype):
-        return (total / (count / _headroom(count))).to(dtype)
+        share = count / _headroom(count)
+        return (total if share == 1 else total.div_(share)).to(dtype)
+    if dtype.itemsize < 8:
+        return total.div(count, rounding_mode="trunc").to(dtype)
     quotients, remainders = total
     floor: Tensor = quotients + remainders.div(count, rounding_mode="floor")
     if dtype is torch.uint64:
@@ -69,15 +72,18 @@ def average_of(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 
 def _average(tensors: Sequence[Tensor], out: Tensor) -> Tensor:
-    count, scale = len(tensors), 1 / _headroom(len(tensors))
-    if _is_integral(out.dtype) or out.itemsize < 4:
-        total = functools.reduce(torch.add, (summand(tensor, count) for tensor in tensors))
-        return out.copy_(average_of(total, count, out.dtype))
-    first, *rest = (tensors[1], tensors[0], *tensors[2:]) if out is tensors[1] else tensors
-    torch.mul(first, scale, out=out)
-    for tensor in rest:
-        out.add_(tensor, alpha=scale)
-    return out if count * scale == 1 else out.div_(count * scale)
+    """In pieces, so that the sums need little memory, and on the CPU stay in the cache."""
+    count, step = len(tensors), 1 << 16 if out.is_cpu else 1 << 20
+    is_wide_float = not _is_integral(out.dtype) and out.itemsize >= 4
+    for place, first, *rest in zip(*(t.split(step) for t in (out, *tensors)), strict=True):
+        total = summand(first, count)
+        for part in rest:
+            if is_wide_float:
+                total.add_(part, alpha=1 / _headroom(count))
+            else:
+                total.add_(summand(part, count))
+        place.copy_(average_of(total, count, out.dtype))
+    return out
 
 
 def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cgraph.comm.executions import Failures, current_execution
+from cgraph.comm.executions import Failures
 from cgraph.process.state import ProcessLocal
 
 if TYPE_CHECKING:
@@ -35,9 +35,9 @@ class Registry(ProcessLocal):
         for member in self.members.values():
             member.peers.disown()
 
-    def report_failure(self) -> None:
-        """Says that a graph's method has failed or been skipped, so that no rank waits for it."""
-        if self.members and (execution := current_execution()) and Failures.get().add(*execution):
+    def report_failure(self, graph: str, number: int) -> None:
+        """Says that this process makes no more calls in an execution, so that no rank waits."""
+        if self.members and Failures.get().add(graph, number):
             for member in self.members.copy().values():
                 member.peers.report_failures()
 

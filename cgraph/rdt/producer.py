@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cgraph import accelerators
 from cgraph.codec import values
-from cgraph.codec.tensors import DTYPE_NAMES
+from cgraph.codec.tensors import DTYPE_NAMES, is_wrapper
 from cgraph.comm.registry import Registry
 from cgraph.compat import refs
 from cgraph.rdt import reader
@@ -48,7 +48,7 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
 
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
-    wrappers = [tensor for tensor in seen if type(tensor) is not Tensor and not snapshot]
+    wrappers = [] if snapshot else [*filter(is_wrapper, seen)]
     shared = transport == "CUDA_IPC" and bool(ready)
     store.add(token.binary(), Entry(tensors, wrappers, ready, shared))
     source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))

@@ -32,6 +32,7 @@ class Entry:
 
     def __post_init__(self) -> None:
         self._states = self._read_states()
+        self.spans = [] if self.shared else [*map(_span, self.tensors)]
 
     def _read_states(self) -> list[Any]:
         sizes = (tensor.untyped_storage().nbytes() for tensor in self.tensors)
@@ -54,6 +55,10 @@ class Store(ProcessLocal):
         self.entries[key] = entry
 
     def _before_step(self, optimizer: Any, *arguments: Any) -> None:
+        import torch
+
+        if torch.compiler.is_compiling():  # which could not trace this
+            return
         if not (
             entries := [entry for entry in self.entries.copy().values() if not entry.is_stepped]
         ):
@@ -69,7 +74,7 @@ class Store(ProcessLocal):
                 storage, *reach = _span(local)
                 written[storage].append(reach)
         for entry in entries:
-            spans = map(_span, entry.tensors)
+            spans = entry.spans
             entry.is_stepped = any(
                 s < end and start < e for at, s, e in spans for start, end in written[at]
             )

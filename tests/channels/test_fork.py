@@ -127,3 +127,14 @@ def test_a_message_that_is_being_staged_at_a_fork_arrives_whole():
     memoryview(block)[:] = b"x" * MIB
     channel.sender.write([(1, block)])
     assert bytes(channel.receiver.read(10)) == b"x" * MIB
+
+
+def test_a_block_that_is_being_handed_over_at_a_fork_arrives_whole():
+    pool, channel = Pool(), open_ring()
+    parts = [memoryview(pool.loan(HANDOVER_BYTES))]
+    parts[0][:] = b"x" * HANDOVER_BYTES
+    assert slice_blocks(parts)
+    manifest, moved = channel.writer.offer_blocks(parts)
+    assert Child(lambda: True).agrees()
+    channel.sender.write([(1, [manifest], moved)])
+    assert bytes(channel.receiver.read(10).slices[0]) == b"x" * HANDOVER_BYTES

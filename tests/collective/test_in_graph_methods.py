@@ -98,3 +98,30 @@ def test_async_methods_are_covered_too(layout):
     with compiled(lambda inp: [rank.total.bind(inp) for rank in pair]) as graph:
         assert_unpaired(graph.execute(1)[:1], 1)
         assert cgraph.get(graph.execute(-1), timeout=30) == [-2, -2]
+
+
+def test_a_method_that_never_calls_fails_alone_but_is_not_waited_for(trio):
+    def sometimes(rank, calls, fails):
+        if fails and not rank:
+            raise KeyError("a bad batch")
+        return total(rank, 1) if calls else None
+
+    def build(inp):
+        rare = [a.apply.bind(sometimes, r, inp[0], inp[1]) for r, a in enumerate(trio)]
+        usual = [a.apply.bind(sometimes, r, inp[2], False) for r, a in enumerate(trio)]
+        return [rare[1], *usual]
+
+    with compiled(build) as graph:
+        for fails in (False, True):
+            assert cgraph.get(graph.execute(False, fails, True)[1:], timeout=30) == [3] * 3
+        assert_unpaired(graph.execute(True, True, False)[:1], 0)
+        assert cgraph.get(graph.execute(True, False, True), timeout=30) == [3] * 4
+
+
+def test_a_failure_in_a_call_that_an_outsider_has_joined_breaks_the_group(trio):
+    with summing(trio[:2]) as graph:
+        outsider = trio[2].apply.remote(total, 2, 1)
+        refs = [graph.execute(1, mistake)[0] for mistake in ((1, "raise"), None)]
+        for ref in (outsider, *refs):
+            with pytest.raises(cgraph.RayChannelError, match="is broken"):
+                cgraph.get(ref, timeout=30)

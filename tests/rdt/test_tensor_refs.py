@@ -376,3 +376,8 @@ def test_a_change_that_only_a_wrapper_counts_is_an_error(a):
     ray.get(a.__ray_call__.remote(lambda self: self.log[0].add_(1).shape))
     with pytest.raises(RuntimeError, match="changed in place"):
         ray.get(ref)
+
+
+def test_a_ref_takes_a_module_whose_parameters_are_yet_to_be_made(a):
+    lazy, weight = ray.get(produce(a, lambda: (torch.nn.LazyLinear(2), torch.ones(1))))
+    assert (lazy.has_uninitialized_params(), weight.item()) == (True, 1)

@@ -32,7 +32,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
     self->size = size;
     self->kind = kind;
     self->owner = self->slices = NULL;
-    self->indexed = self->is_filling = self->is_detached = false;
+    self->indexed = self->is_in_transit = self->is_detached = false;
     self->mapping = NULL;
     self->pool = NULL;
     return self;
@@ -81,8 +81,8 @@ static void buffer_dealloc(Buffer *self) {
         LIST_REMOVE(self, among_pools);
         if (self->indexed) tdelete(self, &by_address, compare_ranges);
         bool wanted = pool->memory && !pool->memory->closed;
+        if (self->mapping) block_unmap(self, wanted);
         if (self->owned && !pool->inherited) pool_give_back(&pool->pool, self->block, wanted);
-        if (self->mapping) block_unmap(self);
         pool_unpin(&pool->pool, self->block);
         Py_DECREF(pool);
     } else if (self->owner) {

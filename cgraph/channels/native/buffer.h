@@ -45,7 +45,7 @@ typedef struct Buffer {
     Pool *pool;      /* of a block */
     block block;
     bool owned;        /* the block goes back to the pool with this object */
-    bool is_filling;   /* it may lack pages, and nobody but the pool's own code has it */
+    bool is_in_transit; /* being filled or handed over, so no value has it, and a fork leaves it be */
     bool is_detached;  /* from the file, so that a fork copies it as it does any memory */
     struct forked *mapping; /* the private one that it lies in, if it was held at a fork */
     bool indexed;      /* for buffer_containing */
@@ -75,4 +75,4 @@ void pools_disown(void);
 
 /* fork.c. Before a fork, makes every block that is held ordinary memory. */
 void blocks_detach(Pool *pool);
-void block_unmap(Buffer *buffer);
+void block_unmap(Buffer *buffer, bool wanted); /* as it is freed; `wanted` says that it will be reused */

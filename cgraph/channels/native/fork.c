@@ -23,7 +23,7 @@ static void make_segment_private(Pool *pool, block b) {
 void blocks_detach(Pool *pool) {
     Buffer *each;
     LIST_FOREACH(each, &pool->buffers, among_pools) {
-        if (!each->owned || each->is_filling || each->is_detached) continue;
+        if (!each->owned || each->is_in_transit || each->is_detached) continue;
         if (!each->mapping) make_segment_private(pool, each->block);
         each->is_detached = each->mapping && pool_detach(&pool->pool, each->block, each->data);
         if (each->is_detached) continue;
@@ -32,8 +32,10 @@ void blocks_detach(Pool *pool) {
     }
 }
 
-void block_unmap(Buffer *buffer) {
+void block_unmap(Buffer *buffer, bool wanted) {
     forked *mapping = buffer->mapping;
+    if (wanted && buffer->is_detached && !buffer->pool->inherited)
+        buffer->owned = pool_reattach(&buffer->pool->pool, buffer->block);
     if (--mapping->buffers) {
         madvise(buffer->data, buffer->block.length, MADV_DONTNEED);
         return;

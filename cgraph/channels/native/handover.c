@@ -81,6 +81,7 @@ PyObject *handover_offer(handover *h, PyObject *parts) {
         Buffer *whole = (Buffer *)slices[first].slice->owner;
         for (last = first; last < found && slices[last].slice->owner == (PyObject *)whole;) last++;
         int number = may_go(whole, slices + first, last - first) ? introduce(h, whole->pool) : -1;
+        whole->is_in_transit |= number >= 0;
         for (candidate *c = slices + first; number >= 0 && c < slices + last; c++)
             entries[count++] = (entry){whole->block, number, c->slice->data - whole->data, c->slice->size, c->index};
     }

@@ -202,6 +202,8 @@ bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
     return true;
 }
 
+bool pool_reattach(pool *p, block b) { return pool_commit(p, b, locate(p, b.offset), 0, b.length); }
+
 bool pool_holds(pool *p, block b) {
     if (b.offset < p->first || (b.offset | b.length) >> POOL_ORDERS) return false;
     if (b.length < sizeof b || b.offset % block_size(b.length)) return false;

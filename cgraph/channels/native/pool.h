@@ -72,6 +72,9 @@ bool pool_make_private(pool *p, block b, private_segment *made);
    file's can now be reused. */
 bool pool_detach(pool *p, block b, char *address);
 
+/* Gives a detached block the file's pages again, as one that comes back is taken to have them. */
+bool pool_reattach(pool *p, block b);
+
 /* Returns a pinned block for reuse, or frees its pages if the other side no longer wants it. */
 void pool_give_back(pool *p, block b, bool wanted);
 

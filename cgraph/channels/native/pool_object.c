@@ -113,11 +113,11 @@ PyObject *pool_object_loan(Pool *self, PyObject *size) {
     if (!buffer || committed >= b.length) return (PyObject *)buffer;
     int error;
     self->busy++;
-    buffer->is_filling = true;
+    buffer->is_in_transit = true;
     Py_BEGIN_ALLOW_THREADS
     error = pool_commit(&self->pool, b, buffer->data, committed, b.length) ? 0 : errno;
     Py_END_ALLOW_THREADS
-    buffer->is_filling = false;
+    buffer->is_in_transit = false;
     leave(self);
     if (!error) return (PyObject *)buffer;
     buffer->owned = false; /* giving it back would touch a page that may not exist */

@@ -36,7 +36,7 @@ static bool begin_large(StreamEnd *self, incoming *message) {
     if (!end->pool || !pool_take(&end->pool->pool, &b, &self->committed)) return end_fail(end, strerror(errno));
     if (!end_accept_buffer(end, message, buffer_new_block(end->pool, b, message->header.kind))) return false;
     self->arriving = message->buffer;
-    self->arriving->is_filling = true;
+    self->arriving->is_in_transit = true;
     self->arriving_header = message->header;
     s->start += sizeof(header);
     self->arrived = s->end - s->start < b.length ? s->end - s->start : b.length;
@@ -73,7 +73,7 @@ static bool take(End *end, incoming *message) {
     if (self->arrived < self->arriving_header.size) return false;
     *h = self->arriving_header;
     message->buffer = self->arriving;
-    message->buffer->is_filling = false;
+    message->buffer->is_in_transit = false;
     self->arriving = NULL;
     return true;
 }

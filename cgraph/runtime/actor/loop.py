@@ -44,7 +44,7 @@ class Loop(_native.Loop):
 
     def _execution(self) -> Execution | None:
         program = self.current
-        return ("{}/{}".format(*program.part.graph), program.number) if program else None
+        return program.part.group_calls.note_call() if program else None
 
     def _serve(self) -> None:
         with self._methods.thread_state():

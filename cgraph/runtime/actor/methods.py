@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from cgraph.comm.executions import find_execution
 from cgraph.compat import handles
 from cgraph.process.gate import Gate
 from cgraph.runtime.actor.thread_state import ThreadState
@@ -48,10 +49,14 @@ class Methods:
         assert event_loop, "Ray gives every actor with an async method an event loop"
 
         async def outcome(args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:
+            finders = [find_execution.get()]  # tasks that outlive the method are in no execution
+            find_execution.set(lambda: finders[0]() if finders else None)
             try:
                 return await method(*args, **kwargs), None
             except BaseException as error:  # a task would swallow some, and stop the loop on others
                 return None, error
+            finally:
+                finders.clear()
 
         def on_event_loop(*args: Any, **kwargs: Any) -> Any:
             future = asyncio.run_coroutine_threadsafe(outcome(args, kwargs), event_loop)

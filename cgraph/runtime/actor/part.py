@@ -16,6 +16,7 @@ from cgraph.ir.plan import DRIVER
 from cgraph.process.gate import Gate
 from cgraph.process.state import spawn
 from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.actor.group_calls import GroupCalls
 from cgraph.runtime.actor.links import Links
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.recording import Recording
@@ -64,6 +65,9 @@ class Part:
     recording: Recording | None = None
     _lifecycle: Lifecycle[State] = field(default_factory=lambda: Lifecycle(State.CONNECTING))
 
+    def __post_init__(self) -> None:
+        self.group_calls = GroupCalls(self.graph)
+
     @property
     def name(self) -> str:
         return self.assignment.program.name
@@ -105,6 +109,7 @@ class Part:
             closer.join(_CLOSE_SECONDS / len(closers))
 
     def tend(self) -> None:
+        self.group_calls.tend()
         for number, end in self.links.own().items():
             if links.tend(end):
                 self.tell_driver(protocol.LinkLost(self.tag, number, str(end.error)))

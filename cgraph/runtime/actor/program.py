@@ -1,5 +1,6 @@
 """What the loop runs when a message of a graph comes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,6 @@ from cgraph import _native
 from cgraph.codec import values
 from cgraph.codec.failure import Failure, first_failure
 from cgraph.codec.receiver import Receiver
-from cgraph.comm.registry import Registry
 from cgraph.ir import plan
 from cgraph.process.gate import Gate
 from cgraph.runtime.actor import steps
@@ -16,8 +16,8 @@ from cgraph.runtime.actor.recording import Recording
 from cgraph.runtime.actor.steps import Op
 
 
-def _skip(*arguments: Any) -> Failure | None:
-    Registry.get().report_failure()
+def _skip(part: Part, *arguments: Any) -> Failure | None:
+    part.group_calls.note_failure()
     return first_failure(arguments)
 
 
@@ -25,12 +25,13 @@ class Program(_native.Program):
     def __init__(self, part: Part, ops: dict[int, Sequence[Op]], initial: Sequence[Any]) -> None:
         """`ops` is by the index of the program's step."""
         self.part = part
+        part.group_calls.watch(self)
         self._indices = [index for index, some in ops.items() for _ in some]  # by position
         super().__init__(
             tuple(op for some in ops.values() for op in some),
             tuple(initial),
             Failure,
-            _skip,
+            functools.partial(_skip, part),
             Gate.get().flags if part.methods.gated else None,
             part.wait_at_gate,
             Gate.get().open,

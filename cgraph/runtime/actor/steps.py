@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from cgraph import _native
 from cgraph.codec.failure import Failure
-from cgraph.comm.registry import Registry
 from cgraph.ir import arguments, plan
 from cgraph.ir.arguments import Hole
 from cgraph.runtime.actor import messages
@@ -63,7 +62,7 @@ def _call(step: plan.Call, part: Part) -> list[Op]:
     where, unseen = f"{part.name}.{step.method}", part.is_unseen(*step.results)
 
     def capture(error: BaseException) -> Failure:
-        Registry.get().report_failure()
+        part.group_calls.note_failure()
         return Failure.capture(error, where, unseen)
 
     def spread(slots: Slots, number: int) -> None:

@@ -20,7 +20,8 @@ def _torch_modes(torch: Any) -> Iterator[Callable[[], Any]]:
     yield partial(torch.inference_mode, torch.is_inference_mode_enabled())
     yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
     if (default := torch.get_default_device()).type != "cpu":
-        yield partial(torch.device, default)
+        follows = default == accelerators.current.chosen_device()  # torch has added the index
+        yield partial(torch.device, default.type if follows else default)
     for kind in ("cpu", accelerators.current.kind):
         if _autocasts(torch, kind):
             # No other thread could clear a cache of cast weights, so it would go stale.
