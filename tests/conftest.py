@@ -1,6 +1,7 @@
 """One cluster serves the whole run, and actors are reused, as starting either is slow."""
 
 import gc
+import signal
 
 import pytest
 import ray
@@ -19,6 +20,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
 

@@ -213,6 +213,17 @@ def test_an_actor_serves_one_driver_at_a_time(a, b):
     inside(a, lambda: compiled(b.echo.bind).teardown())
 
 
+def test_two_new_drivers_are_not_taken_for_one(b, layout):
+    def hold(self):
+        self.log = compiled(b.echo.bind)
+
+    first, second = (Worker.options(**layout()).remote() for _ in range(2))
+    ray.get(first.__ray_call__.remote(hold))
+    with pytest.raises(ValueError, match="another driver"):
+        ray.get(second.__ray_call__.remote(hold))
+    ray.get(first.__ray_call__.remote(lambda self: self.log.teardown()))
+
+
 def test_an_idle_loop_sleeps(a, b):
     def loop_status():
         [thread] = (t for t in threading.enumerate() if t.name == "cgraph-loop")

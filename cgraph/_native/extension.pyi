@@ -62,8 +62,8 @@ class End:
         """Call a few times a second. Fails a link, once, that is silent beyond its patience."""
     def traffic(self) -> tuple[int, int]:
         """Returns the bytes taken from the link so far, and the bytes waiting in it."""
-    def has_backlog(self) -> bool:
-        """Whether closing now would drop messages that a slow socket has yet to take."""
+    def backlog(self) -> int:
+        """The bytes that a slow socket has yet to take, and that closing now would drop."""
     def fileno(self) -> int:
         """Of its socket, or -1 once closed."""
     def shutdown(self) -> None:

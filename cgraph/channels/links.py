@@ -1,6 +1,7 @@
 """Turns an authenticated connection into one end of a link."""
 
 import errno
+import math
 import os
 import socket
 import ssl
@@ -96,7 +97,10 @@ def tend(end: End) -> bool:
     return end.check_silence()
 
 
-def flush(end: End) -> None:
-    """Waits until closing would drop nothing that was written."""
-    while end.has_backlog():
+def flush(end: End, patience: float = math.inf) -> None:
+    """Waits until closing would drop nothing, or the reader has taken nothing for so long."""
+    left, moved_at = end.backlog(), time.monotonic()
+    while left and time.monotonic() - moved_at < patience:
         time.sleep(0.001)
+        if left != (left := end.backlog()):
+            moved_at = time.monotonic()

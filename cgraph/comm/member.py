@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, NoReturn
 
 import numpy as np
@@ -49,7 +50,7 @@ def _write(target: Any, flat: Tensor) -> None:
 
 def _describe(rank: int, call: str, detail: Any) -> str:
     """A proposal is a call and a detail. Both sides of a transfer name its sender there."""
-    return ("send" if detail == rank else "recv") + call if isinstance(detail, int) else call
+    return ("send" if detail == rank else "recv") + call if isinstance(detail, Integral) else call
 
 
 class Member:
@@ -170,7 +171,7 @@ class Member:
         raise problem
 
     def _check_rank(self, rank: int) -> None:
-        if rank not in range(self.size):
+        if not isinstance(rank, Integral) or rank not in range(self.size):
             raise ValueError(f"There is no rank {rank!r} among the {self.size} of {self.name!r}.")
 
     def _flatten(self, kind: str, sources: Any, targets: Any) -> tuple[Tensor, str]:

@@ -71,8 +71,10 @@ def _run_flat(group: Group, operation: Operation, flat: Tensor) -> Tensor:
             return group.reducescatter(reordered(flat, inverse(ranks)), op)
         case "alltoall":
             return reordered(group.alltoall(reordered(flat, inverse(ranks))), ranks)
-    result = group.reduce(flat, op, ranks[operation.root])
-    return flat.clone() if result is None else result
+        case "reduce":
+            result = group.reduce(flat, op, ranks[operation.root])
+            return flat.clone() if result is None else result
+    raise NotImplementedError(operation.kind)
 
 
 def _result_shape(operation: Operation, shape: tuple[int, ...]) -> tuple[int, ...]:

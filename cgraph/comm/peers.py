@@ -15,6 +15,7 @@ from cgraph.process.connection import TICK_SECONDS, Connection, Fate, readable
 from cgraph.process.state import spawn
 
 _PATIENCE_SECONDS = 1.0
+_FLUSH_SECONDS = 10.0  # a rank that has agreed to take a tensor is already reading it
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Peers:
     def leave(self) -> None:
         """Gives the others a moment to finish their side of the last operation."""
         for end in self._ends.values():
-            links.flush(end)
+            links.flush(end, _FLUSH_SECONDS)
         self._is_leaving = True
         for peer, connection in self._connections.items():
             connection.say_goodbye()

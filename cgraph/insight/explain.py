@@ -49,12 +49,12 @@ def explain(
         if edge.relay is not None:
             lines.append(f"    it crosses once, and {plan.program(edge.relay).name} passes it on")
         lines += [f"    slow path: {advice}" for advice in _advice(edge, both, hint, unshared)]
-    for number, host_group in enumerate(plan.host_groups):
+    for host_group in plan.host_groups:
         how = "host links"
         if host_group.group is not None:
             on_gpus = group_transport(plan, host_group.group)
             how = f"{on_gpus} for GPU tensors, and host links for the rest"
-        lines.append(f"  host group {number}, {plan.names(host_group.members)}: {how}")
+        lines.append(f"  collectives of {plan.names(host_group.members)}: {how}")
         if host_group.group is None and all(places[member].gpus for member in host_group.members):
             problems = filter(None, (places[member].nccl_problem for member in host_group.members))
             why = next(

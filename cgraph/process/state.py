@@ -1,6 +1,8 @@
 """The owner of all that is process-wide, with the one hook for a fork and the one for shutdown."""
 
 import atexit
+import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -42,15 +44,19 @@ def spawn(name: str, target: Callable[..., Any], *args: Any) -> threading.Thread
 def _after_fork() -> None:
     global no_fork
     no_fork = threading.RLock()
-    for cls, instance in [*_instances.items()]:
-        if not instance.is_inherited:
-            _parents.append(_instances.pop(cls))
-        instance.disown()
+    with contextlib.ExitStack() as hooks:  # so that one which fails stops no other
+        for cls, instance in [*_instances.items()]:
+            if not instance.is_inherited:
+                _parents.append(_instances.pop(cls))
+            hooks.callback(instance.disown)
 
 
 def shut_down(wait: bool = True) -> None:
     for instance in [*_instances.values()]:
-        instance.shut_down(wait)
+        try:
+            instance.shut_down(wait)
+        except Exception:
+            logging.getLogger("cgraph").exception("%s failed to shut down.", instance)
 
 
 def shut_down_if_ray_has() -> None:

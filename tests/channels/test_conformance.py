@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cgraph._native import INLINE_LIMIT, Closed, ResultQueue, Submitter
-from tests.channels.conftest import MESSAGES
+from tests.channels.conftest import MESSAGES, open_unix_stream
 from tests.support import descriptors, footprint, holds_in_a_child, shared_bytes, wait_until
 
 MIB = 1 << 20
@@ -191,3 +191,14 @@ def test_a_forked_child_disturbs_nothing(channel):
     channel.send(bytes(MIB))
     assert bytes(channel.receiver.read(10)) == bytes(MIB)
     assert bytes(held[0]) == noise(MIB)
+
+
+def test_a_flush_gives_up_on_a_reader_that_takes_nothing():
+    channel = open_unix_stream()
+    channel.send(bytes(16 << 20))
+    links.flush(channel.writer, 0.05)
+    assert channel.writer.backlog()
+    assert len(channel.receiver.read(30)) == 16 << 20
+    links.flush(channel.writer)
+    assert not channel.writer.backlog()
+    channel.close()

@@ -157,8 +157,8 @@ static PyObject *traffic_method(End *self, PyObject *Py_UNUSED(ignored)) {
     return Py_BuildValue("KK", (unsigned long long)taken, (unsigned long long)waiting);
 }
 
-static PyObject *has_backlog_method(End *self, PyObject *Py_UNUSED(ignored)) {
-    return PyBool_FromLong(!self->closed && self->transport->has_backlog && self->transport->has_backlog(self));
+static PyObject *backlog_method(End *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromSize_t(!self->closed && self->transport->backlog ? self->transport->backlog(self) : 0);
 }
 
 static PyObject *fileno_method(End *self, PyObject *Py_UNUSED(ignored)) {
@@ -197,7 +197,7 @@ PyTypeObject End_Type = {
         {"poke", (PyCFunction)poke_method, METH_NOARGS, NULL},
         {"check_silence", (PyCFunction)check_silence_method, METH_NOARGS, NULL},
         {"traffic", (PyCFunction)traffic_method, METH_NOARGS, NULL},
-        {"has_backlog", (PyCFunction)has_backlog_method, METH_NOARGS, NULL},
+        {"backlog", (PyCFunction)backlog_method, METH_NOARGS, NULL},
         {"fileno", (PyCFunction)fileno_method, METH_NOARGS, NULL},
         {"shutdown", (PyCFunction)shutdown_method, METH_NOARGS, NULL},
         {"close", (PyCFunction)close_method, METH_NOARGS, NULL},

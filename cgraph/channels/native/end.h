@@ -46,7 +46,7 @@ typedef struct {
     room (*has_room)(End *end, const outgoing *messages, size_t count, uint64_t *wanted);
     void (*wait_room)(End *end, uint64_t wanted, int64_t deadline);
     bool (*write)(End *end, outgoing *message);
-    bool (*has_backlog)(End *end);
+    size_t (*backlog)(End *end);
 
     void (*check_silence)(End *end);
     void (*traffic)(End *end, uint64_t *taken, uint64_t *waiting);
@@ -56,7 +56,7 @@ typedef struct {
 } transport;
 
 /* A transport's own state follows this. Operations that it has no use for may be NULL: poke,
-   wait_room, has_backlog and check_silence. */
+   wait_room, backlog and check_silence. */
 struct End {
     PyObject_HEAD
     const transport *transport;

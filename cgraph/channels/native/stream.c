@@ -155,11 +155,12 @@ ssize_t stream_fill(stream *s, int64_t deadline) {
     return got;
 }
 
-bool stream_has_backlog(stream *s) {
+size_t stream_backlog(stream *s) {
     pthread_mutex_lock(&s->lock);
-    bool has = s->first && !s->send_error && !s->stopping;
+    size_t size = 0;
+    for (chunk *c = s->first; c && !s->send_error && !s->stopping; c = c->next) size += c->size - c->sent;
     pthread_mutex_unlock(&s->lock);
-    return has;
+    return size;
 }
 
 void stream_shut(stream *s) {

@@ -42,8 +42,8 @@ ssize_t stream_receive(stream *s, char *into, size_t size, int64_t deadline);
 /* The same, into the free part of the buffer. */
 ssize_t stream_fill(stream *s, int64_t deadline);
 
-/* Whether sent bytes still wait for the socket, and may yet get there. */
-bool stream_has_backlog(stream *s);
+/* The sent bytes that still wait for the socket, and may yet get there. */
+size_t stream_backlog(stream *s);
 
 /* Ends all waits on both sides, and drops the backlog. */
 void stream_shut(stream *s);

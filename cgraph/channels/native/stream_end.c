@@ -141,7 +141,7 @@ static bool write_message(End *end, outgoing *message) {
     return !error;
 }
 
-static bool has_backlog(End *end) { return stream_has_backlog(stream_of(end)); }
+static size_t backlog(End *end) { return stream_backlog(stream_of(end)); }
 
 static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
     int unread = 0;
@@ -180,7 +180,7 @@ static const transport stream_transport = {
     .wait = wait_data,
     .has_room = has_room,
     .write = write_message,
-    .has_backlog = has_backlog,
+    .backlog = backlog,
     .check_silence = check_silence,
     .traffic = traffic,
     .shut = shut,

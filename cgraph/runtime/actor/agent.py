@@ -42,7 +42,10 @@ def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
     with current.lock:
         if not (agent := current.agent) or agent.is_gone():
             agent = current.agent = Agent(instance, invitation)
-        elif agent.session != invitation.session or agent.ending:
+        elif agent.ending or (agent.driver, agent.session) != (
+            invitation.driver,
+            invitation.session,
+        ):
             if agent.driver == invitation.driver and agent.session < invitation.session:
                 agent.ending = True  # its connection may never close, if Ctrl-C cut it short
             return agent.occupied(invitation.driver)

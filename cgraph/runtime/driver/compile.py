@@ -37,8 +37,7 @@ def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
         try:
             explained = diagnosis.explain(deployment, error)
         finally:
-            deployment.stop()
-            deployment.end_loading()
+            deployment.abandon()
         if isinstance(error, KeyboardInterrupt):
             # A prompt keeps the last traceback, whose frames may hold half-open connections.
             traceback.clear_frames(error.__traceback__)

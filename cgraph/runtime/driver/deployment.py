@@ -47,6 +47,7 @@ class State(enum.Enum):
 
 _END_LOADING = {State.LOADING: State.RUNNING, State.CANCELLED: State.DRAINING}
 _STOP = {State.LOADING: State.CANCELLED, State.RUNNING: State.DRAINING}
+_ABANDON = dict.fromkeys((State.LOADING, State.CANCELLED, State.RUNNING), State.DRAINING)
 _SETTLE = {State.DRAINING: State.UNLOADING}
 _CLOSE = dict.fromkeys({*State} - {State.CLOSED}, State.CLOSED)
 
@@ -109,6 +110,10 @@ class Deployment:
 
     def end_loading(self) -> None:
         self._advance(_END_LOADING)
+
+    def abandon(self) -> None:
+        """One move, so that a second Ctrl-C cannot leave a failed `compile` half undone."""
+        self._advance(_ABANDON)
 
     def stop(self, cause: Exception | None = None) -> None:
         """Safe in a finaliser: it takes no lock and never waits."""

@@ -78,10 +78,11 @@ class CompiledGraph:
             )
 
         selectors = graph.signature.selectors
-        self._ordinary = not (self._reports or self._echoed or self._most_unread)
-        self._direct = len(selectors) if selectors == tuple(range(len(selectors))) else -1
-        self._only = None if graph.returns_list else self._outputs[0][0]
-        self._send = deployment.submitter.try_send
+        # What `execute` needs for its shortest path.
+        self._refs_are_bare = not (self._reports or self._echoed or self._most_unread)
+        self._positional_count = len(selectors) if selectors == tuple(range(len(selectors))) else -1
+        self._sole_output = None if graph.returns_list else self._outputs[0][0]
+        self._try_send = deployment.submitter.try_send
         weakref.finalize(self, deployment.stop).atexit = False
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,29 +90,29 @@ class CompiledGraph:
 
         Returns a ref, or a list of refs if the graph ends in a MultiOutputNode.
         """
-        inputs = args if len(args) == self._direct else self._select(args, kwargs)
+        inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         try:
-            slots = self._send(*inputs) if self._ordinary else None
+            slots = self._try_send(*inputs) if self._refs_are_bare else None
         except Closed:
             slots = None
         if slots is None:
             echoes = self._prepare(inputs)
             slots = Submission(self._inputs, inputs).submit()
-            if not self._ordinary:
+            if not self._refs_are_bare:
                 return self._refs(slots, echoes)
-        if only := self._only:
-            return GraphRef(only, slots[0], self)
+        if sole := self._sole_output:
+            return GraphRef(sole, slots[0], self)
         return [GraphRef(output, slots[index], self) for output, index in self._outputs]
 
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
-        inputs = args if len(args) == self._direct else self._select(args, kwargs)
+        inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         loop, turn = asyncio.get_running_loop(), getattr(self._per_thread, "turn", None)
         if not turn or turn[0] is not loop:
             turn = self._per_thread.turn = loop, asyncio.Lock()
-        echoes = [] if self._ordinary else self._prepare(inputs)
+        echoes = [] if self._refs_are_bare else self._prepare(inputs)
         try:
-            slots = None if turn[1].locked() else self._send(*inputs)
+            slots = None if turn[1].locked() else self._try_send(*inputs)
         except Closed:
             slots = None
         if slots is None:
@@ -147,8 +148,8 @@ class CompiledGraph:
         return [values.decode(*frame.flat()) for frame in encoded]
 
     def _refs(self, replies: tuple[ResultSlot, ...], echoes: list[Any]) -> Any:
-        if self._ordinary and self._only:
-            return GraphRef(self._only, replies[0], self)
+        if self._refs_are_bare and self._sole_output:
+            return GraphRef(self._sole_output, replies[0], self)
         number = replies[0].number if replies else self._deployment.sender.count - 1
         slots = [*replies, *(Filled(value, number) for value in echoes)]
         keeps: Any = self

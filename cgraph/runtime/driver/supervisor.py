@@ -94,11 +94,12 @@ class Supervisor(state.ProcessLocal):
             bell.clear()
             if due := tick.passed():
                 tick = Deadline(TICK_SECONDS)
-                state.shut_down_if_ray_has()
             for connection in heard.keys() if due else heard.keys() & ready:
                 self._hear(heard[connection], due)
             for session in [s for s, diagnosis in self._diagnoses.items() if diagnosis.is_over()]:
                 self._conclude(session)
+            if due:  # after the deaths that it causes have been heard
+                state.shut_down_if_ray_has()
             if self._end([each for each in deployments if self._advance(each, due)]):
                 return
 
