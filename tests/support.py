@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import ray
 
 import cgraph
@@ -153,6 +155,21 @@ def shared_bytes():
     """The pages behind the memory files that this process has open."""
     files = [os.fstat(fd) for fd, name in descriptors().items() if "memfd:cgraph" in name]
     return sum({status.st_ino: status.st_blocks * 512 for status in files}.values())
+
+
+def limit_address_space(spare):
+    """As `ulimit -v` does. None lifts the limit."""
+    used = psutil.Process().memory_info().vms
+    resource.setrlimit(resource.RLIMIT_AS, (-1 if spare is None else used + spare, -1))
+
+
+@contextlib.contextmanager
+def short_of_address_space(spare):
+    limit_address_space(spare)
+    try:
+        yield
+    finally:
+        limit_address_space(None)
 
 
 def holds_in_a_child(check):

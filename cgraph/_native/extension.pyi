@@ -6,6 +6,7 @@ from typing import Any, final
 HANDOVER_BYTES: int
 HEADER_SIZE: int
 INLINE_LIMIT: int
+KIND_DROPPED: int
 KIND_HANDLES: int
 KIND_HANDOVER: int
 RING_ALIGN: int
@@ -29,6 +30,9 @@ class Buffer:
     kind: int
     size: int
     slices: dict[int, Buffer] | None  # with KIND_HANDOVER: what `offer_blocks` picked
+    def part(self, start: int, size: int, /) -> Buffer:
+        """Ask in order. Once only parts refer to a block, the pages between them are freed."""
+    def copy(self) -> Buffer: ...
     def __len__(self) -> int: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
@@ -78,10 +82,13 @@ class RingEnd(End):
     @staticmethod
     def create_file(capacity: int, /) -> int:
         """Makes unnamed memory, which vanishes with its last user however that user ends."""
-    def offer_blocks(self, parts: list[Any], /) -> tuple[bytes, dict[int, Buffer]] | None:
+    def offer_blocks(
+        self, parts: list[Any], withheld: End = ..., /
+    ) -> tuple[bytes, dict[int, Buffer]] | None:
         """Picks the slices among `parts` whose blocks nothing else refers to, if there are any.
 
-        Returns a manifest to end the message with, and those slices by their indices.
+        Returns a manifest to end the message with, and those slices by their indices. Blocks that
+        came by the `withheld` end stay.
         """
 
 @final
@@ -162,9 +169,9 @@ class ResultQueue:
 class Submitter:
     """Writes as its sender does, and returns one slot for each of `results`.
 
-    It also returns None while `depth` executions await results, or it is stopped. The executions of
-    one process never interleave. Each feed is the input that one of the sender's ends gets, or -1
-    for a ticket, and a set. While that holds the sender's tag, tickets but the first are left out.
+    It also returns None while `depth` executions await results, or it is stopped. All ends get a
+    process's executions in one order. Each feed is the input that one of the sender's ends gets, or
+    -1 for a ticket, and a set. While that holds the sender's tag, only the first ticket is sent.
     """
 
     results: tuple[ResultQueue, ...]

@@ -60,7 +60,7 @@ PyMODINIT_FUNC PyInit_extension(void) {
     } constants[] = {
         NAMED(INLINE_LIMIT), NAMED(KIND_HANDLES), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
         NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
-        NAMED(KIND_HANDOVER), NAMED(HANDOVER_BYTES),
+        NAMED(KIND_HANDOVER), NAMED(KIND_DROPPED), NAMED(HANDOVER_BYTES),
         {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
     };
     bool failed = PyModule_AddObjectRef(module, "Closed", Closed);

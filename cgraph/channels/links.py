@@ -68,7 +68,8 @@ def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End
         return RingEnd(fds[0], _CAPACITY.unpack(data)[0], reads, connection.detach())
 
 
-def _keep_alive(connection: socket.socket, timeout: float) -> None:
+def keep_alive(connection: socket.socket, timeout: float) -> None:
+    """Has the kernel notice a lost node, even while the process there is busy."""
     period = max(int(timeout / _BEATS), 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
@@ -85,7 +86,7 @@ def open_stream(
     elif isinstance(connection, ssl.SSLSocket):
         # Heartbeats would need the relay, and so the GIL. The kernel's probes need neither.
         if timeout:
-            _keep_alive(connection, timeout)
+            keep_alive(connection, timeout)
         connection, timeout = tls.tunnel(connection), 0
     heartbeat, patience = writes * timeout / _BEATS, reads * timeout
     return StreamEnd(connection.detach(), size_limit(), heartbeat, patience, reads and writes)

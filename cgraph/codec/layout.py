@@ -10,7 +10,7 @@ import struct
 from collections.abc import Container
 from typing import Any
 
-from cgraph._native import KIND_HANDLES, KIND_HANDOVER
+from cgraph._native import INLINE_LIMIT, KIND_DROPPED, KIND_HANDLES, KIND_HANDOVER, Buffer
 from cgraph.codec.frames import Frame, Part
 
 PICKLE = 0x01
@@ -20,7 +20,9 @@ FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a 
 TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_HANDLES  # the last buffer is a pickle of the Ray refs and handles in the value
 HANDOVER = KIND_HANDOVER  # some buffers are not in the frame, but in blocks that came with it
+DROPPED = KIND_DROPPED  # in place of a message that its reader had no memory for
 
+_COPIED_SHARE = 16  # copying one part in this many of a message is not felt
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
 _DIVERTED = 2**64 - 1
@@ -57,8 +59,8 @@ def without(frame: Frame, moved: Container[int], manifest: bytes) -> Frame:
     return Frame(kind, [*rest.parts, manifest], rest.size + len(manifest))
 
 
-def split(kind: int, data: memoryview) -> tuple[memoryview, list[Any]]:
-    """Returns views of the pickle and of each buffer."""
+def split(kind: int, data: Any) -> tuple[Any, list[Any]]:
+    """Returns the pickle and each buffer, of which none keeps the memory of the others."""
     if not kind & BUFFERS:
         return data, []
     table_end = len(data) - _COUNT.size
@@ -66,14 +68,22 @@ def split(kind: int, data: memoryview) -> tuple[memoryview, list[Any]]:
     table_start = table_end - count * _COUNT.size
     if table_start < 0:
         raise MalformedFrameError("A frame's table of buffers is longer than the frame.")
+    is_large = type(data) is Buffer and (table_end > INLINE_LIMIT or kind & HANDOVER)
+    view, room = memoryview(data), max(table_end // _COPIED_SHARE, INLINE_LIMIT // 2)
     buffers: list[memoryview | None] = []
     start = 0
     for size in struct.unpack_from(f"<{count}Q", data, table_start):
         if size == _DIVERTED:
             buffers.append(None)
             continue
-        buffers.append(data[start : start + size])
-        start += size + -size % _ALIGNMENT
-    if start > table_start:
-        raise MalformedFrameError("A frame's buffers are longer than the frame.")
-    return data[start:table_start], buffers
+        if (end := start + size + -size % _ALIGNMENT) > table_start:
+            raise MalformedFrameError("A frame's buffers are longer than the frame.")
+        if not is_large:
+            buffers.append(view[start : start + size])
+        elif size > room:
+            buffers.append(memoryview(data.part(start, size)))
+        else:  # so that the block can be reused at once, if only this is kept
+            buffers.append(memoryview(data.part(start, size).copy()))
+            room -= size
+        start = end
+    return data.part(start, table_start - start) if is_large else view[start:table_start], buffers

@@ -7,6 +7,8 @@ from cgraph.channels import Buffer
 from cgraph.codec import layout, values
 from cgraph.codec.failure import Failure
 
+_NO_VALUE = layout.FAILURE | layout.DROPPED
+
 
 class Receiver(_native.Receiver):
     """Receiving has two steps: read and decode. Only the second runs code of the user's."""
@@ -21,6 +23,15 @@ class Receiver(_native.Receiver):
         """`unseen` says that the value leads from this reader to no output."""
         if type(message) is not Buffer:
             return message
-        if message.kind & layout.FAILURE:
-            return Failure.received(message, unseen)
-        return values.decode(message.kind, message)
+        if not (kind := message.kind) & _NO_VALUE:
+            return values.decode(kind, message)
+        check_whole(message)
+        return Failure.received(message, unseen)
+
+
+def check_whole(message: Buffer) -> None:
+    if message.kind == layout.DROPPED:
+        raise MemoryError(
+            "This process had no memory or address space for a message. Send less at once, hold "
+            "fewer results, or raise its limit (ulimit -v)."
+        )

@@ -65,10 +65,10 @@ class Sender(_native.Sender):
             return False
         return _native.slice_blocks(frame.parts)
 
-    def stage_with_handover(self, frame: Frame) -> Staged:
+    def stage_with_handover(self, frame: Frame, withheld: Sequence[End] = ()) -> Staged:
         """One reader, the heir, gets the blocks that nothing here refers to. Others get copies."""
         index, heir = next((i, end) for i, end in enumerate(self.ends) if isinstance(end, RingEnd))
-        if not (offer := heir.offer_blocks(frame.parts)):
+        if not (offer := heir.offer_blocks(frame.parts, *withheld)):
             return self.stage(frame)
         manifest, moved = offer
         messages = [frame] * len(self.ends)

@@ -180,7 +180,7 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
         return tensor_codec().decode_simple(data, data.slices[0])
     if kind & layout.HANDOVER:
         diverted = (memoryview(data.slices[index]) for index in sorted(data.slices))
-    pickled, buffers = layout.split(kind, memoryview(data))
+    pickled, buffers = layout.split(kind, data)
     if diverted is not None:
         tensors = iter(diverted)
         buffers = [next(tensors) if buffer is None else buffer for buffer in buffers]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cgraph.channels import End, Pool, links
+from cgraph.channels import Buffer, End, Pool, links
 from cgraph.codec import layout, staging, tensors
 from cgraph.codec.frames import Frame
-from cgraph.codec.receiver import Receiver
+from cgraph.codec.receiver import Receiver, check_whole
 from cgraph.codec.sender import Sender
 from cgraph.comm import reductions
 from cgraph.comm.group import Group, Pending, Shape, done
@@ -35,7 +35,9 @@ class HostGroup(Group):
 
     def _read(self, peer: int) -> Any:
         receiver = self._receivers[peer]
-        return receiver.expect(receiver.end.count)
+        if type(message := receiver.expect(receiver.end.count)) is Buffer:
+            check_whole(message)
+        return message
 
     def _hear(self, peer: int) -> Any:
         return Receiver.decode(self._read(peer))

@@ -48,8 +48,12 @@ class Fate(enum.Enum):
 class Connection:
     """Any thread may send. One at a time receives, and must do so at least once a tick."""
 
-    def __init__(self, proven: socket.socket, timeout: float = 0) -> None:
-        """Over TCP, the other process is unreachable after `timeout` of silence."""
+    def __init__(self, proven: socket.socket, timeout: float = 0, patient: bool = False) -> None:
+        """Over TCP, the other process is unreachable after `timeout` of silence.
+
+        If `patient`, that counts from its first byte: it needs the GIL to start its heartbeats.
+        """
+        self._is_patient = patient
         self.fate = Fate.ALIVE
         self.goodbye = Goodbye()
         self._is_local = links.is_local(proven)
@@ -96,7 +100,7 @@ class Connection:
         try:
             return self._end.read(timeout)
         except TimeoutError:
-            if links.tend(self._end):
+            if (not self._is_patient or self._end.traffic()[0]) and links.tend(self._end):
                 raise Closed(self._end.error, self._end) from None
             raise
 

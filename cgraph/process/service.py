@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from cgraph.channels import tls
+from cgraph.channels import links, tls
 from cgraph.process import handshake
 from cgraph.process.handshake import Key
 from cgraph.process.listener import Listener, prepare_tcp
@@ -115,7 +115,7 @@ class Service:
 def _connect_locally(address: Address) -> socket.socket | None:
     """A container may have its own network namespace, and then only TCP gets through."""
     connection = new_socket(socket.AF_UNIX)
-    connection.settimeout(None)  # a local peer answers when it can, or hangs up by dying
+    connection.settimeout(None)
     if connection.connect_ex("\0" + address.local):
         connection.close()
         return None
@@ -132,16 +132,27 @@ def _connect_by_tcp(address: Address, timeout: float) -> socket.socket:
 
 
 def dial(
-    address: Address, secret: bytes, key: Key, network: Network, nearby: bool | None = None
+    address: Address,
+    secret: bytes,
+    key: Key,
+    network: Network,
+    nearby: bool | None = None,
+    patient: bool = False,
 ) -> socket.socket:
-    """`nearby` says that the peer is on this node. None goes by its host."""
+    """`nearby` says that the peer is on this node. None goes by its host.
+
+    A peer on this node answers when it can, or hangs up by dying. Any other gets the link timeout,
+    or if `patient`, as long as its node is there.
+    """
     nearby = address.host == network.host if nearby is None else nearby
     with contextlib.ExitStack() as on_failure:
         try:
             if not (nearby and (connection := _connect_locally(address))):
                 connection = _connect_by_tcp(address, min(network.timeout, _CONNECT_SECONDS))
                 connection = prepare_tcp(on_failure.enter_context(connection), tls.context(False))
-                connection.settimeout(network.timeout)
+                connection.settimeout(None if patient else network.timeout)
+                if patient:
+                    links.keep_alive(connection, network.timeout)
             handshake.introduce(on_failure.enter_context(connection), address.service, secret, key)
         except OSError as error:
             raise ConnectionError(

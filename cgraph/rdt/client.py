@@ -5,9 +5,11 @@ It is kept for the next pull: for a few seconds, or while it maps some of the pr
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 import ray
@@ -28,18 +30,26 @@ _KEEP_SECONDS = 3.0
 
 class Client:
     def __init__(self, source: Source) -> None:
-        self.source = source
+        self.source, self.deadline = source, Deadline(None)
+        self.unfinished: dict[bytes, Any] = {}  # a pull that timed out, by its ref's key
         self.imports = Imports()
         self._expired: list[int] = []
         network, me = cluster.network_here(), int.from_bytes(os.urandom(8), "little")
         nearby = source.node == ray.get_runtime_context().get_node_id()
-        requests = dial(source.address, source.secret, (me, protocol.REQUESTS), network, nearby)
-        self._connection = Connection(requests, network.timeout)
-        answers = dial(source.address, source.secret, (me, protocol.ANSWERS), network, nearby)
-        end = links.offer(answers, reads=True, messages=protocol.ANSWERS_IN_FLIGHT)
+
+        def call(purpose: int) -> socket.socket:
+            return dial(source.address, source.secret, (me, purpose), network, nearby, patient=True)
+
+        with contextlib.ExitStack() as on_failure:
+            self._connection = Connection(call(protocol.REQUESTS), network.timeout, patient=True)
+            on_failure.callback(self._connection.close)
+            end = links.offer(
+                call(protocol.ANSWERS), reads=True, messages=protocol.ANSWERS_IN_FLIGHT
+            )
+            on_failure.pop_all()
         self._receiver = Receiver(end)
 
-    def ask(self, request: protocol.PullRequest) -> None:
+    def ask(self, request: protocol.PullRequest | protocol.Go) -> None:
         self._connection.send(request)
 
     def _tend(self) -> None:
@@ -57,15 +67,18 @@ class Client:
     def hear(self) -> Any:
         while True:
             try:
-                message = self._receiver.read(TICK_SECONDS)
+                message = self._receiver.read(self.deadline.remaining(TICK_SECONDS))
                 break
             except TimeoutError:
                 self._tend()
+                if self.deadline.passed():
+                    raise
         if isinstance(answer := self._receiver.decode(message), Exception):
             raise answer
         return answer
 
     def close(self) -> None:
+        self.unfinished.clear()
         self.imports.close()
         self._connection.say_goodbye(self.imports.received)
         self._receiver.end.close()
@@ -73,32 +86,82 @@ class Client:
 
 
 class Clients(ProcessLocal):
+    """Also keeps what a timeout has cut short, so that trying again and again gets there."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._spare: dict[Client, Deadline] = {}
+        self._dialling: dict[Source, futures.Future[None]] = {}
+        self._unclaimed: dict[bytes, tuple[Any, Deadline]] = {}  # by their ref's key
         self._is_sweeping = False
 
-    @contextlib.contextmanager
-    def of(self, source: Source) -> Iterator[Client]:
-        """After any failure answers may be outstanding, so the client is closed."""
+    def _start_sweeping(self) -> None:
+        if not self._is_sweeping:
+            self._is_sweeping = True
+            spawn("rdt-clients", self._sweep)
+
+    def _dial(self, source: Source, dialled: "futures.Future[None]") -> None:
+        try:
+            client = Client(source)
+        except BaseException as error:
+            with self._lock:
+                del self._dialling[source]
+            return dialled.set_exception(error)
         with self._lock:
-            if client := next((spare for spare in self._spare if spare.source == source), None):
-                del self._spare[client]
-        client, reusable = client or Client(source), False
+            del self._dialling[source]
+            self._spare[client] = Deadline(_KEEP_SECONDS)
+            self._start_sweeping()
+        dialled.set_result(None)
+
+    def _take(self, source: Source, resumes: bytes | None, deadline: Deadline) -> Client:
+        while True:
+            with self._lock:
+                fit = [
+                    each
+                    for each in self._spare
+                    if each.source == source and (not each.unfinished or resumes in each.unfinished)
+                ]
+                if client := max(fit, key=lambda spare: len(spare.unfinished), default=None):
+                    del self._spare[client]
+                    return client
+                if not (dialled := self._dialling.get(source)):
+                    spawn("rdt-clients", self._dial, source, dialled := futures.Future())
+                    self._dialling[source] = dialled
+            while not futures.wait([dialled], deadline.remaining(TICK_SECONDS)).done:
+                if deadline.passed():
+                    raise TimeoutError
+            dialled.result()
+
+    @contextlib.contextmanager
+    def of(self, source: Source, resumes: bytes | None, deadline: Deadline) -> Iterator[Client]:
+        """After a failure answers may be outstanding, so only an unfinished pull can use it."""
+        client, reusable = self._take(source, resumes, deadline), False
+        client.deadline = deadline
         try:
             if client.imports:
                 client.drop_expired()
             yield client
             reusable = True
         finally:
-            if not reusable:
+            if not (reusable := reusable or bool(client.unfinished)):
                 client.close()
             with self._lock:
                 if reusable:
                     self._spare[client] = Deadline(_KEEP_SECONDS)
-                if not self._is_sweeping:
-                    self._is_sweeping = True
-                    spawn("rdt-clients", self._sweep)
+                self._start_sweeping()
+
+    def keep(self, pulled: dict[bytes, Any]) -> None:
+        """Takes tensors that arrived for a `get` that gave up, and so that nobody has."""
+        with self._lock:
+            self._unclaimed |= {
+                key: (each, Deadline(_KEEP_SECONDS)) for key, each in pulled.items()
+            }
+            self._start_sweeping()
+        pulled.clear()
+
+    def claim(self, key: bytes) -> Any:
+        with self._lock:
+            return self._unclaimed.pop(key, (None,))[0]
 
     def _sweep(self) -> None:
         lingering = Lingering.get()
@@ -108,12 +171,13 @@ class Clients(ProcessLocal):
                 for client, keep in list(self._spare.items()):
                     with contextlib.suppress(Exception):
                         client.drop_expired()
-                        if client.imports or not keep.passed():
+                        if (client.imports and not client.unfinished) or not keep.passed():
                             continue
                     del self._spare[client]
                     client.close()
+                self._unclaimed = {k: v for k, v in self._unclaimed.items() if not v[1].passed()}
             lingering.unmap()  # outside the lock, as it may wait for the whole GPU
             with self._lock:
-                if not self._spare and not lingering.mappings:
+                if not (self._spare or self._unclaimed or lingering.mappings):
                     self._is_sweeping = False
                     return

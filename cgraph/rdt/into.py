@@ -2,23 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
-import ray
-
 from cgraph.codec import memory
-
-
-@dataclass
-class Destination:
-    target: Any
-    filled: bool = False
-
-
-# Set while `get` runs, for the unpickling that Ray does inside it.
-destination: ContextVar[Destination | None] = ContextVar("destination", default=None)
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
@@ -57,21 +43,3 @@ def pairs(value: Any, target: Any, path: str = "into") -> Iterator[tuple[Any, An
             )
         for key, child in theirs.items():
             yield from pairs(child, ours[key], f"{path}[{key!r}]")
-
-
-def get_into(ref: Any, target: Any, **options: Any) -> Any:
-    """Works for any ObjectRef. Only a tensor ref is spared a second copy of its tensors."""
-    if not isinstance(ref, ray.ObjectRef):
-        raise TypeError(
-            f"into= needs one ObjectRef, not {type(ref).__name__}. To hand a method the ref "
-            "rather than its value, pass it inside a list."
-        )
-    reset = destination.set(wanted := Destination(target))
-    try:
-        value = ray.get(ref, **options)
-    finally:
-        destination.reset(reset)
-    if not wanted.filled:
-        for pair in list(pairs(value, target)):
-            memory.overwrite(*pair)
-    return target

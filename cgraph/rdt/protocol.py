@@ -36,11 +36,15 @@ class Export(PullRequest):
 
 @dataclass(frozen=True)
 class SendByNccl(PullRequest):
-    """Answered with whether the tensors follow."""
+    """Answered with whether the producer is ready. If so, it sends on hearing `Go`."""
 
     indices: list[int]
     group: bytes
     rank: int
+
+
+class Go:
+    """A reader may give up at any time before it sends this."""
 
 
 class EndPull(PullRequest):

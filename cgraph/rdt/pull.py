@@ -4,7 +4,9 @@ A pull is outside every graph's schedule, and the caller's stream may be waiting
 transfer. So all of its work on a GPU goes on streams of its own.
 """
 
+from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import ray
@@ -75,12 +77,13 @@ class Pull:
         self._sources = self._shareable() if self._on_gpus() else {}
         self._member = self._find_member() if self._on_gpus() else None
 
-        places = [t.device for some in (targets or {}).values() for t in some if not t.is_cpu]
+        places = {t.device for some in (targets or {}).values() for t in some if not t.is_cpu}
         nccl = self._member and self._member.group.device
-        devices = {*filter(None, (*places, self._home, nccl, *self._sources.values()))}
-        self._callers = {device: self._gpu.current_stream(device) for device in devices}
+        self._devices = {*filter(None, (*places, self._home, nccl, *self._sources.values()))}
         # Earlier kernels may still be using the targets.
-        self._busy = {device for device in {*places} if not _has_caught_up(self._callers[device])}
+        self._busy = {d for d in places if not _has_caught_up(self._gpu.current_stream(d))}
+        self._asked: deque[list[Piece] | None] = deque()  # None is the check for changes
+        self._unasked: Iterator[list[Piece] | None] | None = None
         self._passing: list[int] = []  # the mappings that end with this pull
         self._deferred: list[tuple[Tensor, Tensor]] = []
 
@@ -113,14 +116,12 @@ class Pull:
 
     def run(self) -> list[Tensor] | None:
         """Returns None if the tensors changed on the way."""
+        self._callers = {device: self._gpu.current_stream(device) for device in self._devices}
         with self._gpu.aside(self._callers):
             try:
-                self._by_ipc(insists=self._descriptor.transport == "CUDA_IPC")
-                if self._member and (wanted := self._on_gpus()):
-                    # Targets are filled a batch at a time, so that there is no second copy of all.
-                    batches = ([i for i, _ in batch] for batch in _batches(wanted, split=False))
-                    all(map(self._by_nccl, batches if self._targets else [[*wanted]]))
-                self._by_host()
+                if not self._unasked:
+                    self._by_devices()
+                has_changed = self._by_host()
             finally:
                 self._synchronize()
                 self._client.imports.drop(self._passing)
@@ -130,7 +131,18 @@ class Pull:
                 self._gpu.record_stream(tensor, stream)
         for pair in self._deferred:
             overwrite(*pair)
-        return None if self._client.hear() else [self._arrived[i] for i in sorted(self._arrived)]
+        return None if has_changed else [self._arrived[i] for i in sorted(self._arrived)]
+
+    def is_resumable(self) -> bool:
+        """After a timeout. Targets may change before the next try, so they must start again."""
+        return bool(self._asked) and self._targets is None
+
+    def _by_devices(self) -> None:
+        self._by_ipc(insists=self._descriptor.transport == "CUDA_IPC")
+        if self._member and (wanted := self._on_gpus()):
+            # Targets are filled a batch at a time, so that there is no second copy of all.
+            batches = ([i for i, _ in batch] for batch in _batches(wanted, split=False))
+            all(map(self._by_nccl, batches if self._targets else [[*wanted]]))
 
     def _synchronize(self) -> None:
         for device in self._callers:
@@ -197,6 +209,7 @@ class Pull:
             if not self._client.hear():
                 return False
             with member.transferring():
+                self._client.ask(protocol.Go())
                 sender = self._descriptor.groups[member.identifier]
                 received, wait = member.group.receive(shapes, sender)
                 wait()
@@ -217,17 +230,18 @@ class Pull:
                 received[n] = tensor
         return received
 
-    def _by_host(self) -> None:
+    def _by_host(self) -> bool:
         """Keeps a few batches in flight, and ends by asking whether the tensors have changed."""
-        batches = list(_batches(self._wanted, split=self._targets is not None))
-        requests: list[Any] = [protocol.ReadPieces(self._key, batch) for batch in batches]
-        requests.append(protocol.EndPull(self._key))
-        ahead = protocol.ANSWERS_IN_FLIGHT - 1
-        for request in requests[:ahead]:
-            self._client.ask(request)
-        for number, batch in enumerate(batches):
-            received = self._uploaded(batch, self._client.hear())
-            for (index, rows), tensor in zip(batch, received, strict=True):
+        split = self._targets is not None
+        self._unasked = self._unasked or iter([*_batches(self._wanted, split), None])
+        while True:
+            for batch in islice(self._unasked, protocol.ANSWERS_IN_FLIGHT - 1 - len(self._asked)):
+                self._client.ask(
+                    protocol.ReadPieces(self._key, batch) if batch else protocol.EndPull(self._key)
+                )
+                self._asked.append(batch)
+            answer = self._client.hear()
+            if not (batch := self._asked.popleft()):
+                return bool(answer)
+            for (index, rows), tensor in zip(batch, self._uploaded(batch, answer), strict=True):
                 self._accept(index, tensor, rows)
-            for request in requests[number + ahead :][:1]:
-                self._client.ask(request)

@@ -186,5 +186,9 @@ class _Session:
             with self._reading(entry):
                 send = group.prepare(outgoing)
                 self._answer(True)
+                while not (word := self._connection.receive(TICK_SECONDS)):
+                    pass
+                if not isinstance(word, protocol.Go):
+                    return
                 with member.transferring():
                     send(peer)()

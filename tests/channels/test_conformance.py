@@ -4,13 +4,16 @@ import mmap
 import os
 import random
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cgraph._native import INLINE_LIMIT, Closed, ResultQueue, Submitter
-from tests.channels.conftest import MESSAGES, open_unix_stream
+from cgraph.channels import links
+from cgraph.codec.sender import Sender
+from tests.channels.conftest import MESSAGES, open_ring, open_unix_stream
 from tests.support import descriptors, footprint, holds_in_a_child, shared_bytes, wait_until
 
 MIB = 1 << 20
@@ -202,3 +205,43 @@ def test_a_flush_gives_up_on_a_reader_that_takes_nothing():
     links.flush(channel.writer)
     assert not channel.writer.backlog()
     channel.close()
+
+
+def test_a_slow_socket_delays_neither_its_sender_nor_other_links():
+    (ours, theirs), ring = socket.socketpair(), open_ring()
+    slow, is_sent = links.open_stream(ours), threading.Event()
+
+    def trickle():
+        taken = 0
+        while not is_sent.wait(0.001):
+            taken += len(theirs.recv(MIB))
+        return taken
+
+    with theirs, ThreadPoolExecutor() as pool:
+        taken = pool.submit(trickle)
+        Sender([slow, ring.writer], 1000).send(bytes(64 * MIB))
+        is_sent.set()
+        assert taken.result() < 32 * MIB
+    assert len(ring.receiver.receive(0)) == 64 * MIB
+    slow.close()
+    ring.close()
+
+
+def test_threads_that_share_links_reach_all_readers_in_one_order(open_channel):
+    channels = [open_channel(), open_unix_stream(), open_unix_stream()]
+
+    def write(name):
+        ends = [channel.writer for channel in channels]
+        sender = Sender(ends[name % 3 :] + ends[: name % 3], 1000)
+        for index in range(300):
+            sender.send((name, index))
+
+    def read(channel):
+        return [channel.receiver.receive(30) for _ in range(1200)]
+
+    with ThreadPoolExecutor(7) as pool:
+        writers, orders = pool.map(write, range(4)), list(pool.map(read, channels))
+    assert [*writers] == [None] * 4
+    assert orders[0] == orders[1] == orders[2]
+    for channel in channels:
+        channel.close()

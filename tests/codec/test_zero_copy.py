@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import cgraph
-from tests.support import compiled, footprint, inside, is_clean, shared_bytes, wait_until
+from tests.support import (
+    Worker,
+    compiled,
+    footprint,
+    inside,
+    is_clean,
+    limit_address_space,
+    shared_bytes,
+    wait_until,
+)
 
 COUNT = 1 << 18  # a MiB of float32
 
@@ -222,3 +231,42 @@ def test_outside_a_graph_empty_gives_an_ordinary_tensor():
         cgraph.empty((1.5,))
     with pytest.raises(TypeError, match=r"\.numpy\(\)"):
         cgraph.empty(3, np.float32)
+
+
+@one_node
+@pytest.mark.parametrize("source", ["empty", "input"])
+def test_blocks_that_a_killed_reader_held_do_not_outlive_their_graph(a, layout, source):
+    reader = Worker.options(**layout()).remote()
+    make = (lambda _: cgraph.empty(4 * COUNT).numpy()) if source == "empty" else (lambda x: x)
+    with compiled(a.echo.bind) as other:
+        with compiled(lambda inp: reader.record.bind(a.apply.bind(make, inp))) as graph:
+            for _ in range(5):
+                graph.execute(np.ones(4 * COUNT, np.float32)).get()
+            cgraph.kill(reader)
+            wait_until(lambda: graph.is_teardown)
+        wait_until(lambda: inside(a, shared_bytes) < 2 << 20)
+        assert other.execute(1).get() == 1
+
+
+@one_node
+def test_a_scalar_does_not_keep_the_block_that_was_handed_over_beside_it(a):
+    with compiled(lambda inp: a.apply.bind(lambda n: (filled(n), torch.tensor(n)), inp)) as graph:
+        before = shared_bytes()
+        kept = [graph.execute(index).get()[1] for index in range(20)]
+        assert shared_bytes() - before < 4 << 20
+    assert kept == list(range(20))
+
+
+def test_a_reader_that_runs_out_of_address_space_fails_one_execution(a, b):
+    def build(inp):
+        return b.apply.bind(len, a.apply.bind(np.ones, inp, np.uint8))
+
+    with compiled(build) as graph:
+        assert graph.execute(COUNT).get() == COUNT
+        inside(b, limit_address_space, 150 << 20)
+        try:
+            with pytest.raises(MemoryError, match="ulimit -v"):
+                graph.execute(200 << 20).get(timeout=60)
+            assert graph.execute(COUNT).get() == COUNT
+        finally:
+            inside(b, limit_address_space, None)

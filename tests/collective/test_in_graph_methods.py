@@ -109,13 +109,13 @@ def test_a_method_that_never_calls_fails_alone_but_is_not_waited_for(trio):
     def build(inp):
         rare = [a.apply.bind(sometimes, r, inp[0], inp[1]) for r, a in enumerate(trio)]
         usual = [a.apply.bind(sometimes, r, inp[2], False) for r, a in enumerate(trio)]
-        return [rare[1], *usual]
+        return [rare[1], rare[0], *usual]
 
     with compiled(build) as graph:
         for fails in (False, True):
-            assert cgraph.get(graph.execute(False, fails, True)[1:], timeout=30) == [3] * 3
+            assert cgraph.get(graph.execute(False, fails, True)[2:], timeout=30) == [3] * 3
         assert_unpaired(graph.execute(True, True, False)[:1], 0)
-        assert cgraph.get(graph.execute(True, False, True), timeout=30) == [3] * 4
+        assert cgraph.get(graph.execute(True, False, True), timeout=30) == [3] * 5
 
 
 def test_a_failure_in_a_call_that_an_outsider_has_joined_breaks_the_group(trio):

@@ -15,6 +15,7 @@ from tests.support import ROOT
 CHANNELS = PACKAGE / "channels" / "native"
 WORK = [
     "tests/channels/test_conformance.py",
+    "tests/channels/test_memory.py",
     "tests/channels/test_ring.py",
     "tests/process/test_connection.py",
     "tests/runtime/test_loop.py",

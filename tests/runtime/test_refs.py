@@ -15,7 +15,7 @@ import ray
 from ray import exceptions
 
 import cgraph
-from tests.support import compiled
+from tests.support import Worker, at, compiled
 
 
 def latched(a, b, **options):
@@ -100,6 +100,20 @@ def test_a_full_pipeline_times_out_without_submitting(a, latch):
             assert isinstance(caught.value, exceptions.RayChannelTimeoutError)
         latch.touch()
         assert [*ray.get(refs), graph.execute(3).get()] == [1, 2, 3]
+
+
+def test_a_timeout_tells_a_full_inbox_from_a_full_pipeline(cluster, latch):
+    actor = Worker.options(**at("near")).remote()
+    graphs = [
+        compiled(lambda inp: actor.wait_for.bind(str(latch), inp), _submit_timeout=0)
+        for _ in range(3)
+    ]
+    with pytest.raises(cgraph.RayCgraphCapacityExceeded, match="full queue of inputs"):
+        for graph in graphs * 10:
+            graph.execute(bytes(16_000))
+    latch.touch()
+    for graph in graphs:
+        graph.teardown()
 
 
 def test_a_deep_pipeline_fills_without_waiting(a, b, latch):

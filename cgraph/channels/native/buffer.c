@@ -1,10 +1,14 @@
 #include "buffer.h"
 
 #include <search.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define ALIGNMENT 64 /* what torch gives its own tensors */
 
 static void *by_address; /* a tree of buffers */
+
+static LIST_HEAD(, Buffer) gapped; /* blocks that have lost half of their parts' bytes */
 
 static int compare_ranges(const void *a, const void *b) {
     const Buffer *left = a, *right = b;
@@ -35,6 +39,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
     self->indexed = self->is_in_transit = self->is_detached = false;
     self->mapping = NULL;
     self->pool = NULL;
+    self->is_part = self->is_gapped = self->has_holes = false;
     return self;
 }
 
@@ -57,6 +62,9 @@ Buffer *buffer_new_block(Pool *pool, block b, unsigned kind) {
     self->pool = (Pool *)Py_NewRef(pool);
     self->block = b;
     self->owned = true;
+    TAILQ_INIT(&self->parts);
+    self->part_count = self->part_bytes = 0;
+    self->kept_bytes = b.length;
     LIST_INSERT_HEAD(&pool->buffers, self, among_pools);
     if (b.length >= HANDOVER_BYTES) add_to_index(self);
     return self;
@@ -66,6 +74,72 @@ PyObject *buffer_new_slice(PyObject *owner, char *address, size_t size) {
     Buffer *self = buffer_new(size ? address : "", size, KIND_PLAIN);
     if (self) self->owner = Py_NewRef(owner);
     return (PyObject *)self;
+}
+
+/* One that is out of order is a mere slice, and while it lives no page goes. */
+PyObject *buffer_new_part(Buffer *whole, size_t start, size_t size) {
+    Buffer *self = (Buffer *)buffer_new_slice(size ? (PyObject *)whole : Py_None, whole->data + start, size);
+    if (!self || !whole->pool || !size) return (PyObject *)self;
+    Buffer *last = TAILQ_LAST(&whole->parts, part_list);
+    if (last && self->data < last->data + last->size) return (PyObject *)self;
+    self->is_part = true;
+    TAILQ_INSERT_TAIL(&whole->parts, self, among_parts);
+    whole->part_count++;
+    whole->part_bytes += size;
+    return (PyObject *)self;
+}
+
+static void free_gap(Buffer *whole, char *start, char *end) {
+    uintptr_t page = getpagesize(), from = ((uintptr_t)start + page - 1) & -page, to = (uintptr_t)end & -page;
+    if (to > from && !madvise((void *)from, to - from, whole->is_detached ? MADV_DONTNEED : MADV_REMOVE)) whole->has_holes = true;
+}
+
+static void free_gaps(Buffer *whole) {
+    if (Py_REFCNT(whole) != whole->part_count || whole->is_in_transit) return;
+    LIST_REMOVE(whole, among_gapped);
+    whole->is_gapped = false;
+    if (whole->part_bytes > whole->kept_bytes / 2) return;
+    whole->kept_bytes = whole->part_bytes;
+    if (!whole->is_detached && (!whole->owned || whole->mapping || whole->pool->inherited)) return;
+    char *start = whole->data;
+    Buffer *part;
+    TAILQ_FOREACH(part, &whole->parts, among_parts) {
+        free_gap(whole, start, part->data);
+        start = part->data + part->size;
+    }
+    free_gap(whole, start, whole->data + whole->block.length);
+}
+
+/* Usually all parts go together, and their block is reused whole. So this waits for housekeeping. */
+void buffers_free_gaps(void) {
+    for (Buffer *whole = LIST_FIRST(&gapped), *next; whole; whole = next) {
+        next = LIST_NEXT(whole, among_gapped);
+        free_gaps(whole);
+    }
+}
+
+static void part_dealloc(Buffer *self, Buffer *whole) {
+    TAILQ_REMOVE(&whole->parts, self, among_parts);
+    whole->part_count--;
+    whole->part_bytes -= self->size;
+    bool is_due = whole->part_count && whole->part_bytes <= whole->kept_bytes / 2;
+    if (is_due && !whole->is_gapped) LIST_INSERT_HEAD(&gapped, whole, among_gapped);
+    whole->is_gapped |= is_due;
+    bool is_untended = is_due && whole->pool->closed;
+    Py_DECREF(whole);
+    if (is_untended) free_gaps(whole); /* its other parts still hold it */
+}
+
+static PyObject *part_method(Buffer *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a start and a size");
+    size_t start = PyLong_AsSize_t(args[0]), size = PyErr_Occurred() ? 0 : PyLong_AsSize_t(args[1]);
+    if (PyErr_Occurred()) return NULL;
+    if (start > (size_t)self->size || size > self->size - start) return PyErr_Format(PyExc_ValueError, "no such part");
+    return buffer_new_part(self, start, size);
+}
+
+static PyObject *copy_method(Buffer *self, PyObject *Py_UNUSED(ignored)) {
+    return (PyObject *)buffer_new_copy(self->data, self->size, self->kind);
 }
 
 PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -80,11 +154,14 @@ static void buffer_dealloc(Buffer *self) {
     if (pool) {
         LIST_REMOVE(self, among_pools);
         if (self->indexed) tdelete(self, &by_address, compare_ranges);
-        bool wanted = pool->memory && !pool->memory->closed;
-        if (self->mapping) block_unmap(self, wanted);
-        if (self->owned && !pool->inherited) pool_give_back(&pool->pool, self->block, wanted);
+        if (self->is_gapped) LIST_REMOVE(self, among_gapped);
+        bool wanted = pool->memory && !pool->memory->closed, has_pages = !self->is_detached && !self->has_holes;
+        if (self->mapping) block_unmap(self);
+        if (self->owned && !pool->inherited) pool_give_back(&pool->pool, self->block, wanted, has_pages);
         pool_unpin(&pool->pool, self->block);
         Py_DECREF(pool);
+    } else if (self->is_part) {
+        part_dealloc(self, (Buffer *)self->owner);
     } else if (self->owner) {
         Py_DECREF(self->owner);
     } else {
@@ -105,6 +182,11 @@ PyTypeObject Buffer_Type = {
     .tp_dealloc = (destructor)buffer_dealloc,
     .tp_as_sequence = &(PySequenceMethods){.sq_length = (lenfunc)buffer_length},
     .tp_as_buffer = &(PyBufferProcs){(getbufferproc)buffer_get_view, NULL},
+    .tp_methods = (PyMethodDef[]){
+        {"part", (PyCFunction)(void (*)(void))part_method, METH_FASTCALL, NULL},
+        {"copy", (PyCFunction)copy_method, METH_NOARGS, NULL},
+        {NULL},
+    },
     .tp_members = (PyMemberDef[]){
         {"kind", T_UINT, offsetof(Buffer, kind), READONLY, NULL},
         {"size", T_PYSSIZET, offsetof(Buffer, size), READONLY, NULL},

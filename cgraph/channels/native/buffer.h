@@ -51,6 +51,13 @@ typedef struct Buffer {
     bool indexed;      /* for buffer_containing */
     PyObject *slices;  /* of the blocks that were handed over with it, by their places among its parts */
     LIST_ENTRY(Buffer) among_pools;
+
+    /* A block's parts are slices that own their bytes. The pages between those that are left can go. */
+    TAILQ_HEAD(part_list, Buffer) parts; /* by address */
+    TAILQ_ENTRY(Buffer) among_parts;
+    LIST_ENTRY(Buffer) among_gapped;
+    Py_ssize_t part_count, part_bytes, kept_bytes;
+    bool is_part, is_gapped, has_holes;
 } Buffer;
 
 extern PyTypeObject Pool_Type, Buffer_Type;
@@ -61,6 +68,8 @@ Buffer *buffer_new_block(Pool *pool, block b, unsigned kind);
 PyObject *buffer_new_slice(PyObject *owner, char *address, size_t size);
 Buffer *buffer_containing(char *address); /* among blocks large enough to be handed over */
 PyObject *borrow(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *buffer_new_part(Buffer *whole, size_t start, size_t size);
+void buffers_free_gaps(void);
 
 /* pool_object.c */
 extern PyObject *Closed;
@@ -75,4 +84,4 @@ void pools_disown(void);
 
 /* fork.c. Before a fork, makes every block that is held ordinary memory. */
 void blocks_detach(Pool *pool);
-void block_unmap(Buffer *buffer, bool wanted); /* as it is freed; `wanted` says that it will be reused */
+void block_unmap(Buffer *buffer); /* as it is freed */

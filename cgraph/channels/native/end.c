@@ -68,6 +68,11 @@ bool end_accept_buffer(End *self, incoming *message, Buffer *buffer) {
     return (message->buffer = buffer) || end_fail(self, "there is no memory for a message");
 }
 
+bool end_accept_dropped(End *self, incoming *message) {
+    PyErr_Clear();
+    return end_accept_buffer(self, message, buffer_new_copy("", 0, KIND_DROPPED));
+}
+
 bool end_accept_bytes(End *self, incoming *message, const char *bytes) {
     header *h = &message->header;
     if (h->kind != KIND_PLAIN) return end_accept_buffer(self, message, buffer_new_copy(bytes, h->size, h->kind));
@@ -109,6 +114,26 @@ bool end_write(End *self, outgoing *message) {
     return written;
 }
 
+typedef struct {
+    End *end;
+    uint32_t turn;
+} in_line;
+
+static bool turn_came(void *context) { return ((in_line *)context)->end->turns_done == ((in_line *)context)->turn; }
+
+bool end_write_in_turn(End *self, outgoing *message) {
+    in_line me = {self, message->turn};
+    if (!turn_came(&me)) {
+        Py_BEGIN_ALLOW_THREADS
+        while (!wait_for_bell(&(waiter){0}, &self->turn_bell, turn_came, &me, next_slice(FOREVER))) {}
+        Py_END_ALLOW_THREADS
+    }
+    bool written = end_write(self, message);
+    self->turns_done++;
+    bell_ring(&self->turn_bell);
+    return written;
+}
+
 void end_wait_room(End *self, uint64_t wanted, int64_t deadline) {
     if (self->closed || !self->transport->wait_room) return;
     self->busy++;
@@ -120,6 +145,10 @@ static PyObject *read_method(End *self, PyObject *timeout) {
     int64_t deadline;
     incoming message;
     if (!parse_deadline(timeout, &deadline) || !end_read(self, deadline, true, &message)) return NULL;
+    if (message.buffer && message.buffer->kind == KIND_DROPPED) {
+        Py_DECREF(message.buffer);
+        return end_fail(self, "there is no memory for a message"), end_raise_closed(self);
+    }
     return (PyObject *)(message.buffer ? message.buffer : buffer_new_copy(message.bytes, message.header.size, KIND_PLAIN));
 }
 

@@ -15,6 +15,7 @@ typedef struct {
     size_t count;
     Buffer *loan;    /* the block that the message only names */
     PyObject *moved; /* the slices whose blocks are handed over with it */
+    uint32_t turn;   /* from end_take_turn */
 } outgoing;
 
 static inline void describe_bytes(outgoing *out, void *data, size_t size, unsigned kind) {
@@ -66,6 +67,9 @@ struct End {
     int busy;              /* calls that have released the GIL; a close frees nothing under them */
     PyObject *error;       /* why the link failed, or NULL */
     long long count, sent; /* messages taken, and written */
+    uint32_t turns_taken;
+    _Atomic uint32_t turns_done;
+    bell turn_bell;
     LIST_ENTRY(End) among_open;
 };
 
@@ -85,9 +89,16 @@ static inline PyObject *end_raise_closed(End *end) { return raise_closed(end->er
 /* For `take`: these give the message its payload, or fail the end. */
 bool end_accept_bytes(End *end, incoming *message, const char *bytes);
 bool end_accept_buffer(End *end, incoming *message, Buffer *buffer);
+bool end_accept_dropped(End *end, incoming *message);
 
 bool end_take(End *end, incoming *message);
 bool end_write(End *end, outgoing *message);
+
+/* Writing to a socket releases the GIL. So a sender first takes its turn at all of its sockets, and
+   must then use each. That gives all readers one order, with no lock that unrelated links share. */
+static inline void end_take_turn(End *end, outgoing *message) { message->turn = end->turns_taken++; }
+bool end_write_in_turn(End *end, outgoing *message);
+
 void end_wait_room(End *end, uint64_t wanted, int64_t deadline);
 
 /* Returns 1 if another look is due, 0 if the deadline has passed, or -1 after a signal. */

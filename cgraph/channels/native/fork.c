@@ -20,22 +20,28 @@ static void make_segment_private(Pool *pool, block b) {
     }
 }
 
+static bool detach(Buffer *whole) {
+    bool copied = whole->has_holes || pool_copy_privately(whole->data, whole->block.length);
+    Buffer *part;
+    TAILQ_FOREACH(part, &whole->parts, among_parts) /* filling the holes would take their memory again */
+        copied = copied && (!whole->has_holes || pool_copy_privately(part->data, part->size));
+    return copied && pool_detach(&whole->pool->pool, whole->block);
+}
+
 void blocks_detach(Pool *pool) {
     Buffer *each;
     LIST_FOREACH(each, &pool->buffers, among_pools) {
         if (!each->owned || each->is_in_transit || each->is_detached) continue;
         if (!each->mapping) make_segment_private(pool, each->block);
-        each->is_detached = each->mapping && pool_detach(&pool->pool, each->block, each->data);
+        each->is_detached = each->mapping && detach(each);
         if (each->is_detached) continue;
         each->owned = false; /* the child may go on reading the file, so the block must stay as it is */
         pool->has_lent = true;
     }
 }
 
-void block_unmap(Buffer *buffer, bool wanted) {
+void block_unmap(Buffer *buffer) {
     forked *mapping = buffer->mapping;
-    if (wanted && buffer->is_detached && !buffer->pool->inherited)
-        buffer->owned = pool_reattach(&buffer->pool->pool, buffer->block);
     if (--mapping->buffers) {
         madvise(buffer->data, buffer->block.length, MADV_DONTNEED);
         return;

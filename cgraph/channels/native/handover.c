@@ -60,15 +60,14 @@ static int by_start(const void *a, const void *b) {
 
 /* Overlapping slices would arrive joined, and a small part would pin a large block. */
 static bool may_go(Buffer *whole, candidate *slices, Py_ssize_t count) {
-    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed || whole->mapping) return false;
+    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed || whole->mapping || whole->has_holes) return false;
     Py_ssize_t used = 0;
     for (Py_ssize_t i = 0; i < count; used += slices[i++].slice->size)
         if (i && slices[i].slice->data < slices[i - 1].slice->data + slices[i - 1].slice->size) return false;
     return used >= whole->size / 2;
 }
 
-PyObject *handover_offer(handover *h, PyObject *parts) {
-    if (!PyList_CheckExact(parts)) return PyErr_Format(PyExc_TypeError, "expected a list");
+PyObject *handover_offer(handover *h, PyObject *parts, Pool *withheld) {
     Py_ssize_t most = PyList_GET_SIZE(parts), found = 0;
     uint64_t count = 0;
     entry *entries = PyMem_Malloc((most + 1) * (sizeof(entry) + sizeof(candidate)));
@@ -80,7 +79,7 @@ PyObject *handover_offer(handover *h, PyObject *parts) {
     for (Py_ssize_t first = 0, last; first < found; first = last) {
         Buffer *whole = (Buffer *)slices[first].slice->owner;
         for (last = first; last < found && slices[last].slice->owner == (PyObject *)whole;) last++;
-        int number = may_go(whole, slices + first, last - first) ? introduce(h, whole->pool) : -1;
+        int number = whole->pool != withheld && may_go(whole, slices + first, last - first) ? introduce(h, whole->pool) : -1;
         whole->is_in_transit |= number >= 0;
         for (candidate *c = slices + first; number >= 0 && c < slices + last; c++)
             entries[count++] = (entry){whole->block, number, c->slice->data - whole->data, c->slice->size, c->index};
@@ -125,32 +124,41 @@ static Pool *find_pool(handover *h, uint64_t number) {
     return number < MOST_FOREIGN_POOLS ? h->received[number] : NULL;
 }
 
-bool handover_claim(handover *h, Buffer *message) {
+static int add_slice(Buffer *message, Buffer *whole, entry *e) {
+    PyObject *slice = buffer_new_part(whole, e->start, e->size);
+    PyObject *position = slice ? PyLong_FromUnsignedLongLong(e->position) : NULL;
+    bool fine = position && !PyDict_SetItem(message->slices, position, slice);
+    Py_XDECREF(slice);
+    Py_XDECREF(position);
+    return fine ? 0 : ENOMEM;
+}
+
+int handover_claim(handover *h, Buffer *message) {
     uint64_t count, size = message->size;
-    errno = EBADMSG;
-    if (size < sizeof count) return false;
+    if (size < sizeof count) return EBADMSG;
     memcpy(&count, message->data + (size -= sizeof count), sizeof count);
-    if (count > size / sizeof(entry)) return false;
+    if (count > size / sizeof(entry)) return EBADMSG;
     message->size = size - count * sizeof(entry);
     int collecting = PyGC_Disable(); /* a finaliser might read from this end */
-    bool fine = (message->slices = PyDict_New());
+    int error = (message->slices = PyDict_New()) ? 0 : ENOMEM;
     if (collecting) PyGC_Enable();
     Buffer *whole = NULL;
-    for (uint64_t i = 0; fine && i < count; i++) {
-        entry e;
+    entry e, last = {0};
+    for (uint64_t i = 0; i < count; i++, last = e) { /* without memory too, so that every block goes back */
         memcpy(&e, message->data + message->size + i * sizeof e, sizeof e);
         Pool *foreign = find_pool(h, e.pool);
-        fine = foreign && pool_holds(&foreign->pool, e.block) && e.start <= e.block.length && e.size <= e.block.length - e.start;
-        if (fine && (!whole || whole->pool != foreign || memcmp(&whole->block, &e.block, sizeof e.block)))
-            Py_XSETREF(whole, buffer_new_block(foreign, e.block, KIND_PLAIN));
-        PyObject *slice = fine && whole ? buffer_new_slice((PyObject *)whole, whole->data + e.start, e.size) : NULL;
-        PyObject *position = slice ? PyLong_FromUnsignedLongLong(e.position) : NULL;
-        fine = position && !PyDict_SetItem(message->slices, position, slice);
-        Py_XDECREF(slice);
-        Py_XDECREF(position);
+        if (!foreign || !pool_holds(&foreign->pool, e.block) || e.start > e.block.length || e.size > e.block.length - e.start) {
+            error = foreign || errno == ENOMEM ? EBADMSG : errno;
+            break;
+        }
+        if (e.pool != last.pool || memcmp(&e.block, &last.block, sizeof e.block)) {
+            Py_XSETREF(whole, error ? NULL : buffer_new_block(foreign, e.block, KIND_PLAIN));
+            if (!whole) pool_give_back(&foreign->pool, e.block, true, true);
+        }
+        if (!error) error = whole ? add_slice(message, whole, &e) : ENOMEM;
     }
     Py_XDECREF(whole);
-    return fine;
+    return error;
 }
 
 void handover_close(handover *h) {

@@ -16,12 +16,13 @@ typedef struct {
 } handover;
 
 PyObject *slice_blocks(PyObject *module, PyObject *parts);
-PyObject *handover_offer(handover *h, PyObject *parts);
+PyObject *handover_offer(handover *h, PyObject *parts, Pool *withheld);
 
 /* Once the message is written. */
 void handover_give_up(PyObject *moved);
 
-/* Takes the manifest off the end of the message, and gives it its slices. Fails with errno. */
-bool handover_claim(handover *h, Buffer *message);
+/* Takes the manifest off the end of the message, and gives it its slices. Returns 0 or an errno
+   value. After ENOMEM the link is still sound. */
+int handover_claim(handover *h, Buffer *message);
 
 void handover_close(handover *h);

@@ -13,6 +13,7 @@
 
 #define FIRST_OFFSET (1 << 20)
 #define LAST_OFFSET (1ULL << POOL_ORDERS)
+#define LACKS_PAGES (1ULL << 63) /* flag, in a returned block's length */
 #define CHECKED_BYTES (32 << 20)
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, which older headers lack */
 #define ADD_SEALS 1033    /* F_ADD_SEALS, likewise */
@@ -98,12 +99,16 @@ bool pool_make_private(pool *p, block b, private_segment *made) {
     return true;
 }
 
-bool pool_detach(pool *p, block b, char *address) {
-    if (madvise(address, b.length, POPULATE_WRITE)) {
-        if (errno != EINVAL) return false;
-        for (uint64_t at = 0; at < b.length; at += getpagesize()) /* a write that changes nothing */
-            for (char seen = address[at]; !__atomic_compare_exchange_n(address + at, &seen, seen, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {}
-    }
+bool pool_copy_privately(char *address, uint64_t size) {
+    char *first = (char *)((uintptr_t)address & -(uintptr_t)getpagesize()), *end = address + size;
+    if (!madvise(first, end - first, POPULATE_WRITE)) return true;
+    if (errno != EINVAL) return false;
+    for (char *at = first; at < end; at += getpagesize()) /* a write that changes nothing */
+        for (char seen = *at; !__atomic_compare_exchange_n(at, &seen, seen, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {}
+    return true;
+}
+
+bool pool_detach(pool *p, block b) {
     if (p->punches) madvise(locate(p, b.offset), block_size(b.length), MADV_REMOVE);
     return p->punches; /* truncating the file would take private pages too */
 }
@@ -117,9 +122,9 @@ static void gather_returned(pool *p) {
         char *address = pool_holds(p, (block){offset, sizeof link}) ? locate(p, offset) : NULL;
         if (!address) return;
         memcpy(&link, address, sizeof link);
-        block b = {offset, link.length};
+        block b = {offset, link.length & ~LACKS_PAGES};
         if (!pool_holds(p, b)) return;
-        if (should_move_down(p, b)) {
+        if (link.length & LACKS_PAGES || should_move_down(p, b)) {
             vacate(p, b);
             continue;
         }
@@ -131,11 +136,12 @@ static void gather_returned(pool *p) {
     }
 }
 
-int pool_create_file(uint64_t size) {
+int pool_create_file(uint64_t size, uint64_t committed) {
     /* conda's Pythons and compilers are built for a C library that has no memfd_create. */
     int fd = syscall(SYS_memfd_create, "cgraph", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0) return -1;
-    if (!fchmod(fd, 0600) && allocate(fd, 0, size) && (!can_punch(fd) || !fcntl(fd, ADD_SEALS, SEAL_SHRINK)))
+    if (!fchmod(fd, 0600) && !ftruncate(fd, size) && allocate(fd, 0, committed) &&
+        (!can_punch(fd) || !fcntl(fd, ADD_SEALS, SEAL_SHRINK)))
         return fd;
     int error = errno;
     close(fd);
@@ -202,8 +208,6 @@ bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
     return true;
 }
 
-bool pool_reattach(pool *p, block b) { return pool_commit(p, b, locate(p, b.offset), 0, b.length); }
-
 bool pool_holds(pool *p, block b) {
     if (b.offset < p->first || (b.offset | b.length) >> POOL_ORDERS) return false;
     if (b.length < sizeof b || b.offset % block_size(b.length)) return false;
@@ -223,17 +227,19 @@ void pool_unpin(pool *p, block b) {
     unmap_if_unused(p, floor_order(b.offset));
 }
 
-void pool_give_back(pool *p, block b, bool wanted) {
-    char *address = locate(p, b.offset);
+void pool_give_back(pool *p, block b, bool wanted, bool has_pages) {
+    char *address = locate(p, b.offset); /* NULL only for a block that could not be pinned */
     if (p->fd < 0) {
         madvise(address, block_size(b.length), MADV_REMOVE);
         return;
     }
     /* If its pages can't be freed here, the other side may yet truncate them as it closes. */
     if (!wanted && punch(p->fd, b.offset, b.offset + block_size(b.length))) return;
-    block link = {atomic_load(p->returned), b.length};
-    do memcpy(address, &link, sizeof link);
-    while (!atomic_compare_exchange_weak(p->returned, &link.offset, b.offset));
+    block link = {atomic_load(p->returned), b.length | (has_pages ? 0 : LACKS_PAGES)};
+    do {
+        if (address) memcpy(address, &link, sizeof link);
+        else if (pwrite(p->fd, &link, sizeof link, b.offset) != sizeof link) return;
+    } while (!atomic_compare_exchange_weak(p->returned, &link.offset, b.offset));
 }
 
 void pool_trim(pool *p, int64_t cutoff) {

@@ -37,7 +37,7 @@ typedef struct {
 } pool;
 
 /* Makes unnamed memory, which vanishes with its last user however that user ends. Fails with errno. */
-int pool_create_file(uint64_t size);
+int pool_create_file(uint64_t size, uint64_t committed);
 
 /* The first `reserved` bytes of the file are not the pool's. */
 void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved);
@@ -68,15 +68,15 @@ typedef struct {
    thread's write is lost. The pool goes on at another address, and the caller unmaps this one. */
 bool pool_make_private(pool *p, block b, private_segment *made);
 
-/* Gives the private mapping of a block its own pages, and frees the file's. Returns whether the
-   file's can now be reused. */
-bool pool_detach(pool *p, block b, char *address);
+/* Gives a part of such a mapping pages of its own. */
+bool pool_copy_privately(char *address, uint64_t size);
 
-/* Gives a detached block the file's pages again, as one that comes back is taken to have them. */
-bool pool_reattach(pool *p, block b);
+/* Then frees the file's pages of that block. Returns whether they can now be reused. */
+bool pool_detach(pool *p, block b);
 
-/* Returns a pinned block for reuse, or frees its pages if the other side no longer wants it. */
-void pool_give_back(pool *p, block b, bool wanted);
+/* Returns a block for reuse, or frees its pages if the other side no longer wants it. Unless it
+   `has_pages`, all of them, it will be treated as new. */
+void pool_give_back(pool *p, block b, bool wanted, bool has_pages);
 
 /* Frees the pages of blocks that have been spare since before `cutoff`. */
 void pool_trim(pool *p, int64_t cutoff);

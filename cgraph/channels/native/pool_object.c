@@ -21,7 +21,7 @@ static ring_memory *map_ring(int fd, uint64_t capacity, struct stat *status) {
     if (fstat(fd, status)) return MAP_FAILED;
     errno = EINVAL;
     if (capacity % RING_ALIGN || size < capacity || size > (uint64_t)status->st_size) return MAP_FAILED;
-    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | (ring_is_sparse(capacity) ? 0 : MAP_POPULATE), fd, 0);
 }
 
 Pool *pool_object_open(int fd, uint64_t capacity, int role) {
@@ -44,7 +44,7 @@ Pool *pool_object_open(int fd, uint64_t capacity, int role) {
 }
 
 Pool *pool_object_create(int role) {
-    int fd = pool_create_file(sizeof(ring_memory));
+    int fd = pool_create_file(sizeof(ring_memory), sizeof(ring_memory));
     return fd < 0 ? NULL : pool_object_open(fd, 0, role);
 }
 
@@ -72,6 +72,7 @@ static void leave(Pool *self) {
     if (self->role & POOL_TAKES) pool_trim(&self->pool, FOREVER);
     if (self->role == POOL_TAKES) self->memory->writer_left = !has_blocks_in_use(self);
     if (self->role & POOL_RECEIVES && !self->has_lent) keep_held_blocks(self);
+    buffers_free_gaps();
     pool_close(&self->pool);
     munmap(self->memory, sizeof(ring_memory) + self->capacity);
     self->memory = NULL;
@@ -130,6 +131,7 @@ PyObject *pool_object_loan(Pool *self, PyObject *size) {
 PyObject *pool_object_trim(Pool *self, PyObject *argument) {
     double age = PyFloat_AsDouble(argument);
     if (PyErr_Occurred()) return NULL;
+    buffers_free_gaps();
     if (!self->closed && self->role & POOL_TAKES)
         pool_trim(&self->pool, age > 0 ? now_ns() - (int64_t)(age * SECOND) : FOREVER);
     Py_RETURN_NONE;

@@ -3,6 +3,10 @@
 #include "ring.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define FREE_STEP (256 << 10)
 
 typedef struct {
     ring *ring;
@@ -25,9 +29,22 @@ bool ring_has_room(ring *r, uint64_t bytes) {
     return end - r->read_seen <= r->capacity;
 }
 
+/* The writer does this, as only it can be sure that nothing is being written there. */
+static void free_what_was_read(ring *r, uint64_t written) {
+    uint64_t read = atomic_load_explicit(&r->memory->read, memory_order_acquire), page = getpagesize();
+    if (written > r->freed + r->capacity) r->freed = written - r->capacity;
+    while (read >= r->freed + FREE_STEP && read <= written) {
+        uint64_t offset = r->freed % r->capacity, size = before_wrap(r, offset, read - r->freed);
+        uintptr_t start = (uintptr_t)r->memory->data + offset, from = (start + page - 1) & -page, to = (start + size) & -page;
+        if (to > from) madvise((void *)from, to - from, MADV_REMOVE);
+        r->freed += offset + size == r->capacity ? size : to - start;
+    }
+}
+
 void ring_write(ring *r, const header *h, const struct iovec *parts, size_t count) {
     ring_memory *m = r->memory;
     uint64_t start = own(&m->written), offset = start % r->capacity;
+    if (ring_is_sparse(r->capacity) && start >= r->freed + FREE_STEP) free_what_was_read(r, start);
     memcpy(m->data + offset, h, sizeof *h);
     offset += sizeof *h;
     for (const struct iovec *part = parts; part < parts + count; part++) {

@@ -28,6 +28,7 @@ typedef struct {
     ring_memory *memory;
     uint64_t capacity;  /* a multiple of RING_ALIGN */
     uint64_t read_seen; /* the writer's copy of `read`, which spares it the reader's cache line */
+    uint64_t freed;     /* the writer of a sparse ring has freed the pages before this cursor */
     _Atomic bool poked;
     waiter waiter;
 } ring;
@@ -35,6 +36,9 @@ typedef struct {
 static inline uint64_t ring_record_size(uint64_t payload) {
     return (sizeof(header) + payload + RING_ALIGN - 1) & ~(uint64_t)(RING_ALIGN - 1);
 }
+
+/* Such a ring has pages only around its unread messages, so a high limit costs nothing until it is used. */
+static inline bool ring_is_sparse(uint64_t capacity) { return capacity > 4 << 20; }
 
 bool ring_has_room(ring *r, uint64_t bytes);
 

@@ -22,14 +22,17 @@ static bool take(End *end, incoming *message) {
         block b = {0};
         if (h->size == sizeof b) memcpy(&b, message->scratch, sizeof b);
         if (!pool_holds(&end->pool->pool, b)) return end_fail(end, "it named a block outside its pool");
-        if (!end_accept_buffer(end, message, buffer_new_block(end->pool, b, h->kind ^ KIND_BLOCK))) return false;
+        if (!(message->buffer = buffer_new_block(end->pool, b, h->kind ^ KIND_BLOCK))) {
+            pool_give_back(&end->pool->pool, b, true, true); /* any that it hands over end with their graph */
+            return end_accept_dropped(end, message);
+        }
     } else if (!end_accept_bytes(end, message, message->scratch)) {
         return false;
     }
-    if (!(h->kind & KIND_HANDOVER) || handover_claim(&((RingEnd *)end)->handover, message->buffer)) return true;
-    end_fail(end, strerror(errno));
+    int error = h->kind & KIND_HANDOVER ? handover_claim(&((RingEnd *)end)->handover, message->buffer) : 0;
+    if (!error) return true;
     Py_DECREF(message->buffer);
-    return false;
+    return error == ENOMEM ? end_accept_dropped(end, message) : end_fail(end, strerror(error));
 }
 
 static bool wait_data(End *end, int64_t deadline, bool sliced) {
@@ -117,13 +120,17 @@ static PyObject *ring_end_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
 static PyObject *create_file(PyObject *Py_UNUSED(type), PyObject *argument) {
     unsigned long long capacity = PyLong_AsUnsignedLongLong(argument);
     if (PyErr_Occurred()) return NULL;
-    int fd = pool_create_file(sizeof(ring_memory) + capacity);
+    uint64_t size = sizeof(ring_memory) + capacity;
+    int fd = pool_create_file(size, ring_is_sparse(capacity) ? sizeof(ring_memory) : size);
     return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
-static PyObject *offer_blocks(RingEnd *self, PyObject *parts) {
+static PyObject *offer_blocks(RingEnd *self, PyObject *args) {
+    PyObject *parts;
+    End *withheld = NULL;
+    if (!PyArg_ParseTuple(args, "O!|O!", &PyList_Type, &parts, &End_Type, &withheld)) return NULL;
     if (!end_is_usable(&self->end) || self->end.pool->role != POOL_TAKES) Py_RETURN_NONE;
-    return handover_offer(&self->handover, parts);
+    return handover_offer(&self->handover, parts, withheld ? withheld->pool : NULL);
 }
 
 PyTypeObject RingEnd_Type = {
@@ -132,7 +139,7 @@ PyTypeObject RingEnd_Type = {
     .tp_new = ring_end_new,
     .tp_methods = (PyMethodDef[]){
         {"create_file", create_file, METH_O | METH_STATIC, NULL},
-        {"offer_blocks", (PyCFunction)offer_blocks, METH_O, NULL},
+        {"offer_blocks", (PyCFunction)offer_blocks, METH_VARARGS, NULL},
         {NULL},
     },
 };

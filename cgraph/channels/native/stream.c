@@ -9,6 +9,8 @@
 #include <sys/socket.h>
 
 #define STALL_MS 10 /* a sender waits this long for progress before it uses the backlog */
+#define LAST_STALL_MS 5000 /* unless there is no memory for a copy */
+#define COPY_NS 2   /* for a byte. Nor does it wait for a link that is slower than copying there */
 
 struct chunk {
     chunk *next;
@@ -92,27 +94,31 @@ int stream_open(stream *s, int fd, int64_t heartbeat_ns) {
     return heartbeat_ns ? wake_helper(s) : 0;
 }
 
-static int send_locked(stream *s, struct iovec *parts, size_t count) {
+static int send_locked(stream *s, struct iovec *parts, size_t count, bool may_copy) {
+    int64_t allowed = STALL_MS * MILLISECOND, start = 0;
     while (count && !s->first) {
         struct msghdr message = {.msg_iov = parts, .msg_iovlen = count < IOV_MAX ? count : IOV_MAX};
         ssize_t sent = sendmsg(s->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
         if (sent < 0) {
             if (!would_block()) return errno;
-            if (!await_writable(s, STALL_MS)) break;
+            if (!start) start = now_ns();
+            if ((may_copy && now_ns() - start > allowed) || !await_writable(s, may_copy ? STALL_MS : LAST_STALL_MS)) break;
             continue;
         }
+        allowed += sent * COPY_NS;
         for (; count && (size_t)sent >= parts->iov_len; parts++, count--) sent -= parts->iov_len;
         if (count) *parts = (struct iovec){(char *)parts->iov_base + sent, parts->iov_len - sent};
     }
     if (!count) return 0;
     int error = enqueue(s, parts, count);
+    if (error && may_copy && !s->first) return send_locked(s, parts, count, false);
     return error ? error : wake_helper(s);
 }
 
 int stream_send(stream *s, struct iovec *parts, size_t count) {
     pthread_mutex_lock(&s->lock);
     /* An error may have cut a message short, so nothing can follow one. */
-    if (!s->send_error) s->send_error = s->stopping ? EPIPE : send_locked(s, parts, count);
+    if (!s->send_error) s->send_error = s->stopping ? EPIPE : send_locked(s, parts, count, true);
     int error = s->send_error;
     pthread_mutex_unlock(&s->lock);
     return error;

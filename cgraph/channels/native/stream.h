@@ -1,6 +1,6 @@
 /* Messages on a connected socket.
 
-   Sending never waits for the peer to read: what a stalled socket won't take is copied to a
+   Sending never waits for the peer to read: what a slow socket won't take is copied to a
    backlog, and a helper thread sends it. That thread also sends heartbeats, without the GIL. */
 #pragma once
 

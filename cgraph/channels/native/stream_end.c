@@ -18,6 +18,7 @@ typedef struct {
     Buffer *arriving; /* a message too large for the stream's own buffer */
     header arriving_header;
     uint64_t arrived, committed;
+    bool is_dropping; /* that message, for want of memory */
 
     bool receiving;         /* some thread is at the socket */
     _Atomic uint32_t turns; /* how often a thread has left it */
@@ -27,23 +28,41 @@ typedef struct {
 
 static stream *stream_of(End *end) { return &((StreamEnd *)end)->stream; }
 
-/* Moves the buffered start of a large message to a block, where the rest will be received. */
-static bool begin_large(StreamEnd *self, incoming *message) {
-    End *end = &self->end;
+/* The rest of the arriving message will be read and thrown away. */
+static void drop(StreamEnd *self) {
+    Buffer *buffer = self->arriving;
+    self->is_dropping = true;
+    if (!buffer) return;
+    buffer->owned = false; /* giving it back would touch a page that may not exist */
+    pool_untake(&buffer->pool->pool, buffer->block);
+    Py_CLEAR(self->arriving);
+}
+
+/* Counts the buffered bytes of a large message as arrived, and returns them. */
+static char *consume(StreamEnd *self) {
     stream *s = &self->stream;
-    block b = {.length = message->header.size};
-    if (!end->pool) end->pool = pool_object_create(POOL_TAKES | POOL_RECEIVES);
-    if (!end->pool || !pool_take(&end->pool->pool, &b, &self->committed)) return end_fail(end, strerror(errno));
-    if (!end_accept_buffer(end, message, buffer_new_block(end->pool, b, message->header.kind))) return false;
-    self->arriving = message->buffer;
+    uint64_t wanted = self->arriving_header.size - self->arrived, size = s->end - s->start < wanted ? s->end - s->start : wanted;
+    self->arrived += size;
+    s->start += size;
+    return s->buffer + s->start - size;
+}
+
+/* Moves the buffered start of a large message to a block, where the rest will be received. */
+static bool begin_large(StreamEnd *self, header *h) {
+    End *end = &self->end;
+    block b = {.length = h->size};
+    if (!end->pool && !(end->pool = pool_object_create(POOL_TAKES | POOL_RECEIVES))) return end_fail(end, strerror(errno));
+    self->arriving_header = *h;
+    self->arrived = 0;
+    self->stream.start += sizeof *h;
+    char *start = consume(self);
+    if (pool_take(&end->pool->pool, &b, &self->committed) && !(self->arriving = buffer_new_block(end->pool, b, h->kind)))
+        pool_untake(&end->pool->pool, b);
+    PyErr_Clear();
+    if (!self->arriving || !pool_commit(&end->pool->pool, b, self->arriving->data, self->committed, self->arrived))
+        return drop(self), true;
     self->arriving->is_in_transit = true;
-    self->arriving_header = message->header;
-    s->start += sizeof(header);
-    self->arrived = s->end - s->start < b.length ? s->end - s->start : b.length;
-    if (!pool_commit(&end->pool->pool, b, self->arriving->data, self->committed, self->arrived))
-        return end_fail(end, strerror(errno));
-    memcpy(self->arriving->data, s->buffer + s->start, self->arrived);
-    s->start += self->arrived;
+    memcpy(self->arriving->data, start, self->arrived);
     return true;
 }
 
@@ -52,7 +71,7 @@ static bool take(End *end, incoming *message) {
     stream *s = &self->stream;
     header *h = &message->header;
     if (self->receiving) return false;
-    while (!self->arriving) {
+    while (!self->arriving && !self->is_dropping) {
         if (s->end - s->start < sizeof *h) return false;
         memcpy(h, s->buffer + s->start, sizeof *h);
         if (h->kind == KIND_HEARTBEAT && !h->size) {
@@ -62,7 +81,7 @@ static bool take(End *end, incoming *message) {
         } else if (h->size > self->size_limit) {
             return end_fail(end, "it announced a message over the size limit");
         } else if (h->size > INLINE_LIMIT) {
-            if (!begin_large(self, message)) return false;
+            if (!begin_large(self, h)) return false;
         } else if (s->end - s->start < sizeof *h + h->size) {
             return false;
         } else {
@@ -70,8 +89,10 @@ static bool take(End *end, incoming *message) {
             return end_accept_bytes(end, message, s->buffer + s->start - h->size);
         }
     }
+    if (self->is_dropping) consume(self);
     if (self->arrived < self->arriving_header.size) return false;
     *h = self->arriving_header;
+    if (self->is_dropping) return self->is_dropping = false, end_accept_dropped(end, message);
     message->buffer = self->arriving;
     message->buffer->is_in_transit = false;
     self->arriving = NULL;
@@ -83,7 +104,7 @@ static ssize_t receive_large(StreamEnd *self, int64_t deadline) {
     uint64_t size = buffer->size;
     if (self->committed <= self->arrived) {
         uint64_t to = size - self->arrived < COMMIT_STEP ? size : self->arrived + COMMIT_STEP;
-        if (!pool_commit(&buffer->pool->pool, buffer->block, buffer->data, self->arrived, to)) return -errno;
+        if (!pool_commit(&buffer->pool->pool, buffer->block, buffer->data, self->arrived, to)) return -ENOMEM;
         self->committed = to;
     }
     uint64_t room = (self->committed < size ? self->committed : size) - self->arrived;
@@ -121,6 +142,7 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     self->receiving = false;
     self->turns++;
     bell_ring(&self->turn_bell);
+    if (got == -ENOMEM && self->arriving) return drop(self), true;
     if (got < 0) end_fail(end, got == -EPIPE ? "the other side closed it" : strerror(-got));
     return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
 }

@@ -107,16 +107,29 @@ room sender_has_room(Sender *self, outgoing *messages, End **culprit) {
     return found;
 }
 
+/* Rings come first, as nothing can delay them. But a message that hands blocks over comes last, as
+   others may be read from those blocks. */
 room sender_write(Sender *self, outgoing *messages, End **culprit) {
     uint64_t number = self->count++;
-    Py_ssize_t heir = -1; /* goes last, as other messages may be read from the blocks that it gets */
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->ends); i++) {
+    Py_ssize_t count = PyTuple_GET_SIZE(self->ends), heir = -1, sockets = 0;
+    *culprit = NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        End *end = end_at(self, i);
         messages[i].header.number = number;
         messages[i].header.tag = self->tag;
-        if (messages[i].moved && heir < 0) heir = i;
-        else if (messages[i].parts && !end_write(*culprit = end_at(self, i), &messages[i])) return READER_GONE;
+        if (!messages[i].parts) continue;
+        if (!end->transport->shares_memory) sockets++, end_take_turn(end, &messages[i]);
+        else if (messages[i].moved && heir < 0) heir = i;
+        else if (!end_write(end, &messages[i])) *culprit = end;
     }
-    return heir < 0 || end_write(*culprit = end_at(self, heir), &messages[heir]) ? ROOM : READER_GONE;
+    for (Py_ssize_t i = 0; sockets; i++) {
+        End *end = end_at(self, i);
+        if (!messages[i].parts || end->transport->shares_memory) continue;
+        if (!end_write_in_turn(end, &messages[i]) && !*culprit) *culprit = end;
+        sockets--;
+    }
+    if (heir >= 0 && !*culprit && !end_write(end_at(self, heir), &messages[heir])) *culprit = end_at(self, heir);
+    return *culprit ? READER_GONE : ROOM;
 }
 
 PyObject *sender_refuse(room outcome, End *culprit) {

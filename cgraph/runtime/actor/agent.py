@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from cgraph import accelerators
-from cgraph.channels import Closed, Pool, links
+from cgraph.channels import Closed, links
 from cgraph.codec.receiver import Receiver
 from cgraph.compiler.placement import Place
 from cgraph.process import cluster
@@ -117,15 +117,14 @@ class Agent:
                 inbox = Receiver(links.accept(proven, reads=True, timeout=timeout))
                 self.loop = loop = Loop(inbox, self._methods)
                 stack.callback(self._clear_out, loop)
-                with Allocator.get().open() as pool:
-                    self._serve(loop, pool)
+                self._serve(loop)
             except Exception as error:  # lest the driver take the hang-up for a death
                 reason = error.args[0] if isinstance(error, Closed) else repr(error)
                 self._connection.say_goodbye(reason)
         self.ending = True
         del self._methods
 
-    def _serve(self, loop: Loop, pool: Pool) -> None:
+    def _serve(self, loop: Loop) -> None:
         connection, reporter, inbox = self._connection, Reporter(loop), loop.inbox.end
         while True:
             match request := connection.receive(TICK_SECONDS):
@@ -148,7 +147,7 @@ class Agent:
                 return
             self._watch_for_stuck_call()
             reporter.look()
-            pool.trim(links.SPARE_SECONDS)
+            Allocator.get().tend()
             if links.tend(inbox) or inbox.error:
                 raise Closed(inbox.error, inbox)
             for each in self.parts.copy().values():
@@ -160,6 +159,9 @@ class Agent:
             ends, tell_driver = Links(assignment, loop.inbox), self._connection.send
             part = Part(graph, assignment, ends, self._methods, invitation.peers, tell_driver)
             self.parts[request.tag] = part
+            for each in self.parts.values() if len(self.parts) > 1 else ():
+                each.withheld = (loop.inbox.end,)
+            Allocator.get().begin(request.tag)
             Borrowed.get().begin(graph)
             spawn("load", Loader(request, part, loop, self.service, self._connection).load)
 
@@ -169,6 +171,7 @@ class Agent:
         if part := self.parts.pop(tag, None):
             loop.remove(tag)  # first, so that no method starts once the graph counts as unloaded
             part.unload()
+            Allocator.get().end(tag)
             if (current := loop.current) and current.part is part:
                 self._overdue = part, Deadline(patience)
         return Borrowed.get().end((self.driver, tag), driver_lives)

@@ -1,28 +1,54 @@
-"""`empty`, and the actor's pool of shared memory behind it."""
+"""`empty`, and the actor's pools of shared memory behind it."""
 
 import contextlib
 import operator
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
-from cgraph.channels import HANDOVER_BYTES, Closed, Pool
+from cgraph.channels import HANDOVER_BYTES, Closed, Pool, links
 from cgraph.codec import values
 from cgraph.compat.extras import need_torch
 from cgraph.process.state import ProcessLocal
 
 
 class Allocator(ProcessLocal):
-    pool: Pool | None = None  # while the actor has graphs
+    """Each graph has a pool, which ends with it. So do the blocks that a killed reader had."""
+
+    def __init__(self) -> None:
+        self._running: Callable[[], int | None] | None = None
+        self._pools: dict[int, Pool | None] = {}  # by tag
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Pool]:
-        self.pool = pool = Pool()
+    def serving(self, running: Callable[[], int | None]) -> Iterator[None]:
+        """`running` gives the tag of the graph that the loop is in."""
+        self._running = running
         try:
-            yield pool
+            yield
         finally:
-            self.pool = None
-            pool.close()
+            self._running = None
+
+    def begin(self, tag: int) -> None:
+        self._pools[tag] = None
+
+    def pool(self) -> Pool | None:
+        running = self._running
+        tag = (running and running()) or next(iter(self._pools.copy()), 0)
+        with self._lock:
+            if tag in self._pools and not self._pools[tag]:
+                self._pools[tag] = Pool()
+            return self._pools.get(tag)
+
+    def tend(self) -> None:
+        for pool in filter(None, self._pools.copy().values()):
+            pool.trim(links.SPARE_SECONDS)
+
+    def end(self, tag: int) -> None:
+        with self._lock:
+            if pool := self._pools.pop(tag, None):
+                pool.close()
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:
@@ -49,9 +75,9 @@ def empty(shape: int | Sequence[int], dtype: Any = None) -> Any:
             f"empty() takes a torch dtype, not {dtype!r}. For an array, call .numpy() on it."
         )
     size = prod(sizes) * dtype.itemsize
-    if size >= HANDOVER_BYTES and (pool := Allocator.get().pool):
-        try:
+    try:
+        if size >= HANDOVER_BYTES and (pool := Allocator.get().pool()):
             return tensors.over(pool.loan(size), dtype, sizes)
-        except (Closed, OSError, OverflowError):
-            pass  # ordinary memory serves too, or torch says why it can't
+    except (Closed, OSError, OverflowError):
+        pass  # ordinary memory serves too, or torch says why it can't
     return torch.empty(sizes, dtype=dtype, device="cpu")

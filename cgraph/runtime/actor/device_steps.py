@@ -8,6 +8,7 @@ from cgraph.channels import Buffer, Closed
 from cgraph.codec import layout
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
+from cgraph.codec.receiver import check_whole
 from cgraph.codec.sender import Staged
 from cgraph.comm.edge import Arrival, BrokenPromise, Packer, Unpacker
 from cgraph.comm.group import TensorReceiver, TensorSender
@@ -84,8 +85,10 @@ class _Incoming:
         self._next: Arrival | Failure | None = None  # the next execution's
 
     def _parse(self, header: Any) -> Arrival | Failure:
-        if type(header) is Buffer and header.kind & layout.FAILURE:
-            return Failure.received(header, self._unseen)
+        if type(header) is Buffer:
+            check_whole(header)  # which ends the graph, as nothing says what tensors follow
+            if header.kind & layout.FAILURE:
+                return Failure.received(header, self._unseen)
         return self._unpacker.parse(header)
 
     def prefetch(self, slots: Slots, number: int) -> None:

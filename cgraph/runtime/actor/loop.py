@@ -9,6 +9,7 @@ from cgraph.codec.receiver import Receiver
 from cgraph.comm.executions import Execution, find_execution
 from cgraph.process.gate import Gate
 from cgraph.process.state import spawn
+from cgraph.runtime.actor.allocation import Allocator
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.program import Program
 
@@ -46,8 +47,12 @@ class Loop(_native.Loop):
         program = self.current
         return program.part.group_calls.note_call() if program else None
 
+    def _running(self) -> int | None:
+        program = self.current
+        return program.part.tag if program else None
+
     def _serve(self) -> None:
-        with self._methods.thread_state():
+        with self._methods.thread_state(), Allocator.get().serving(self._running):
             find_execution.set(self._execution)
             while True:
                 try:

@@ -7,7 +7,7 @@ from cgraph.channels import Buffer, Closed
 from cgraph.codec import layout
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
-from cgraph.codec.receiver import Receiver
+from cgraph.codec.receiver import Receiver, check_whole
 from cgraph.codec.sender import Sender, Staged
 from cgraph.ir import plan
 from cgraph.runtime.actor.part import Action, Part, Slots
@@ -43,6 +43,7 @@ def relay(step: plan.Read, part: Part) -> Callable[[Any], Any]:
             sender.send(message)  # these rings may take less inline
             return message
         try:
+            check_whole(message)
             staged = sender.stage(Frame(message.kind, [message], message.size))
         except (MemoryError, ValueError) as error:
             staged = sender.stage(Failure.capture(error, where).frame(unsent=True))
@@ -58,6 +59,7 @@ def writer(
     """`spent` has the slots that may refer to the value's memory, and that no later step uses."""
     slot, where = part.slot[step.value], f"{part.name}.{method}, sending its result,"
     is_last_use = slot in spent
+    only_to_driver = all(part.assignment.links[n].reader == plan.DRIVER for n in step.links)
 
     def stage(slots: Slots) -> Staged:
         try:
@@ -65,7 +67,7 @@ def writer(
             if is_last_use and sender.may_hand_over(frame):
                 for each in spent:
                     slots[each] = None
-                staged = sender.stage_with_handover(frame)
+                staged = sender.stage_with_handover(frame, () if only_to_driver else part.withheld)
             else:
                 staged = sender.stage(frame)
         except Closed:

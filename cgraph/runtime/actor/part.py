@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from cgraph.channels import Closed, links
+from cgraph.channels import Closed, End, links
 from cgraph.codec import values
 from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.ir.plan import DRIVER
@@ -63,6 +63,8 @@ class Part:
     slot: dict[int, int] = field(default_factory=lambda: defaultdict(count().__next__))  # by value
     at_gate: bool = False  # the loop is waiting for an ordinary call to end
     recording: Recording | None = None
+    # The inbox, once it may outlive this graph. Blocks that a killed reader had would stay in it.
+    withheld: tuple[End, ...] = ()
     _lifecycle: Lifecycle[State] = field(default_factory=lambda: Lifecycle(State.CONNECTING))
 
     def __post_init__(self) -> None:

@@ -105,14 +105,18 @@ class GraphRef(GraphRefBase):
         if not self._slot.wait(0):
             raise self._output.deployment.error()
         if self._value is _UNREAD:
-            self._value = self._open(self._slot.value)
+            value = self._open(message := self._slot.value)
+            if self._value is _UNREAD:  # still, as another thread may be here too
+                self._value = value
+            if type(message) is Buffer:
+                message.slices = None  # or a small part of the value would keep those blocks
         if type(self._value) is Failure:
             raise self._exception(self._value, as_cause)
         for report in self.reports:
             if not report.wait(0):
                 raise self._output.deployment.error()
             if report.value is not None:
-                raise self._exception(Failure.received(report.value), as_cause)
+                raise self._exception(self._open(report.value), as_cause)
         return self._value
 
     def _exception(self, failure: Failure, as_cause: bool) -> BaseException:

@@ -96,12 +96,18 @@ class Submission:
             raise deployment.refusal() from None
 
     def _check_deadline(self) -> None:
-        if self._deadline.passed():
-            raise SubmitTimeoutError(
-                f"The graph still had {self._deployment.plan.depth} executions in flight after "
-                f"{self._deadline.timeout:g} s, so nothing was submitted. Try again, or raise "
-                "_submit_timeout or _max_inflight_executions."
-            )
+        if not self._deadline.passed():
+            return
+        deployment, remedy = self._deployment, "_submit_timeout"
+        if deployment.sender.count - deployment.finished() < deployment.plan.depth:
+            holdup = "An actor of the graph still had a full queue of inputs"
+        else:
+            holdup = f"The graph still had {deployment.plan.depth} executions in flight"
+            remedy += " or _max_inflight_executions"
+        raise SubmitTimeoutError(
+            f"{holdup} after {self._deadline.timeout:g} s, so nothing was submitted. Try again, "
+            f"or raise {remedy}."
+        )
 
     def submit(self) -> tuple[ResultSlot, ...]:
         while (slots := self._attempt()) is None:

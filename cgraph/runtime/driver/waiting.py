@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from cgraph.process.deadline import Deadline
-from cgraph.rdt.into import get_into
+from cgraph.rdt.request import Request
 from cgraph.runtime.driver import options
 from cgraph.runtime.driver.refs import GraphRef
 
@@ -21,18 +21,19 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
     With `into`, one ObjectRef's tensors are written into those tensors, and `into` is returned.
     """
     if into is not None:
-        return get_into(refs, into, timeout=options.seconds("timeout", timeout), **ray_options)
+        return Request(options.seconds("timeout", timeout), into).fill(refs, **ray_options)
     if type(refs) is GraphRef:
         return refs.get(timeout)
     if isinstance(refs, Coroutine):
         raise ValueError("get() needs a ref. Await execute_async() for one, or call execute().")
     if not isinstance(refs, list | tuple) or not any(type(ref) is GraphRef for ref in refs):
-        return ray.get(refs, timeout=options.seconds("timeout", timeout), **ray_options)
+        return Request(options.seconds("timeout", timeout)).get(refs, **ray_options)
     deadline = Deadline(options.seconds("timeout", timeout))
+    request = Request(deadline.timeout)
 
     def one(ref: Any) -> Any:
         if type(ref) is not GraphRef:
-            return ray.get(ref, timeout=deadline.remaining(), **ray_options)
+            return request.get(ref, **ray_options)
         if timeout is None:
             return ref.get()
         ref.settle(deadline)
@@ -43,6 +44,7 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
         for ref in refs:
             results.append(one(ref))
     except BaseException:
+        request.pulled.clear()
         del refs, results  # whoever keeps the error keeps this frame
         raise
     return results

@@ -2,8 +2,6 @@
 #include "codec/native/sender.h"
 #include "results.h"
 
-#include <pthread.h>
-
 typedef struct {
     PyObject_HEAD
     Sender *sender;
@@ -15,9 +13,6 @@ typedef struct {
     char stopped;
 } Submitter;
 
-/* Sockets release the GIL as they send. This lock keeps executions from interleaving there. */
-static pthread_mutex_t order_lock = PTHREAD_MUTEX_INITIALIZER;
-
 static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) { return (ResultQueue *)PyTuple_GET_ITEM(self->results, i); }
 
 /* The oldest result that holds the next execution back, if it is in this queue. */
@@ -26,7 +21,7 @@ static ResultSlot *overdue(Submitter *self, ResultQueue *queue) {
     return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest : NULL;
 }
 
-/* Raises nothing: that could run a finaliser which wants the order lock. */
+/* Raises nothing: that could run a finaliser, which could submit too. */
 static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **culprit) {
     Sender *sender = self->sender;
     bool held_back = self->stopped;
@@ -53,14 +48,8 @@ static PyObject *commit(void *context, outgoing *messages) {
         else Py_CLEAR(slots);
     }
     if (!slots) return NULL;
-    if (pthread_mutex_trylock(&order_lock)) {
-        Py_BEGIN_ALLOW_THREADS
-        pthread_mutex_lock(&order_lock);
-        Py_END_ALLOW_THREADS
-    }
     End *culprit = NULL;
     room outcome = submit(self, messages, slots, &culprit);
-    pthread_mutex_unlock(&order_lock);
     if (outcome == ROOM) return slots;
     Py_DECREF(slots);
     return sender_refuse(outcome, culprit);

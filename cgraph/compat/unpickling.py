@@ -1,0 +1,148 @@
+"""How Ray unpickles objects, and how a value that takes long to make gets out of its way.
+
+Ray unpickles under one lock for the process: an async actor's arguments on its event loop, and an
+awaited object on the thread that does all of the process's I/O. On a Ray that does otherwise, the
+value is made on the spot, which is slower but as right.
+"""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from types import FrameType, MethodType
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+
+class _Later:
+    """Stands for a value between Ray's unpickling and our hook."""
+
+    def __init__(self, value: "Future[Any]") -> None:
+        self.value = value
+
+
+def _caller() -> FrameType | None:
+    """The frame that has asked Ray to unpickle, unless that is native code."""
+    frame, unpickling = inspect.currentframe(), ray._private.worker.Worker.deserialize_objects
+    while frame and frame.f_code is not unpickling.__code__:
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+def _set_when_made(set_future: Callable[..., None], result: Any, **keywords: Any) -> None:
+    if type(result) is not _Later:
+        return set_future(result, **keywords)
+    value = result.value
+    value.add_done_callback(
+        lambda made: None if made.cancelled() else set_future(made.result(), **keywords)
+    )
+    if awaited := keywords.get("py_future"):
+        reference = weakref.ref(value)  # or the two would keep each other, and the tensors
+        awaited.add_done_callback(lambda _: (pending := reference()) and pending.cancel())
+
+
+def _hook_futures() -> bool:
+    """Each `await` holds a partial of one function of Ray's. Redirects those, and all to come."""
+    if not (original := getattr(ray._raylet, "_set_future_helper", None)):
+        return False
+    if getattr(original, "func", None) is not _set_when_made:
+        hooked = ray._raylet._set_future_helper = functools.partial(_set_when_made, original)
+        for each in gc.get_referrers(original):
+            if type(each) is functools.partial and each.func is original:
+                each.__setstate__((hooked, each.args, each.keywords, None))  # type: ignore[attr-defined]
+    return True
+
+
+def _resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def value_of(each: Any) -> Any:
+        if type(each) is not _Later:
+            return each
+        if isinstance(value := each.value.result(), RayError):  # as Ray treats an argument
+            raise value
+        return value
+
+    return [*map(value_of, args)], {name: value_of(each) for name, each in kwargs.items()}
+
+
+def _awaiting_arguments(name: str, method: Any) -> Any:
+    """Only Ray calls the result, so it can be async whether or not the method is."""
+    if inspect.ismethod(method):
+        return MethodType(_awaiting_arguments(name, method.__func__), method.__self__)
+
+    def at_once(*args: Any, **kwargs: Any) -> Any:
+        values, keywords = _resolved(args, kwargs)
+        return method(*values, **keywords)
+
+    async def once_made(*args: Any, **kwargs: Any) -> Any:
+        for each in (*args, *kwargs.values()):
+            if type(each) is _Later:
+                await asyncio.wrap_future(each.value)
+        result = at_once(*args, **kwargs)
+        return await result if is_coroutine else result
+
+    async def streaming(*args: Any, **kwargs: Any) -> Any:
+        async with contextlib.aclosing(await once_made(*args, **kwargs)) as items:
+            async for item in items:
+                yield item
+
+    is_coroutine, is_rays = inspect.iscoroutinefunction(method), name.startswith("__ray")
+    wrapper = streaming if inspect.isasyncgenfunction(method) else once_made
+    return functools.wraps(method)(at_once if is_rays else wrapper)  # those run off the event loop
+
+
+def _hook_methods() -> bool:
+    """Ray calls each method through a closure, which it has fetched already for this call."""
+    known = ray._private.worker.global_worker.function_actor_manager._function_execution_info
+    executors = [info.function for info in known.values() if hasattr(info.function, "method")]
+    if not executors or not all("method" in each.__code__.co_freevars for each in executors):
+        return False
+    for each in executors:
+        if not hasattr(each, "awaits_arguments"):
+            cell = each.__closure__[each.__code__.co_freevars.index("method")]
+            each.method = cell.cell_contents = _awaiting_arguments(each.name, each.method)
+            each.awaits_arguments = True
+    return True
+
+
+def _is_for_an_async_call() -> bool:
+    with contextlib.suppress(RuntimeError):
+        coroutine = (task := asyncio.current_task()) and task.get_coro()
+        return "run_async_func_or_coro_in_event_loop" in getattr(coroutine, "__qualname__", "")
+    return False
+
+
+@contextlib.contextmanager
+def _unlocked() -> Iterator[None]:
+    lock = ray._private.worker.global_worker.function_actor_manager.lock
+    held = lock._release_save() if lock._is_owned() else None
+    try:
+        yield
+    finally:
+        if held:
+            lock._acquire_restore(held)
+
+
+def make_value(
+    now: Callable[[float | None, dict[str, Any]], Any], start: Callable[[], "Future[Any]"]
+) -> Any:
+    """For an object's reducer. `start` must not wait.
+
+    `now` gets the timeout of `ray.get`, and a dict that all objects of that call share.
+    """
+    caller, timeout, shared = _caller(), None, {}
+    if caller and caller.f_code.co_name == "get_objects":
+        timeout = caller.f_locals.get("timeout")
+        shared = caller.f_locals.setdefault("cgraph", {})
+    elif (_is_for_an_async_call() and _hook_methods()) or (
+        Path("/proc/thread-self/comm").read_bytes() == b"worker.io\n" and _hook_futures()
+    ):
+        return _Later(start())
+    with _unlocked():
+        return now(None if timeout == -1 else timeout, shared)
