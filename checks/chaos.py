@@ -1,28 +1,38 @@
-"""Kills or stops an actor, a node or the driver, at a random point of a graph's life.
+"""Kills, stops, forks or interrupts a process, at a random point of a graph's life.
 
 Every ref must give its value or the one right error, the other actors must live on and compile
-again, and nothing may leak.
+again, and nothing may leak. In every round, some executions give an odd result or exception.
 """
 
 import argparse
 import contextlib
 import os
 import random
+import signal
+import sys
 import threading
+import time
+import traceback
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import ray
 
 import cgraph
 from checks.common import add_node, digest, digest_by_ref, into_empty, payload, two_nodes
-from tests.support import Worker, at, compiled, footprint, inside, wait_until
+from checks.oddities import ODDITIES, WITH_TORCH
+from tests.support import Worker, at, compiled, footprint, holds_in_a_child, inside, wait_until
 
 NODES = ["near", "near", "far", "far"]  # of the driver, then of the three stages
 PHASES = {"compile": 0.05, "execute": 0.03, "teardown": 0.01}  # about how long each takes
 FAULTS = {
-    "kill actor": 8,
+    "interrupt driver": 12,
+    "fork driver": 4,
+    "fork actor": 4,
+    "kill actor": 8,  # the middle one restarts
     "kill driver": 4,
     "pause actor": 3,
     "pause driver": 2,
@@ -31,6 +41,7 @@ FAULTS = {
     "kill node": 0.5,
 }
 LINK_TIMEOUT = 3
+RESTARTS = 2  # the actor that Ray restarts
 EXECUTIONS, RESULTS = 40, 120
 REFS_EVERY = 20  # rounds. More often would spend the time importing torch into new actors
 
@@ -43,18 +54,67 @@ class Fault:
     pids: list[int]
     seconds: float | None  # how long the processes stop; None kills them
 
-    def strike(self) -> None:
+    def is_harmless(self) -> bool:
+        return self.name.startswith(("pause", "fork", "interrupt"))
+
+    def strike(self, stages: list[Any]) -> None:
         """Sets off in a process of its own, since this one may be the victim."""
+        if self.name.startswith("fork"):
+            time.sleep(self.delay)
+            if self.name == "fork driver":
+                return fork()
+            ray.get([stage.ray_handle.__ray_call__.remote(fork) for stage in stages])
+            return None
         pids = " ".join(map(str, self.pids))
         script = f"kill -KILL {pids}"
-        if self.seconds:
+        if self.name == "interrupt driver":
+            script = f"kill -USR1 {pids}"
+        elif self.seconds:
             script = f"kill -STOP {pids}; sleep {self.seconds}; kill -CONT {pids}"
         os.system(f"sleep {self.delay:f}; {script}")
 
 
+def on_interrupt(number: int, frame: Any) -> None:
+    """Ctrl-C, for cgraph's code and not for this check's."""
+    is_in_cgraph = False
+    for each, _ in traceback.walk_stack(frame):
+        is_in_cgraph |= each.f_globals.get("__name__", "").startswith("cgraph.")
+        if each.f_code.co_name == "patiently" and is_in_cgraph:
+            raise KeyboardInterrupt
+
+
+def patiently(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            return function(*args, **kwargs)
+
+
+def fork(*_: Any) -> None:
+    """The child overwrites and frees every array that any thread holds."""
+
+    def scribble() -> bool:
+        for top in frames.values():
+            for frame, _ in traceback.walk_stack(top):
+                for value in frame.f_locals.values():
+                    if isinstance(value, np.ndarray) and value.flags.writeable:
+                        value.fill(0)
+        frames.clear()
+        return True
+
+    frames = sys._current_frames()
+    try:
+        assert holds_in_a_child(scribble)
+    finally:
+        frames.clear()
+
+
+def make(seed: int, size: int | str) -> Any:
+    return WITH_TORCH[size]() if isinstance(size, str) else payload(seed, size)
+
+
 def build(stages: list[Any], inp: Any, with_torch: bool = False) -> list[Any]:
     """The middle stage relays `first` within its node, and hands `second` on uncopied."""
-    first = stages[0].apply.bind(payload, inp[0], inp[1])
+    first = stages[0].apply.bind(make, inp[0], inp[1])
     second = stages[1].apply.bind(into_empty, first) if with_torch else stages[1].echo.bind(first)
     last = stages[2].echo.bind(second)
     return [last, stages[0].apply.bind(digest, second), stages[2].apply.bind(digest, first)]
@@ -64,18 +124,25 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
     """Runs in the driver. Returns the number of right results, and the errors."""
     os.environ["CGRAPH_LINK_TIMEOUT"] = str(LINK_TIMEOUT)
     generator, right, errors = random.Random(seed), 0, set()
-    striker = threading.Thread(target=fault.strike)
+    signal.signal(signal.SIGUSR1, on_interrupt)
+    striker = threading.Thread(target=fault.strike, args=[stages])
     pending: deque[Any] = deque()
 
     def enter(phase: str) -> None:
         if phase == fault.phase:
             striker.start()
 
-    def settle(arguments: tuple[int, int], refs: list[Any]) -> None:
+    def settle(arguments: tuple[int, Any], refs: list[Any]) -> None:
         nonlocal right
         for ref, check in zip(refs, (digest, tuple, tuple), strict=True):
             try:
-                assert check(ref.get(timeout=30)) == digest(payload(*arguments)), "wrong data"
+                value = patiently(ref.get, timeout=30)
+                assert not isinstance(arguments[1], str), f"no error for {arguments}"
+                assert check(value) == digest(payload(*arguments)), "wrong data"
+                right += 1
+            except cgraph.RayTaskError:
+                if not isinstance(arguments[1], str):
+                    raise
                 right += 1
             except (cgraph.ActorDiedError, cgraph.RayChannelError) as error:
                 assert not isinstance(error, TimeoutError), "a ref hung"
@@ -86,7 +153,9 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
         ray.get(digest_by_ref(stages[0], stages[1], 0, 1))
     enter("compile")
     try:
-        graph = compiled(lambda inp: build(stages, inp, uses_refs), _max_inflight_executions=4)
+        graph = patiently(
+            compiled, lambda inp: build(stages, inp, uses_refs), _max_inflight_executions=4
+        )
     except (ray.exceptions.RayActorError, cgraph.RayChannelError) as error:
         errors.add((isinstance(error, ray.exceptions.RayActorError), str(error)))
     else:
@@ -94,20 +163,22 @@ def drive(stages: list[Any], fault: Fault, seed: int) -> tuple[int, set[Any]]:
         with contextlib.suppress(cgraph.RayChannelError):
             for index in range(EXECUTIONS):
                 arguments = index, generator.choice([0, 100, 20_000, 1 << 20])
-                pending.append((arguments, graph.execute(*arguments)))
+                if index % 8 == 7:
+                    arguments = index, generator.choice([*(WITH_TORCH if uses_refs else ODDITIES)])
+                pending.append((arguments, patiently(graph.execute, *arguments)))
                 if uses_refs and index % 4 == 0:
                     pulls[arguments] = digest_by_ref(stages[0], stages[1], *arguments)
                 if len(pending) > 6:
                     settle(*pending.popleft())
         enter("teardown")
-        graph.teardown()
+        patiently(graph.teardown)
         while pending:  # an error from `ray.get` may keep this frame, and any results still in it
             settle(*pending.popleft())
     for arguments, pull in pulls.items():
         try:
             assert ray.get(pull, timeout=30) == digest(payload(*arguments)), "wrong tensor"
         except ray.exceptions.RayActorError:
-            assert not fault.name.startswith("pause")
+            assert not fault.is_harmless()
     striker.join()
     return right, errors
 
@@ -117,8 +188,16 @@ class Arena:
         self.cluster = cluster
         self.names = {node: node for node in NODES}
         self.far_node = next(iter(cluster.worker_nodes))
-        self.actors = [Worker.options(**at(node)).remote() for node in NODES]
-        self.pids = ray.get([actor.pid.remote() for actor in self.actors])
+        self.actors = [*map(self.start, range(len(NODES)))]
+        self.pids = [*map(self.pid_of, self.actors)]
+
+    def start(self, index: int) -> Any:
+        restarts = -1 if index == RESTARTS else 0
+        return Worker.options(**at(self.names[NODES[index]]), max_restarts=restarts).remote()
+
+    def pid_of(self, actor: Any) -> int:
+        call = actor.pid.options(max_task_retries=-1).remote()
+        return int(ray.get(call, timeout=120))
 
     def draw(self, generator: random.Random) -> tuple[Fault, list[int]]:
         """Returns a fault, and the actors that it hits."""
@@ -129,9 +208,9 @@ class Arena:
         pids = [self.pids[index] for index in hit]
         if what == "node":
             pids.append(self.far_node.all_processes["raylet"][0].process.pid)
-        seconds = {"kill": None, "pause": generator.uniform(0.01, 0.3), "freeze": LINK_TIMEOUT + 3}
+        seconds = {"pause": generator.uniform(0.01, 0.3), "freeze": LINK_TIMEOUT + 3}
         phase = generator.choice(list(PHASES))
-        return Fault(name, phase, generator.uniform(0, PHASES[phase]), pids, seconds[how]), hit
+        return Fault(name, phase, generator.uniform(0, PHASES[phase]), pids, seconds.get(how)), hit
 
     def replace(self, fault: Fault, dead: list[int]) -> None:
         if fault.name == "kill node":
@@ -140,9 +219,10 @@ class Arena:
             self.names["far"] += "+"
             self.far_node = add_node(self.cluster, self.names["far"])
         for index in dead:
-            self.actors[index] = Worker.options(**at(self.names[NODES[index]])).remote()
+            if index != RESTARTS or fault.name == "kill node":
+                self.actors[index] = self.start(index)
         for index in dead:
-            self.pids[index] = ray.get(self.actors[index].pid.remote(), timeout=120)
+            self.pids[index] = self.pid_of(self.actors[index])
 
     def footprints(self) -> list[list[str]]:
         return [inside(actor, footprint, True) for actor in self.actors]
@@ -156,7 +236,7 @@ class Arena:
             assert fault.name == "kill driver", fault
             right, errors = 0, set()
         assert len(errors) <= 1, f"several causes after {fault}: {errors}"
-        if fault.name.startswith("pause"):
+        if fault.is_harmless():
             assert (right, errors) == (RESULTS, set()), (fault, right, errors)
         if fault.name.startswith("kill"):
             assert all(is_death for is_death, _ in errors), (fault, errors)
