@@ -3,10 +3,12 @@
 import errno
 import math
 import os
+import select
 import socket
 import ssl
 import struct
 import time
+from collections.abc import Callable
 
 from cgraph._native import HEADER_SIZE, INLINE_LIMIT, RING_ALIGN, End, RingEnd, StreamEnd
 from cgraph.channels import tls
@@ -17,6 +19,7 @@ SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
 _CAPACITY = struct.Struct("<Q")
 _BEATS = 5  # signs of life in each timeout
 _RING_BUDGET = 256 << 10
+_LOOK_MILLISECONDS = 100
 
 
 def size_limit() -> int:
@@ -54,11 +57,21 @@ def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: flo
         return RingEnd(fd, capacity, reads, connection.detach())
 
 
-def accept(connection: socket.socket, *, reads: bool, timeout: float = 0) -> End:
-    """Opens the other side of an `offer`."""
+def accept(
+    connection: socket.socket,
+    *,
+    reads: bool,
+    timeout: float = 0,
+    give_up: Callable[[], bool] = bool,
+) -> End:
+    """Opens the other side of an `offer`, which Ctrl-C may have cut short."""
     if not is_local(connection):
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
+        (poller := select.poll()).register(connection, select.POLLIN)
+        while not poller.poll(_LOOK_MILLISECONDS):
+            if give_up():
+                raise ConnectionAbortedError("the peer never shared its memory")
         data, fds, flags, _ = socket.recv_fds(connection, _CAPACITY.size, 1)
         if flags & socket.MSG_CTRUNC:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

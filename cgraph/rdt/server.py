@@ -69,7 +69,8 @@ class Server(state.ProcessLocal):
     def _serve(self, service: Service, reader: int, answers: socket.socket) -> None:
         timeout = cluster.network_here().timeout
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
-            end = stack.enter_context(contextlib.closing(links.accept(answers, reads=False)))
+            end = links.accept(answers, reads=False, give_up=Deadline(timeout).passed)
+            stack.callback(end.close)
             requests = service.take((reader, protocol.REQUESTS), Deadline(timeout).passed)
             connection = stack.enter_context(contextlib.closing(Connection(requests, timeout)))
             self.sessions.add(session := _Session(connection, end))

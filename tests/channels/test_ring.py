@@ -1,11 +1,14 @@
 import os
 import resource
+import socket
 import stat
 import subprocess
 import sys
 
+import pytest
+
 from cgraph._native import HANDOVER_BYTES, slice_blocks
-from cgraph.channels import Pool
+from cgraph.channels import Pool, links
 from cgraph.codec.sender import Sender
 from tests.channels.conftest import memory_file, open_ring
 from tests.support import ROOT
@@ -64,3 +67,10 @@ def test_each_sender_on_a_full_ring_waits_only_for_its_own_room():
     for _ in range(20):
         channel.sender.wait_room(None)
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw < sleeps + 20
+
+
+def test_accepting_gives_up_on_a_peer_that_never_offers():
+    silent, ours = socket.socketpair()
+    with silent, pytest.raises(ConnectionAbortedError):
+        links.accept(ours, reads=True, give_up=lambda: True)
+    assert ours.fileno() == -1

@@ -20,7 +20,8 @@ def ctrl_c_at(nth):
     """Raises as the nth function of the driver's starts or returns, as a signal may."""
     events, folders = count(), tuple(f"{ROOT}/cgraph/{step}" for step in STEPS)
 
-    def trace(frame, event, _):
+    def trace(frame, event, result):
+        del result  # which no signal's handler would keep
         is_ours = event in ("call", "return") and frame.f_code.co_filename.startswith(folders)
         if is_ours and frame.f_code.co_name != "__del__" and next(events) == nth:
             raise KeyboardInterrupt
@@ -52,6 +53,19 @@ def test_after_ctrl_c_at_any_point_the_same_graph_compiles(a, b):
             assert graph.execute(nth).get(timeout=30) == nth
     assert len(kept) > total / 10
     wait_until(lambda: is_clean(a, b), 5)
+
+
+def test_ctrl_c_as_compile_returns_leaves_no_graph_in_the_traceback(a):
+    def trace(frame, event, result):
+        del result
+        if event == "return" and frame.f_code.co_name == "compile_dag":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept:
+        sys.setprofile(trace)  # which raising takes off again
+        compiled(a.echo.bind)
+    wait_until(lambda: is_clean(a), 5)
+    assert kept.value.__traceback__
 
 
 def test_an_actor_that_restarts_during_a_compile_takes_the_next_one(layout, latch):

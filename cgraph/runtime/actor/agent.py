@@ -114,7 +114,7 @@ class Agent:
             stack.callback(self.service.close)
             try:
                 proven = self.service.take(protocol.INBOX_KEY, give_up)
-                inbox = Receiver(links.accept(proven, reads=True, timeout=timeout))
+                inbox = Receiver(links.accept(proven, reads=True, timeout=timeout, give_up=give_up))
                 self.loop = loop = Loop(inbox, self._methods)
                 stack.callback(self._clear_out, loop)
                 self._serve(loop)

@@ -37,7 +37,9 @@ class Links:
             if number not in self.ends:
                 connection = service.take((tag, number), give_up)
                 reads = link.reader == self._assignment.party
-                self.ends[number] = links.accept(connection, reads=reads, timeout=timeout)
+                self.ends[number] = links.accept(
+                    connection, reads=reads, timeout=timeout, give_up=give_up
+                )
 
     def sender(self, *numbers: int) -> Sender:
         limit = min(links.inline_limit(self._assignment.links[n].capacity) for n in numbers)

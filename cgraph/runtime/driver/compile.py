@@ -31,8 +31,8 @@ def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
             graph, here, places, options.depth, options.preferences
         )
         feeds = load.load(deployment, welcomes, constants, options)
-        compiled = CompiledGraph(graph, options, deployment, feeds)
-        deployment.end_loading()
+        # In no variable of this frame, where a kept traceback would keep it running.
+        return CompiledGraph(graph, options, deployment, feeds)
     except BaseException as error:
         try:
             explained = diagnosis.explain(deployment, error)
@@ -45,4 +45,3 @@ def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
         if explained is error:
             raise
         raise explained from error
-    return compiled

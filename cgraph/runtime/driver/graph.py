@@ -84,6 +84,7 @@ class CompiledGraph:
         self._sole_output = None if graph.returns_list else self._outputs[0][0]
         self._try_send = deployment.submitter.try_send
         weakref.finalize(self, deployment.stop).atexit = False
+        deployment.end_loading()
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submits one execution, waiting while the pipeline is full.
