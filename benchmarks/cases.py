@@ -7,13 +7,18 @@ from benchmarks import (
     memory,
     models,
     network,
+    payloads,
     refs,
     scale,
     tensors,
+    waking,
 )
 from benchmarks.harness import Breakdown, Counts, Quantity, Scaling, Timing
 
 Case = Timing | Quantity | Scaling | Breakdown | Counts
 
-_MODULES = latency, breakdown, tensors, device_counts, network, refs, models, scale, memory
+_MODULES = (
+    *(latency, payloads, waking, breakdown, tensors, device_counts),
+    *(network, refs, models, scale, memory),
+)
 CASES: list[Case] = [case for module in _MODULES for case in module.CASES]

@@ -148,6 +148,7 @@ def sample(
     expected: Callable[[int], Any],
     seconds: float = 3.0,
     pause: float = 0,
+    view: Callable[[Any], Any] = lambda result: result,
 ) -> Samples:
     """Times `work(i)` after a warm-up. Checks every result, and pauses, off the clock."""
     clock = time.perf_counter
@@ -160,7 +161,7 @@ def sample(
             start = clock()
             result = work(index)
             samples.append(clock() - start)
-            check(result, expected(index))
+            check(view(result), expected(index))
     samples.cpu = (cpu_seconds() - cpu) / len(samples)
     return samples
 

@@ -22,14 +22,20 @@ def installed(*peers: str) -> list[str]:
     return [peer for peer in peers if find_spec(_MODULES[peer])]
 
 
-def on_two_ranks(function: str, *args: int) -> Samples:
-    launcher = Path(sys.executable).with_name("mpiexec.gforker")
-    command = [launcher, "-n", "2", sys.executable, "-m", __name__, function, *map(str, args)]
+def run(module: str, *args: Any, with_mpi: bool = True) -> Samples:
+    """Runs a module that ends with `report`, on two ranks or else alone."""
+    launcher = [Path(sys.executable).with_name("mpiexec.gforker"), "-n", "2"] if with_mpi else []
+    command = [*launcher, sys.executable, "-m", module, *map(str, args)]
     output = subprocess.run(command, env=os.environ | _LOCAL, stdout=subprocess.PIPE, check=True)
-    seconds, cpu = json.loads(output.stdout)
+    seconds, cpu = json.loads(output.stdout.splitlines()[-1])
     samples = Samples(seconds)
     samples.cpu = cpu
     return samples
+
+
+def report(samples: Samples, processes: int = 1) -> None:
+    """MPI's other rank polls all the time, so it spends as much CPU as this one."""
+    print(json.dumps([samples, samples.cpu and processes * samples.cpu]))
 
 
 def mpi_echo(world: Any) -> Samples:
@@ -99,11 +105,11 @@ def iceoryx_echo() -> Samples:
     os._exit(0)
 
 
-ECHOES = {MPI: lambda: on_two_ranks("mpi_echo"), ICEORYX: iceoryx_echo}
+ECHOES = {MPI: lambda: run(__name__, "mpi_echo"), ICEORYX: iceoryx_echo}
 
 if __name__ == "__main__":
     from mpi4py.MPI import COMM_WORLD
 
     taken = globals()[sys.argv[1]](COMM_WORLD, *map(int, sys.argv[2:]))
     if not COMM_WORLD.rank:
-        print(json.dumps([taken, taken.cpu and 2 * taken.cpu]))  # both ranks poll all the time
+        report(taken, processes=2)

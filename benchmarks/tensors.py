@@ -18,6 +18,7 @@ from benchmarks.harness import (
     RAY_GRAPH,
     Timing,
     api,
+    await_quiet,
     check,
     cluster,
     executor,
@@ -63,14 +64,14 @@ class Holder:
 
         distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
 
-    def time_gloo(self, runs: int) -> list[float]:
+    def time_allreduce(self, by_gloo: bool, runs: int) -> list[float]:
         """Only the allreduce is timed, in place, with no driver in the loop."""
         from torch import distributed
 
-        samples = []
+        samples, run = [], distributed.all_reduce if by_gloo else cgraph.collective.allreduce
         for index in range(runs):
             tensor, start = self.produce(index), time.perf_counter()
-            distributed.all_reduce(tensor)
+            run(tensor)
             samples.append(time.perf_counter() - start)
             check(self.consume(tensor), 4 * index)
         return samples[runs // 4 :]
@@ -111,16 +112,19 @@ def zero_copy(system: str, forwarders: int) -> list[float]:
             return sample(lambda i: ray.get(execute(i)), lambda i: 2 * i)
 
 
-def allreduce(size: int, system: str) -> list[float]:
+def allreduce(size: int, in_method: bool, system: str) -> list[float]:
     if system == peers.MPI:
-        return peers.on_two_ranks("mpi_allreduce", size)
-    with cluster():
+        return peers.run(peers.__name__, "mpi_allreduce", size)
+    with cluster(), tempfile.TemporaryDirectory() as folder:
         actors = holders(CGRAPH, size)
         if system == GLOO:
-            with tempfile.TemporaryDirectory() as folder:
-                ray.get([a.join_gloo.remote(f"{folder}/store", r) for r, a in enumerate(actors)])
-                runs = min(4000, 40 * 64 * MIB // size)
-                return ray.get([actor.time_gloo.remote(runs) for actor in actors])[0]
+            ray.get([a.join_gloo.remote(f"{folder}/store", r) for r, a in enumerate(actors)])
+        elif in_method:
+            cgraph.collective.create_collective_group(actors, "gloo", "default")
+        if system == GLOO or in_method:
+            runs = min(4000 if system == GLOO else 100_000, 40 * 64 * MIB // size)
+            await_quiet()
+            return ray.get([a.time_allreduce.remote(system == GLOO, runs) for a in actors])[0]
 
         def shape(call: Any, index: Any) -> Any:
             sums = cgraph.collective.allreduce.bind([call(a.produce, index) for a in actors])
@@ -210,10 +214,14 @@ CASES = [
     ),
     *(
         Timing(
-            f"Allreduce on 2 CPU ranks, {name}",
-            functools.partial(allreduce, size),
+            f"Allreduce {where} on 2 CPU ranks, {name}",
+            functools.partial(allreduce, size, where == "in a method"),
             (CGRAPH, GLOO, *peers.installed(peers.MPI)),
-            {GLOO: 5} if size < MIB else {GLOO: 2, peers.MPI: 1},
+            when_small if size < MIB else {GLOO: 2, peers.MPI: 1},
+        )
+        for where, when_small in (
+            ("node", {GLOO: 5, peers.MPI: 1 / 4}),
+            ("in a method", {GLOO: 20, peers.MPI: 1 / 3}),
         )
         for name, size in SIZES.items()
     ),

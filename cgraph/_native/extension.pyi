@@ -9,6 +9,7 @@ INLINE_LIMIT: int
 KIND_DROPPED: int
 KIND_HANDLES: int
 KIND_HANDOVER: int
+KIND_PACKED: int
 RING_ALIGN: int
 RING_OVERHEAD: int
 STEP_CALL: int
@@ -106,10 +107,18 @@ def slice_blocks(parts: list[Any], /) -> bool:
 
 # codec/native
 
-def pack(value: object, limit: int, /) -> bytes | None:
-    """Encodes a small value of built-in types."""
+def pack(value: object, limit: int, with_tensors: bool = True, /) -> bytes | None:
+    """Encodes a small value, unless it needs pickle."""
 
-def unpack(data: bytes, /) -> Any: ...
+def unpack(data: bytes | Buffer, /) -> Any: ...
+def find_obstacle(value: object, limit: int, with_tensors: bool, /) -> tuple[str, Any] | None:
+    """A word for why `pack` declines a value, and the part of it that is to blame."""
+
+def set_packing_hooks(forms: dict[type, Any], /, *functions: Callable[..., Any]) -> None: ...
+def snapshot(item: object, /) -> tuple[Any, ...]:
+    """A watch's record of an object, and of each object that it refers to."""
+
+def is_unchanged(watch: list[Any], /) -> bool: ...
 
 class Sender:
     """Writes one message to each of `ends`, all or none, under the next execution number.
@@ -119,10 +128,11 @@ class Sender:
 
     ends: tuple[End, ...]
     limit: int  # the most bytes that go inline
+    to_gpu: bool  # some of its tensors are bound for one, so none is packed
     count: int  # executions written
     def __init__(self, ends: Sequence[End], limit: int, tag: int = 0) -> None: ...
     def try_send(self, value: object, /) -> bool | None:
-        """Also returns None unless the value is plain and within the limit."""
+        """Also returns None unless the value can be packed within the limit."""
     def try_write(self, staged: list[Any], /) -> bool | None:
         """Each message is what `pack` gave, (kind, [buffers]), or (kind, loan).
 

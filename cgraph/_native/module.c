@@ -1,7 +1,8 @@
 /* Gathers the C of channels/, codec/ and runtime/ into one extension. */
 #include "channels/native/handover.h"
-#include "codec/native/plain.h"
+#include "codec/native/packing.h"
 #include "codec/native/sender.h"
+#include "codec/native/watch.h"
 #include "runtime/native/program.h"
 #include "runtime/native/results.h"
 
@@ -12,14 +13,9 @@
 extern PyTypeObject Submitter_Type, Loop_Type;
 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a value and a limit");
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "expected a value and a limit");
     Py_ssize_t limit = PyLong_AsSsize_t(args[1]);
-    return PyErr_Occurred() ? NULL : plain_pack(args[0], limit);
-}
-
-static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *data) {
-    if (!PyBytes_Check(data)) return PyErr_Format(PyExc_TypeError, "expected bytes");
-    return plain_unpack(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data));
+    return PyErr_Occurred() ? NULL : pack_value(args[0], limit, count == 2 || args[2] == Py_True);
 }
 
 /* A child that is forked without the GIL can run no Python, so it needs no values. */
@@ -40,7 +36,11 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
         {"slice_blocks", slice_blocks, METH_O, NULL},
-        {"unpack", unpack, METH_O, NULL},
+        {"snapshot", snapshot, METH_O, NULL},
+        {"is_unchanged", is_unchanged, METH_O, NULL},
+        {"set_packing_hooks", set_packing_hooks, METH_VARARGS, NULL},
+        {"find_obstacle", find_obstacle, METH_VARARGS, NULL},
+        {"unpack", unpack_any, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},
     },
@@ -60,7 +60,7 @@ PyMODINIT_FUNC PyInit_extension(void) {
     } constants[] = {
         NAMED(INLINE_LIMIT), NAMED(KIND_HANDLES), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
         NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
-        NAMED(KIND_HANDOVER), NAMED(KIND_DROPPED), NAMED(HANDOVER_BYTES),
+        NAMED(KIND_HANDOVER), NAMED(KIND_DROPPED), NAMED(KIND_PACKED), NAMED(HANDOVER_BYTES),
         {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
     };
     bool failed = PyModule_AddObjectRef(module, "Closed", Closed);

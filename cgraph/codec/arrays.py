@@ -8,6 +8,7 @@ import numpy as np
 from cgraph.codec.frames import Part
 
 Array = np.ndarray[Any, Any]
+SCALARS = {np.dtype(char).type for char in "?bBhHiIlLqQefdFD"}
 
 
 def _bytes_of(contiguous: Array) -> memoryview:
@@ -27,6 +28,23 @@ class _Strided:
 
     def gathered(self) -> memoryview:
         return _bytes_of(np.ascontiguousarray(self._array))
+
+
+def export(value: Any, room: int) -> tuple[Any, tuple[Any, ...]] | bool | None:
+    """For the C: its memory and its spec, or False if it is too large."""
+    if value.nbytes > room:
+        return False
+    dtype = value.dtype
+    if dtype.isbuiltin != 1 or dtype.hasobject:
+        return None
+    return value, (dtype.char, value.shape if type(value) is np.ndarray else None)
+
+
+def unpack(buffer: Any, spec: tuple[str, tuple[int, ...] | None]) -> Any:
+    dtype, shape = spec
+    if dtype == "O":  # then the bytes would be taken for addresses
+        raise ValueError("a packed array is malformed")
+    return np.ndarray((), dtype, buffer)[()] if shape is None else np.ndarray(shape, dtype, buffer)
 
 
 def rebuild(buffer: memoryview, dtype: Any, shape: tuple[int, ...], order: Any) -> Array:

@@ -24,16 +24,18 @@ _RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "runtime")
 _GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
+def reraise_ctrl_c(error: BaseException) -> None:
+    """On any other thread, a KeyboardInterrupt is just something that a user's code raised."""
+    if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        raise error
+
+
 def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
     """Any method of a user's exception may raise anything, even its `__getattr__`."""
     try:
         return function(*args)
     except BaseException as error:
-        if (
-            type(error) is KeyboardInterrupt
-            and threading.current_thread() is threading.main_thread()
-        ):
-            raise
+        reraise_ctrl_c(error)
         return otherwise
 
 

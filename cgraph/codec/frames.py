@@ -1,5 +1,6 @@
 """A serialised value."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from cgraph.channels import Buffer
@@ -25,6 +26,8 @@ class Frame(NamedTuple):
     parts: list[Part]
     size: int
     handles: Any = None  # what must stay alive until a reader has decoded the frame
+    diverted: Sequence[Any] = ()  # the tensors that travel apart from it
+    slow: str | None = None  # why its classes had to be pickled again
 
     def copy_to(self, target: memoryview) -> None:
         start = 0

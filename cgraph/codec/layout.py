@@ -10,13 +10,15 @@ import struct
 from collections.abc import Container
 from typing import Any
 
-from cgraph._native import INLINE_LIMIT, KIND_DROPPED, KIND_HANDLES, KIND_HANDOVER, Buffer
+from cgraph.channels import INLINE_LIMIT, Buffer
 from cgraph.codec.frames import Frame, Part
+from cgraph.codec.native import KIND_DROPPED, KIND_HANDLES, KIND_HANDOVER, KIND_PACKED
 
 PICKLE = 0x01
 BUFFERS = 0x02
 FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
 FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a GPU, and as what
+PACKED = KIND_PACKED  # no frame, but a packed value that needs Python code to unpack it
 TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_HANDLES  # the last buffer is a pickle of the Ray refs and handles in the value
 HANDOVER = KIND_HANDOVER  # some buffers are not in the frame, but in blocks that came with it
@@ -33,8 +35,8 @@ class MalformedFrameError(ValueError):
     pass
 
 
-def join(kind: int, pickled: list[Part], buffers: list[Part | None], handles: Any = None) -> Frame:
-    """None stands for a diverted tensor."""
+def join(kind: int, pickled: list[Part], buffers: list[Part | None], *extras: Any) -> Frame:
+    """None stands for a diverted tensor. `extras` are the frame's last fields."""
     parts = pickled
     if buffers:
         kind |= BUFFERS
@@ -45,7 +47,7 @@ def join(kind: int, pickled: list[Part], buffers: list[Part | None], handles: An
                 parts += (buffer, _PADDING[: -size % _ALIGNMENT])
         parts += pickled
         parts.append(struct.pack(f"<{len(sizes) + 1}Q", *sizes, len(sizes)))
-    return Frame(kind, parts, sum(map(len, parts)), handles)
+    return Frame(kind, parts, sum(map(len, parts)), *extras)
 
 
 def without(frame: Frame, moved: Container[int], manifest: bytes) -> Frame:

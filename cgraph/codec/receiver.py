@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from cgraph import _native
 from cgraph.channels import Buffer
-from cgraph.codec import layout, values
+from cgraph.codec import layout, native, packing, values
 from cgraph.codec.failure import Failure
 
 _NO_VALUE = layout.FAILURE | layout.DROPPED
 
 
-class Receiver(_native.Receiver):
+class Receiver(native.Receiver):
     """Receiving has two steps: read and decode. Only the second runs code of the user's."""
 
     __slots__ = ()
@@ -23,7 +22,9 @@ class Receiver(_native.Receiver):
         """`unseen` says that the value leads from this reader to no output."""
         if type(message) is not Buffer:
             return message
-        if not (kind := message.kind) & _NO_VALUE:
+        if (kind := message.kind) == layout.PACKED:
+            return packing.unpack(message)
+        if not kind & _NO_VALUE:
             return values.decode(kind, message)
         check_whole(message)
         return Failure.received(message, unseen)

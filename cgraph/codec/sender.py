@@ -1,35 +1,39 @@
 """The writing side of links."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
-from cgraph import _native
 from cgraph.channels import HANDOVER_BYTES, End, RingEnd, links
-from cgraph.codec import layout, values
+from cgraph.codec import layout, native, packing, values
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import CONTIGUOUS, Frame
 
-Message = bytes | Frame  # a plain value, packed, or any other
+Message = bytes | Frame  # a value that is packed, or any other
 Staged = list[Any]  # a message for each end, which nothing can stop from being written
 
 
-class Sender(_native.Sender):
+class Sender(native.Sender):
     """Sending has three steps: encode, stage and write. Only the last is seen by a reader."""
 
     __slots__ = ()
 
-    def send(self, value: Any, device: str | None = None) -> None:
+    def send(self, value: Any, device: Literal["cpu"] | None = None) -> None:
         """All three steps, for a value whose Ray handles need no care."""
         if not self.try_send(value):
             self.write(self.stage(self.serialise(value, device)))
 
     def encode(self, value: Any, device: str | None = None) -> Message:
         """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on."""
-        return _native.pack(value, self.limit) or self.serialise(value, device)
+        return packing.pack(value, self.limit, device != "gpu") or self.serialise(value, device)
 
     def serialise(self, value: Any, device: str | None = None) -> Frame:
         """Encodes a value that `try_send` has declined."""
         return value.frame() if type(value) is Failure else values.encode(value, device)
+
+    def why_slow(self, value: Any, message: Message) -> str | None:
+        if isinstance(message, bytes):
+            return None
+        return packing.why_slow(value, message, self.limit, not self.to_gpu)
 
     def stage(self, message: Message) -> Staged:
         """Copies what is too large for a ring into its pool."""
@@ -41,7 +45,7 @@ class Sender(_native.Sender):
     def _stage_for(self, end: End, message: Message) -> Any:
         if isinstance(message, bytes):
             return message
-        kind, parts, size, _ = message
+        kind, parts, size = message[:3]
         if size > self.limit and end.shared:
             try:
                 block = end.loan(size)
@@ -63,7 +67,7 @@ class Sender(_native.Sender):
         """If so, drop every other reference to the value, and call `stage_with_handover`."""
         if frame.size < HANDOVER_BYTES or not any(type(e) is RingEnd for e in self.ends):
             return False
-        return _native.slice_blocks(frame.parts)
+        return native.slice_blocks(frame.parts)
 
     def stage_with_handover(self, frame: Frame, withheld: Sequence[End] = ()) -> Staged:
         """One reader, the heir, gets the blocks that nothing here refers to. Others get copies."""

@@ -46,6 +46,12 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(borrow(tensor, tensor.data_ptr(), tensor.nbytes))
 
 
+def copy_bytes(tensor: Any, limit: int) -> bytearray | None:
+    """Of a dense CPU tensor, if it has some and no more than `limit`."""
+    size = tensor.nbytes
+    return bytearray(borrow(tensor, tensor.data_ptr(), size)) if 0 < size <= limit else None
+
+
 def download(tensors: Sequence[Tensor]) -> list[memoryview]:
     """The bytes of dense tensors, with one wait for each device that they are on."""
     gpu, found = accelerators.current, [memoryview(b"")] * len(tensors)

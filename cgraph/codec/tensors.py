@@ -195,6 +195,13 @@ def _trailer(spec: Spec) -> bytes:
 _parse_spec = lru_cache(1024)(marshal.loads)
 
 
+def export(tensor: Tensor, room: int) -> tuple[Part, Spec] | bool | None:
+    """For the C: its memory and its spec, or False if it is too large."""
+    if tensor.nbytes > room:
+        return False
+    return describe(tensor, None) if tensor.is_cpu and is_simple(tensor) else None
+
+
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:
     """A lone tensor needs no pickle: its bytes, its spec, and the spec's length."""
     part, spec = describe(tensor, device)

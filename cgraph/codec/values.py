@@ -4,31 +4,40 @@ This is Ray's cloudpickle, so serialisers registered with Ray apply and classes 
 identity between graphs and ordinary calls. Nothing is registered globally.
 """
 
+import contextlib
 import gc
 import marshal
+import operator
 import os
 import pickle
-import sys
 from collections.abc import Callable, Iterable
-from functools import cache
-from types import FunctionType, SimpleNamespace
+from functools import cache, lru_cache
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 from ray import cloudpickle
 
-from cgraph.codec import arrays, layout
+from cgraph.codec import arrays, definitions, layout, survey
 from cgraph.codec.frames import Frame, Part
+from cgraph.compat import pickling
+from cgraph.compat.extras import tensor_class
 from cgraph.compat.refs import reduce_unpinned
 
 # Pickled in place of a buffer that the reducer has already set aside.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 _RAY_HANDLES = (ray.ObjectRef, ray.actor.ActorHandle)
 _MANY_BUFFERS = 500  # rebuilding more sets off full collections, which cost more than the work
-_REBUILDERS = (arrays.__name__, f"{__package__}.tensors")
+_REBUILDERS = {
+    __name__,
+    arrays.__name__,
+    definitions.__name__,
+    f"{__package__}.tensors",
+    pickling.MODULE,
+}
 
-# Says whether it takes a tensor, which then travels apart from the frame.
+# Says whether a tensor travels apart from the frame.
 Divert = Callable[[Any], bool]
 
 
@@ -37,11 +46,6 @@ def tensor_codec() -> Any:
     from cgraph.codec import tensors
 
     return tensors
-
-
-def _tensor_class() -> Any:
-    """Another thread may still be importing torch, and then there are no tensors yet."""
-    return getattr(sys.modules.get("torch"), "Tensor", ())
 
 
 class Handles(NamedTuple):
@@ -59,6 +63,25 @@ class _Reduced:
         return self._reduction
 
 
+_loaded_code = lru_cache(256)(marshal.loads)
+
+
+def _load_code(text: bytes) -> CodeType:
+    return _loaded_code(text)  # type: ignore[no-any-return]
+
+
+class _Definition:
+    """Pickled where the first class is met. Its buffer is filled in once all have been."""
+
+
+def _pickled_again(cls: type, why: str) -> str:
+    return f"the class {cls.__qualname__} is pickled with it each time, as {why}"
+
+
+class _InPlace(Exception):
+    """The value's classes must be pickled with it, for this reason."""
+
+
 class _Pickler(cloudpickle.CloudPickler):
     memo: Any
 
@@ -70,6 +93,12 @@ class _Pickler(cloudpickle.CloudPickler):
         self._seen: list[Any] | None = None
         self._staged: dict[int, Any] = {}  # the specs of the buffers that a GPU has or gets
         self._handles: list[tuple[Any, _Reduced]] = []
+        self._diverted: list[Any] = []
+        self._classes: list[type] = []  # those that its definition is for
+        self._functions: list[CodeType] = []  # of those that went by value
+        self._definition, self._definition_index = _Definition(), 0
+        self._is_in_place = False
+        self._slow: str | None = None
         # Large bytes objects reach `write` as they are, with no copy.
         file = SimpleNamespace(write=self._chunks.append)
         super().__init__(file, protocol=5, buffer_callback=self._take_buffer)
@@ -86,30 +115,73 @@ class _Pickler(cloudpickle.CloudPickler):
         return _PLACEHOLDER
 
     def _try_to_divert(self, tensor: Any) -> pickle.PickleBuffer | None:
-        return self._out_of_band(None) if self._divert and self._divert(tensor) else None
+        if not (self._divert and self._divert(tensor)):
+            return None
+        self._diverted.append(tensor)
+        return self._out_of_band(None)
+
+    def _reduce_class(self, cls: type) -> Any:
+        if not self._is_in_place and pickling.goes_by_value(cls):
+            if len(self._classes) < definitions.MOST_CLASSES and definitions.define((cls,)):
+                self._classes.append(cls)
+                return operator.getitem, (self._definition, len(self._classes) - 1)
+            self._slow = self._slow or _pickled_again(cls, definitions.obstacle((cls,)))
+        return super().reducer_override(cls)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        if function.__module__ in _REBUILDERS or pickling.goes_by_name(function):
+            return NotImplemented
+        self._functions.append(function.__code__)
+        return pickling.reduce_function(self, function)
+
+    def _define(self) -> None:
+        classes = (*self._classes,)
+        if not (found := definitions.define(classes)):
+            raise _InPlace(_pickled_again(classes[0], definitions.obstacle(classes)))
+        self._buffers[self._definition_index], members = found
+        if not members.isdisjoint(self.memo.copy()):
+            raise _InPlace(_pickled_again(classes[0], "the value shares an object with it"))
+        if self._functions and (
+            definitions.writes_globals(classes) or any(map(survey.writes_globals, self._functions))
+        ):
+            raise _InPlace(_pickled_again(classes[0], "it may share globals with a function"))
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray:
             return arrays.reduce(value, self._out_of_band)
-        if kind is FunctionType and value.__module__ in _REBUILDERS:
-            return NotImplemented  # by name, without cloudpickle's slow search
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is _Definition:
+            self._definition_index = len(self._buffers)
+            return definitions.load_buffer, (self._out_of_band(b""),)
+        if kind is CodeType:
+            with contextlib.suppress(ValueError):  # somebody has put an object among its constants
+                return _load_code, (marshal.dumps(value),)
         if kind in _RAY_HANDLES and kind in self.dispatch_table:
             reduction = reduce_unpinned(self.dispatch_table[kind], value)
             self._handles.append((value, _Reduced(reduction)))
             return reduction
-        if isinstance(value, _tensor_class()):
+        if isinstance(value, tensor_class()):
             if self._seen is not None:
                 self._seen.append(value)
             return tensor_codec().reduce(
                 value, self._device, self._out_of_band, self._try_to_divert
             )
-        return super().reducer_override(value)
+        return NotImplemented
 
-    def encode(self, value: Any, device: str | None, divert: Divert | None, seen: Any) -> Frame:
+    def encode(
+        self, value: Any, device: str | None, divert: Divert | None, seen: Any, slow: Any = None
+    ) -> Frame:
+        """Given a reason to be `slow`, it pickles all classes in place."""
         self._device, self._divert, self._seen = device, divert, seen
+        self._slow, self._is_in_place = slow, bool(slow)
         try:
             self.dump(value)
+            if self._classes:
+                self._define()
             kind, handles = layout.PICKLE, None
             if self._staged:
                 kind |= self._stage()
@@ -118,7 +190,8 @@ class _Pickler(cloudpickle.CloudPickler):
                 handles = Handles(os.urandom(12), [handle for handle, _ in self._handles])
                 reduced = [reduction for _, reduction in self._handles]
                 self._buffers.append(pickle.dumps((handles.token, reduced)))
-            return layout.join(kind, self._chunks.copy(), self._buffers, handles)
+            extras = handles, self._diverted.copy(), self._slow
+            return layout.join(kind, self._chunks.copy(), self._buffers, *extras)
         finally:
             self._forget()
 
@@ -142,6 +215,9 @@ class _Pickler(cloudpickle.CloudPickler):
         self._buffers.clear()
         self._staged.clear()
         self._handles.clear()
+        self._diverted.clear()
+        self._classes.clear()
+        self._functions.clear()
 
 
 # Making a pickler costs more than a small value does. Taking one from a list is safe for threads,
@@ -159,13 +235,16 @@ def encode(
 
     With `divert`, `seen` gets every tensor that is met, of any class.
     """
-    if type(value) is _tensor_class() and not divert and tensor_codec().is_simple(value):
+    if type(value) is tensor_class() and not divert and tensor_codec().is_simple(value):
         return tensor_codec().encode_simple(value, device)  # type: ignore[no-any-return]
     try:
         pickler = _idle.pop()
     except IndexError:
         pickler = _Pickler()
-    frame = pickler.encode(value, device, divert, seen)
+    try:
+        frame = pickler.encode(value, device, divert, seen)
+    except _InPlace as reason:
+        frame = pickler.encode(value, device, divert, seen, str(reason))
     _idle.append(pickler)
     return frame
 

@@ -1,13 +1,14 @@
 """One rank's part in a collective, whether a node or a method asks for it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from cgraph.codec.failure import Failure
+from cgraph.codec.staging import copy_bytes
 from cgraph.codec.tensors import DTYPES
 from cgraph.comm import agreement, operations
 from cgraph.comm.group import Group, NoRoom
@@ -15,11 +16,15 @@ from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Batch, Meta, Operation
 
 _no_autocast = torch._C._DisableAutocast  # under which `cat` refuses some dtypes
+_HOST = ("cpu", "numpy")
 
 
-class Contribution(NamedTuple):
+@dataclass(slots=True)
+class Contribution:
     batches: list[Batch]
     metas: tuple[Meta, ...]  # of each input
+    call: Hashable  # anything else that the ranks must agree on
+    heard: agreement.Heard | None = None  # if every tensor came with the agreement
 
 
 class Collective:
@@ -34,21 +39,23 @@ class Collective:
         host: HostGroup,
         devices: Group | None,
         device_ranks: tuple[int, ...],
-        call: str = "",
         capture: Callable[[BaseException], Failure] | None = None,
     ) -> None:
-        """`devices` takes the tensors that it carries. The ranks also agree on the `call`.
+        """`devices` takes the tensors that it carries.
 
         A rank that may bring nothing needs `capture`, to tell the others if it then has no room.
         """
-        self._host, self._devices, self._call, self._capture = host, devices, call, capture
+        self._host, self._devices, self._capture = host, devices, capture
         self._on_host, self._on_devices = operation, replace(operation, ranks=device_ranks)
 
-    def examine(self, inputs: Sequence[Any]) -> Contribution:
+    def examine(self, inputs: Sequence[Any], call: Hashable = ()) -> Contribution:
+        if len(inputs) == 1:
+            tensor, meta = operations.examine(self._on_host, inputs[0], self._devices)
+            return Contribution([([0], tensor, meta)], (meta,), call)
         examined = [operations.examine(self._on_host, value, self._devices) for value in inputs]
-        tensors, metas = zip(*examined, strict=True)
+        metas = tuple(meta for _, meta in examined)
         with _no_autocast():
-            return Contribution(operations.fuse(tensors, metas), metas)
+            return Contribution(operations.fuse([t for t, _ in examined], metas), metas, call)
 
     def reserve(self, mine: Contribution) -> None:
         for _, _, (dtype, shape, place) in mine.batches:
@@ -62,25 +69,42 @@ class Collective:
 
         Raises Disagreement, in which each proposal is a call and its metas.
         """
-        proposal = (self._call, mine.metas) if isinstance(mine, Contribution) else mine
-        agreed, some_absent = agreement.agree(self._host, number, proposal)
+        proposal: Any = mine
+        payload = None
+        if type(mine) is Contribution:
+            proposal = mine.call, mine.metas
+            if len(mine.batches) == 1:
+                _, tensor, (_, _, place) = mine.batches[0]
+                if place in _HOST:
+                    payload = copy_bytes(tensor, self._host.eager_bytes)
+        agreed, some_absent, heard = agreement.agree(self._host, number, proposal, None, payload)
         if type(agreed) is Failure:
             return agreed
-        metas = agreed[1]
-        absent = Contribution([([0], None, metas[0])], metas)
-        ours = mine if isinstance(mine, Contribution) else absent
-        if some_absent and metas[0][2] == "device":  # only now do they know how much room they need
-            try:
-                if mine is None:
-                    self.reserve(ours)
-            except Exception as error:
-                assert self._capture
-                agreed = self._capture(error)
-            agreed, _ = agreement.agree(self._host, number, agreed)
-        return agreed if type(agreed) is Failure else ours
+        if type(mine) is not Contribution:
+            mine = Contribution([([0], None, agreed[1][0])], agreed[1], agreed[0])
+        if self._host.eager_bytes and heard[self._on_host.root][2] is not None:
+            mine.heard = heard
+        elif some_absent and mine.metas[0][2] == "device":
+            return self._reserve_late(number, mine, agreed)
+        return mine
+
+    def _reserve_late(self, number: int, mine: Contribution, agreed: Any) -> Contribution | Failure:
+        """Only now do the ranks that brought nothing know how much room they need."""
+        try:
+            if mine.batches[0][1] is None:
+                self.reserve(mine)
+        except Exception as error:
+            assert self._capture
+            agreed = self._capture(error)
+        agreed, *_ = agreement.agree(self._host, number, agreed)
+        return agreed if type(agreed) is Failure else mine
 
     def compute(self, mine: Contribution, by_host: bool = False) -> list[Any]:
         """Gives a result for each input. After NoRoom, this rank is still in step."""
+        if mine.heard:
+            _, tensor, meta = mine.batches[0]
+            total = operations.run_alone(self._on_host, self._host.rank, tensor, meta, mine.heard)
+            return operations.unfuse(mine.batches, [total], mine.metas)
         totals, no_room = [], None
         for _, tensor, (dtype, shape, place) in mine.batches:
             group: Group = self._host

@@ -63,14 +63,8 @@ class Packer:
                 "Task annotated with _direct_return=True must return a CUDA torch.Tensor, "
                 f"but this one returned {found}."
             )
-        taken: list[Tensor] = []
-
-        def divert(tensor: Tensor) -> bool:
-            if carried := self._group.carries(tensor):
-                taken.append(tensor)
-            return carried
-
-        return values.encode(value, self._edge.device, divert), taken
+        frame = values.encode(value, self._edge.device, self._group.carries)
+        return frame, [*frame.diverted]
 
     def pack(self, value: Any, prompt: bool) -> tuple[Any, list[Tensor], list[Shape]]:
         """Returns the header (a Frame or a plain value), the tensors to send, and their shapes."""
@@ -88,9 +82,8 @@ class Packer:
             return (flags if known else (flags, _portable(shapes))), taken, shapes
         text = b"" if known else marshal.dumps(_portable(shapes))
         trailer = text + _TRAILER.pack(len(text), flags)
-        header = Frame(
-            frame.kind, [*frame.parts, trailer], frame.size + len(trailer), frame.handles
-        )
+        parts, size = [*frame.parts, trailer], frame.size + len(trailer)
+        header = Frame(frame.kind, parts, size, frame.handles, slow=frame.slow)
         return header, taken, shapes
 
     def sent(self, shapes: list[Shape]) -> None:

@@ -109,6 +109,10 @@ class Group(TensorReceiver):
     @abstractmethod
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
 
+    def allreduce_in_place(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        """May overwrite the tensor, and return it."""
+        return self.allreduce(tensor, op)
+
     @abstractmethod
     def allgather(self, tensor: Tensor) -> Tensor: ...
 

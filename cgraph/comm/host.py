@@ -1,6 +1,6 @@
-"""CPU tensors, over a link from every rank to every other. Sending never waits."""
+"""CPU tensors, over a link from every rank to every other."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from cgraph.comm.group import Group, Pending, Shape, done
 from cgraph.ir.plan import HOST_GROUP_MESSAGES
 from cgraph.ir.reduce_op import ReduceOp
 
+_PROPOSAL_BYTES = 1 << 10  # of an inline message, which leaves the rest for a tensor
+_PIECE_BYTES = 1 << 20  # of a broadcast, whose pieces are all under way at once
 _SPLIT_BYTES = 64 << 10  # above this, sharing out the work beats saving an exchange
 _POOLED_BYTES = 256 << 10  # above this, malloc would give fresh pages
 
@@ -30,6 +32,10 @@ class HostGroup(Group):
         self._senders = {peer: Sender([end], limit) for peer, end in writers.items()}
         self._receivers = {peer: Receiver(end) for peer, end in readers.items()}
         self._others = self.others()
+        self._next, self._previous = (rank + 1) % size, (rank - 1) % size
+        self.eager_bytes = min(
+            limit - _PROPOSAL_BYTES, _SPLIT_BYTES * 2 // size
+        )  # sent with a proposal
         self._pool = Pool()
         self._resources: list[Pool | End] = [self._pool, *readers.values(), *writers.values()]
 
@@ -40,14 +46,21 @@ class HostGroup(Group):
         return message
 
     def _hear(self, peer: int) -> Any:
-        return Receiver.decode(self._read(peer))
+        receiver = self._receivers[peer]
+        message = receiver.expect(receiver.end.count)
+        return Receiver.decode(message) if type(message) is Buffer else message
 
-    def share(self, value: Hashable, peers: Sequence[int] | None = None) -> dict[int, Any]:
+    def share(self, value: Any, peers: Sequence[int] | None = None) -> dict[int, Any]:
         """Every rank, or these and this one, learns each different value, by a rank that has it."""
-        for peer in self._others if peers is None else peers:
+        heard = dict.fromkeys(
+            range(self.size) if peers is None else sorted((self.rank, *peers)), value
+        )
+        peers = self._others if peers is None else peers
+        for peer in peers:
             self._senders[peer].send(value)
-        ranks = range(self.size) if peers is None else sorted((self.rank, *peers))
-        return {rank: value if rank == self.rank else self._hear(rank) for rank in ranks}
+        for peer in peers:
+            heard[peer] = self._hear(peer)
+        return heard
 
     def _post(self, peer: int, tensor: Tensor) -> None:
         """Both sides know its dtype and shape, so only its bytes go."""
@@ -78,43 +91,63 @@ class HostGroup(Group):
         mine = parts[self.rank]
         return [mine if peer == self.rank else self._take(peer, mine) for peer in range(self.size)]
 
-    def _combine(self, gathered: list[Tensor], op: ReduceOp) -> Tensor:
-        """Overwrites a received tensor, which saves both an allocation and a copy."""
-        out = gathered[self._others[0]] if self._others else torch.empty_like(gathered[0])
-        return reductions.combine(gathered, op, out)
-
-    def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        if self.size <= 2 or tensor.nbytes <= _SPLIT_BYTES:
-            return self._combine(self._exchange([tensor] * self.size), op)
-        share = self._combine(self._exchange(tensor.tensor_split(self.size)), op)
-        return self._assemble([share] * self.size, len(tensor))
-
-    def _assemble(self, parts: Sequence[Tensor], count: int) -> Tensor:
+    def _assemble(self, parts: Sequence[Tensor], result: Tensor) -> Tensor:
         """Gives each rank its part, and joins what the ranks gave this one."""
         for peer in self._others:
             self._post(peer, parts[peer])
-        result = self._flat(count, parts[0].dtype)
         for peer, place in enumerate(result.tensor_split(self.size)):
             place.copy_(parts[peer] if peer == self.rank else self._take(peer, place))
         return result
 
+    def _is_large(self, size: int) -> bool:
+        """Whether to use an algorithm whose bytes for each rank do not grow with the ranks."""
+        return self.size > 2 and size > _SPLIT_BYTES
+
+    def allreduce(self, tensor: Tensor, op: ReduceOp, in_place: bool = False) -> Tensor:
+        if not self._is_large(tensor.nbytes):
+            parts = self._exchange([tensor] * self.size)
+            return reductions.combine_over(parts, op, self.rank, in_place)
+        result = tensor if in_place else self._flat(len(tensor), tensor.dtype)
+        return self._assemble([self.reducescatter(tensor, op)] * self.size, result)
+
+    def allreduce_in_place(self, tensor: Tensor, op: ReduceOp) -> Tensor:
+        return self.allreduce(tensor, op, True)
+
     def allgather(self, tensor: Tensor) -> Tensor:
-        return self._assemble([tensor] * self.size, len(tensor) * self.size)
+        result = self._flat(len(tensor) * self.size, tensor.dtype)
+        return self._assemble([tensor] * self.size, result)
 
     def alltoall(self, tensor: Tensor) -> Tensor:
-        return self._assemble(tensor.tensor_split(self.size), len(tensor))
+        return self._assemble(tensor.tensor_split(self.size), self._flat(len(tensor), tensor.dtype))
 
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        return self._combine(self._exchange(tensor.tensor_split(self.size)), op)
+        parts = self._exchange(tensor.tensor_split(self.size))
+        return reductions.combine_over(parts, op, self.rank, False)
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
+        if self._is_large(tensor.nbytes):
+            return super().reduce(tensor, op, root)
         if self.rank != root:
             self._post(root, tensor)
             return None
-        gathered = [
-            tensor if peer == root else self._take(peer, tensor) for peer in range(self.size)
-        ]
-        return self._combine(gathered, op)
+        parts = [tensor if peer == root else self._take(peer, tensor) for peer in range(self.size)]
+        return reductions.combine_over(parts, op, root, False)
+
+    def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
+        """A large tensor passes from each rank to the next."""
+        dtype, (count,) = shape
+        if not self._is_large(count * dtype.itemsize):
+            return super().broadcast(tensor, shape, root)
+        result = self._flat(count, dtype)
+        if self.rank == root:
+            assert tensor is not None
+            result.copy_(tensor)
+        for piece in result.split(_PIECE_BYTES // dtype.itemsize):
+            if self.rank != root:
+                piece.copy_(self._take(self._previous, piece))
+            if self._next != root:
+                self._post(self._next, piece)
+        return result
 
     def tend(self) -> None:
         for resource in self._resources:

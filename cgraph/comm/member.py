@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cgraph.channels import Closed
 from cgraph.codec import tensors
 from cgraph.codec.memory import overwrite
 from cgraph.comm import nccl, operations
 from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.comm.agreement import Disagreement, agree
-from cgraph.comm.collective import Collective
-from cgraph.comm.gloo import GlooGroup
+from cgraph.comm.collective import Collective, Contribution
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Operation
@@ -24,33 +24,69 @@ from cgraph.comm.pairing import Unpaired
 from cgraph.comm.peers import Peers
 from cgraph.comm.queue import TransferQueue
 from cgraph.ir.reduce_op import ReduceOp
-from cgraph.process import cluster, mesh
+from cgraph.process import mesh
 
 _DEVICE_TRIES, _DEVICE_SECONDS = 10, 0.1
+_LISTED = ("reducescatter", "alltoall")  # these take a list of tensors, which is stacked
 
 
 def _check_target(target: Any) -> None:
     if isinstance(target, np.ndarray):
         writable = target.flags.writeable
     else:
-        overlaps = any(
+        writable = target.is_contiguous() or not any(
             not step and size > 1 for step, size in zip(target.stride(), target.shape, strict=True)
         )
-        writable = not overlaps or not target.numel()
     if not writable:
         raise ValueError("The result is written in place, so it needs a writable tensor or array.")
 
 
-def _write(target: Any, flat: Tensor) -> None:
+def _is_ready(value: Any) -> bool:
+    """Whether a host group can reduce straight into it."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and value.is_contiguous()
+        and (not value.is_inference() or torch.is_inference_mode_enabled())
+    )
+
+
+def _write(target: Any, result: Tensor) -> None:
     if isinstance(target, np.ndarray):
-        np.copyto(target, flat.cpu().numpy().reshape(target.shape))
+        np.copyto(target, result.cpu().numpy().reshape(target.shape))
     else:
-        overwrite(flat.view(target.shape), target)
+        overwrite(result.view(target.shape), target)
 
 
 def _describe(rank: int, call: str, detail: Any) -> str:
     """A proposal is a call and a detail. Both sides of a transfer name its sender there."""
-    return ("send" if detail == rank else "recv") + call if isinstance(detail, Integral) else call
+    if isinstance(detail, Integral):
+        return ("send" if detail == rank else "recv") + call
+    if not detail:
+        return call
+    [(dtype, shape, _)] = detail
+    return call.format(f"{dtype} {[*shape[call.startswith(_LISTED) :]]}")
+
+
+class _Turns:
+    """Holds a lock for each of some peers, as a link takes one operation at a time."""
+
+    def __init__(self, locks: Sequence[threading.Lock]) -> None:
+        self._locks = locks
+
+    def __enter__(self) -> None:
+        taken = 0
+        try:
+            for lock in self._locks:
+                taken += lock.acquire()
+        except BaseException:
+            _Turns(self._locks[:taken]).__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in self._locks:
+            lock.release()
 
 
 class Member:
@@ -61,29 +97,21 @@ class Member:
         self.size, self.rank = size, rank
         self.group: Group | None = None
         self._others = [peer for peer in range(size) if peer != rank]
-        self._turns = [threading.Lock() for _ in range(size)]  # one operation at a time per peer
-        self._last_receiver = rank
-        purposes = 3 if backend == "NCCL" else 2
-        control, data, *abort = mesh.sockets(identifier, rank, size, purposes)
+        self._locks = [threading.Lock() for _ in range(size)]
+        self._turn_with_all = _Turns(self._locks)
+        self._collectives: dict[tuple[str, int, int, bool], tuple[Collective, str]] = {}
+        self._last_receiver, self._is_on_host = rank, backend == "GLOO"
+        control, up, down, *abort = mesh.sockets(identifier, rank, size, 4 - self._is_on_host)
         self._abort_signal = AbortSignal(*abort)
-        self.peers = Peers(name, rank, mesh.connections(control), data, self._close_group)
+        connections, patience = mesh.connections(control), timeout if self._is_on_host else None
+        self.peers = Peers(name, rank, connections, (up, down), patience, self._close_devices)
         self.peers.start(self._tend)
         try:
             with self.transferring():
-                self.group = self._join_gloo(timeout) if backend == "GLOO" else self._join_nccl()
+                self.group = self.peers.host if self._is_on_host else self._join_nccl()
         except BaseException:
             self.peers.leave()
             raise
-
-    def _join_gloo(self, timeout: float) -> Group:
-        return GlooGroup(
-            self.rank,
-            self.size,
-            cluster.address(),
-            timeout,
-            self.peers.publish,
-            self.peers.await_key,
-        )
 
     def _join_nccl(self) -> Group:
         if self.rank == 0:
@@ -98,19 +126,20 @@ class Member:
 
     def _tend(self) -> None:
         try:
-            if self.group:
+            if self.group and not self._is_on_host:
                 self.group.tend()
         except Exception as error:
             self.peers.lose(f"NCCL failed on rank {self.rank} ({error})")
 
-    def _close_group(self) -> None:
-        (self.group or self._abort_signal).close()
+    def _close_devices(self) -> None:
+        if not self._is_on_host:
+            (self.group or self._abort_signal).close()
 
     def leave(self) -> None:
         if isinstance(self.group, nccl.NcclGroup):
             self.group.drain(lambda: self.peers.has_lost(self._last_receiver))
         self.peers.leave()
-        self._close_group()
+        self._close_devices()
 
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:
@@ -133,23 +162,15 @@ class Member:
         NCCL is used only if every rank gets its device soon.
         """
         with self.transferring():
-            if self.backend == "GLOO":
-                yield False
-                return
-            with self.peers.talking_to(peers) as host:
-                for _ in range(_DEVICE_TRIES):
+            try:
+                for _ in range(0 if self._is_on_host else _DEVICE_TRIES):
                     with TransferQueue.get().if_free(_DEVICE_SECONDS) as free:
-                        if all(HostGroup.share(host, free, peers).values()):
+                        if all(HostGroup.share(self.peers.host, free, peers).values()):
                             yield False
                             return
                 yield True
-
-    @contextlib.contextmanager
-    def _turn_with(self, peers: Sequence[int]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for peer in peers:
-                stack.enter_context(self._turns[peer])
-            yield
+            except Closed as closed:
+                self.peers.explain(closed, peers)
 
     @contextlib.contextmanager
     def _agreeing_with(self, peers: list[int]) -> Iterator[None]:
@@ -157,13 +178,16 @@ class Member:
             with self.peers.talking_to(peers):
                 yield
         except Disagreement as disagreement:
-            proposals = disagreement.proposals
-            odd = next(rank for rank, other in proposals.items() if other != proposals[self.rank])
-            mine, theirs = (_describe(rank, *proposals[rank]) for rank in (self.rank, odd))
-            raise ValueError(
-                f"In the group {self.name!r}, rank {self.rank} made {mine}, "
-                f"but rank {odd} made {theirs}."
-            ) from None
+            raise self._mismatch(disagreement) from None
+
+    def _mismatch(self, disagreement: Disagreement) -> ValueError:
+        proposals = disagreement.proposals
+        odd = next(rank for rank, other in proposals.items() if other != proposals[self.rank])
+        mine, theirs = (_describe(rank, *proposals[rank]) for rank in (self.rank, odd))
+        return ValueError(
+            f"In the group {self.name!r}, rank {self.rank} made {mine}, "
+            f"but rank {odd} made {theirs}."
+        )
 
     def _refuse(self, peers: list[int], problem: Exception) -> NoReturn:
         with self.peers.talking_to(peers) as host, contextlib.suppress(Disagreement, Unpaired):
@@ -174,8 +198,10 @@ class Member:
         if not isinstance(rank, Integral) or rank not in range(self.size):
             raise ValueError(f"There is no rank {rank!r} among the {self.size} of {self.name!r}.")
 
-    def _flatten(self, kind: str, sources: Any, targets: Any) -> tuple[Tensor, str]:
-        """Returns the sources as one flat tensor, and what each of them is."""
+    def _join(self, kind: str, sources: Any, targets: Any) -> Tensor:
+        """Returns the sources as one tensor, on the group's device."""
+        if any(isinstance(given, list) and len(given) != self.size for given in (sources, targets)):
+            raise ValueError(f"{kind} needs a list of {self.size} tensors, one for each rank.")
         given = [operations.dense(kind, value) for value in (*sources, *targets)]
         kinds = {f"{tensors.DTYPE_NAMES[tensor.dtype]} {[*tensor.shape]}" for tensor in given}
         if len(kinds) > 1:
@@ -185,37 +211,62 @@ class Member:
         for target in targets:
             _check_target(target)
         assert self.group
-        flats = [tensors.packed(t).view(-1).to(self.group.device) for t in given[: len(sources)]]
+        moved = [tensors.packed(t).to(self.group.device) for t in given[: len(sources)]]
         with torch._C._DisableAutocast():
-            return torch.cat(flats) if len(flats) > 1 else flats[0], kinds.pop()
+            return torch.stack(moved) if isinstance(sources, list) else moved[0]
+
+    def _collective(self, kind: str, op: Any, root: int, in_place: bool) -> tuple[Collective, str]:
+        """Also returns the call, with a gap for its tensor."""
+        if type(op) is not ReduceOp or type(root) is not int:
+            self._check_rank(root)
+            op, root = ReduceOp.of(op), int(root)
+        if not (found := self._collectives.get(key := (kind, op._value_, root, in_place))):
+            self._check_rank(root)
+            operation = Operation(kind, op, root, (*range(self.size),), in_place)
+            devices = None if self._is_on_host else self.group
+            collective = Collective(operation, self.peers.host, devices, operation.ranks)
+            found = self._collectives[key] = collective, f"{kind}({{}}, {op.name}, root {root})"
+        return found
 
     def collective(self, kind: str, sources: Any, targets: Any, op: Any, root: int) -> None:
         """A list of sources or targets has one for each rank. A tuple holds the only one."""
-        ranks = (*range(self.size),)
-        with self._turn_with(ranks), contextlib.ExitStack() as stack:
+        with self._turn_with_all:
+            collective = None
             try:
-                operation = Operation(kind, ReduceOp.of(op), root, ranks)
-                self._check_rank(root)
-                if any(isinstance(g, list) and len(g) != self.size for g in (sources, targets)):
-                    raise ValueError(
-                        f"{kind} needs a list of {self.size} tensors, one for each rank."
-                    )
-                flat, what = self._flatten(kind, sources, targets)
-                call = f"{kind}({what}, {operation.op.name}, root {root})"
-                collective = Collective(operation, self.peers.host, self.group, ranks, call)
-                stack.callback(collective.release)
-                collective.reserve(mine := collective.examine([flat]))
-            except Exception as problem:
-                self._refuse(self._others, problem)
-            with self._agreeing_with(self._others):
-                collective.agree(0, mine)
+                try:
+                    in_place = kind == "allreduce" and self._is_on_host and _is_ready(sources[0])
+                    collective, call = self._collective(kind, op, root, in_place)
+                    inputs = sources if in_place else [self._join(kind, sources, targets)]
+                    collective.reserve(mine := collective.examine(inputs, call))
+                except Exception as problem:
+                    self._refuse(self._others, problem)
+                result = self._run(collective, mine)
+            finally:
+                if collective:
+                    collective.release()
+        if targets and not (in_place and result.data_ptr() == targets[0].data_ptr()):
+            for target, part in zip(
+                targets, result.view(-1).tensor_split(len(targets)), strict=True
+            ):
+                _write(target, part)
+
+    def _run(self, collective: Collective, mine: Contribution) -> Tensor:
+        self.peers.check(*self._others)
+        try:
+            collective.agree(0, mine)
+        except Disagreement as disagreement:
+            raise self._mismatch(disagreement) from None
+        except (Unpaired, Closed) as error:
+            self.peers.explain(error, self._others)
+        if mine.heard:  # so the other ranks need no more of this one
+            [result] = collective.compute(mine)
+        else:
             with self._device_or_host(self._others) as by_host:
                 [result] = collective.compute(mine, by_host)
-        for target, part in zip(targets, result.tensor_split(len(targets) or 1), strict=False):
-            _write(target, part)
+        return result  # type: ignore[no-any-return]
 
     def barrier(self) -> None:
-        with self._turn_with(range(self.size)), self._agreeing_with(self._others):
+        with self._turn_with_all, self._agreeing_with(self._others):
             agree(self.peers.host, 0, ("barrier()", None))
 
     def transfer(self, tensor: Any, peer: int, sending: bool) -> None:
@@ -223,10 +274,10 @@ class Member:
             raise RuntimeError(f"Rank {peer} cannot send to itself or receive from itself.")
         self._check_rank(peer)
         assert self.group
-        with self._turn_with([peer]):
+        with self._locks[peer]:
             try:
                 kind, targets = ("send", ()) if sending else ("recv", (tensor,))
-                flat, _ = self._flatten(kind, (tensor,), targets)
+                flat = self._join(kind, (tensor,), targets).view(-1)
             except Exception as problem:
                 self._refuse([peer], problem)
             proposal = f"({len(flat)} x {flat.dtype})", self.rank if sending else peer
@@ -235,7 +286,9 @@ class Member:
             with self._device_or_host([peer]) as by_host:
                 group = self.peers.host if by_host else self.group
                 if sending:
-                    group.send(tensors.to_host([flat]) if by_host else [flat], peer)
+                    group.send(
+                        tensors.to_host([flat]) if by_host and not flat.is_cpu else [flat], peer
+                    )
                     self._last_receiver = peer  # of the only send that may be unfinished
                     return
                 [received], wait = group.receive([(flat.dtype, flat.shape)], peer)

@@ -14,6 +14,7 @@ from cgraph import accelerators
 from cgraph.codec import memory, staging, tensors
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
 from cgraph.comm import reductions
+from cgraph.comm.agreement import Heard
 from cgraph.comm.group import Group, NoRoom, inverse, reordered
 from cgraph.ir.reduce_op import ReduceOp
 
@@ -31,6 +32,7 @@ class Operation:
     op: ReduceOp
     root: int
     ranks: tuple[int, ...]  # the group's rank for each of the collective's
+    in_place: bool = False  # the result may overwrite the input
 
 
 def dense(kind: str, value: Any) -> Tensor:
@@ -64,7 +66,7 @@ def _run_flat(group: Group, operation: Operation, flat: Tensor) -> Tensor:
     op, ranks = operation.op, operation.ranks
     match operation.kind:
         case "allreduce":
-            return group.allreduce(flat, op)
+            return (group.allreduce_in_place if operation.in_place else group.allreduce)(flat, op)
         case "allgather":
             return reordered(group.allgather(flat), ranks)
         case "reducescatter":
@@ -109,13 +111,38 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -
     return result.numpy() if where == "numpy" else result
 
 
+def run_alone(operation: Operation, rank: int, own: Any, meta: Meta, heard: Heard) -> Any:
+    """For a rank that has every rank's bytes. Only a broadcast may lack some."""
+    name, shape, where = meta
+    kind, dtype = operation.kind, DTYPES[name]
+    if kind == "allreduce":
+        parts = [
+            own if peer == rank else tensors.over(message[2], dtype, shape)
+            for peer, message in heard.items()
+        ]
+        result = reductions.combine_over(parts, operation.op, rank, operation.in_place)
+    elif kind == "broadcast" or (kind == "reduce" and rank != operation.root):
+        source = operation.root if kind == "broadcast" else rank
+        result = tensors.over(heard[source][2], dtype, shape)
+    else:
+        chosen = [memoryview(message[2]) for message in heard.values()]
+        if kind in _SPLITTING:
+            each = len(chosen[0]) // len(chosen)
+            chosen = [view[rank * each : (rank + 1) * each] for view in chosen]
+        shape = _result_shape(operation, shape)
+        if kind in _REDUCING:
+            parts = [tensors.over(bytearray(view), dtype, shape) for view in chosen]
+            result = reductions.combine(parts, operation.op, parts[0])
+        else:
+            result = tensors.over(bytearray().join(chosen), dtype, shape)
+    return result.numpy() if where == "numpy" else result
+
+
 Batch = tuple[list[int], Tensor | None, Meta]  # some inputs, as one
 
 
 def fuse(inputs: Sequence[Tensor], metas: Sequence[Meta]) -> list[Batch]:
     """One batch for all the tensors of each dtype and place."""
-    if len(inputs) == 1:
-        return [([0], inputs[0], metas[0])]
     alike = defaultdict(list)
     for index, (dtype, _, where) in enumerate(metas):
         alike[dtype, where].append(index)

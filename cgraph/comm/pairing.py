@@ -5,10 +5,11 @@ graph in which a method of its rank has failed or was skipped. Two ranks judge t
 messages by the same rule, so they agree on whether those pair.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cgraph.channels import End
+from cgraph.codec.receiver import check_whole
 from cgraph.comm.executions import Execution, Failures, current_execution
 from cgraph.comm.host import HostGroup
 
@@ -34,28 +35,60 @@ def _has_passed(stamp: Stamp, execution: Execution | None) -> bool:
 
 
 class PairingGroup(HostGroup):
-    def __init__(self, rank: int, ends: dict[int, End]) -> None:
-        super().__init__(rank, len(ends) + 1, ends, ends)
+    def __init__(
+        self, rank: int, writers: dict[int, End], readers: dict[int, End], timeout: float | None
+    ) -> None:
+        """`timeout` limits the wait for a tensor from a rank that has agreed to send it."""
+        super().__init__(rank, len(writers) + 1, writers, readers)
+        self._timeout, self._failures = timeout, Failures.get()
         self._early: dict[int, Any] = {}  # by peer: a message for a later call
         # By peer: its failures, as its connection brought them, and the messages sent by then.
         self.reported: dict[int, tuple[dict[str, int], int]] = {}
 
-    def share(self, value: Hashable, peers: Sequence[int] | None = None) -> dict[int, Any]:
-        mine = current_execution(), Failures.get().latest
-        if _has_passed(mine, mine[0]):
+    def _read(self, peer: int) -> Any:
+        try:
+            message = self._receivers[peer].read(self._timeout)
+        except TimeoutError:
+            raise TimeoutError(f"rank {peer} sent nothing for {self._timeout:g} s") from None
+        check_whole(message)
+        return message
+
+    def share(self, value: Any, peers: Sequence[int] | None = None) -> dict[int, Any]:
+        mine = current_execution(), self._failures.latest
+        if mine[1] and _has_passed(mine, mine[0]):
             raise Unpaired(self.rank)
-        peers = self._others if peers is None else peers
+        heard = dict.fromkeys(
+            range(self.size) if peers is None else sorted((self.rank, *peers)), value
+        )
+        peers, message = self._others if peers is None else peers, (mine, value)
         for peer in peers:
-            self._senders[peer].send((mine, value))
-        heard = {peer: self._pair(peer, mine) for peer in peers}
-        for peer in (peer for peer, message in heard.items() if message is None):
-            raise Unpaired(peer, all(m[0][0] == mine[0] for m in heard.values() if m))
-        values = {peer: message[1] for peer, message in heard.items()} | {self.rank: value}
-        return dict(sorted(values.items()))
+            if not self._senders[peer].try_send(message):
+                self._tell(peer, message)
+        absent, is_in_step = None, True
+        for peer in peers:
+            if theirs := self._pair(peer, mine):
+                heard[peer] = theirs[1]
+                is_in_step &= theirs[0][0] == mine[0]
+            elif absent is None:
+                absent = peer
+        if absent is not None:
+            raise Unpaired(absent, is_in_step)
+        return heard
+
+    def _tell(self, peer: int, message: tuple[Stamp, Any]) -> None:
+        """A rank that keeps failing reads nothing, so its ring fills with what it will skip."""
+        sender = self._senders[peer]
+        staged = sender.stage(sender.encode(message))
+        while not sender.try_write(staged):
+            if _has_passed((None, self.reported.get(peer, ({}, 0))[0]), message[0][0]):
+                return
+            sender.wait_room(_LOOK_SECONDS)
 
     def _pair(self, peer: int, mine: Stamp) -> Any:
         """Returns the peer's message for this call, or None if there will be none."""
         while message := self._early.pop(peer, None) or self._await(peer, mine[0]):
+            if message[0] == mine:
+                return message
             is_stale = _has_passed(mine, message[0][0])
             if _has_passed(message[0], mine[0]):
                 self._early[peer] = None if is_stale else message

@@ -5,12 +5,14 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 from cgraph.channels import Closed, links
 from cgraph.comm.executions import Failures
 from cgraph.comm.host import HostGroup
 from cgraph.comm.pairing import PairingGroup, Unpaired
 from cgraph.errors import ClosedByDeathError, GraphClosedError
+from cgraph.ir.plan import HOST_GROUP_MESSAGES
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate, readable
 from cgraph.process.state import spawn
 
@@ -36,13 +38,21 @@ class Peers:
         name: str,
         rank: int,
         connections: dict[int, Connection],
-        sockets: dict[int, socket.socket],
+        sockets: Sequence[dict[int, socket.socket]],
+        timeout: float | None,
         on_loss: Callable[[], None],
     ) -> None:
-        """The sockets become the host group's links. Callers read those themselves."""
+        """The sockets become the host group's links, up the ranks and down. Callers read those."""
         self._name, self._connections, self._on_loss = name, connections, on_loss
-        self._ends = {peer: links.open_stream(proven) for peer, proven in sockets.items()}
-        self.host = PairingGroup(rank, self._ends)
+        self._writers = {
+            peer: links.offer(sockets[peer < rank][peer], reads=False, messages=HOST_GROUP_MESSAGES)
+            for peer in connections
+        }
+        readers = {
+            peer: links.accept(sockets[peer > rank][peer], reads=True) for peer in connections
+        }
+        self._ends = [*self._writers.values(), *readers.values()]
+        self.host = PairingGroup(rank, self._writers, readers, timeout)
         self._changed = threading.Condition()
         self._published: dict[str, bytes] = {}
         self._loss: str | None = None
@@ -94,12 +104,14 @@ class Peers:
         self._ended.set()
         for connection in self._connections.values():
             connection.close()
-        for end in self._ends.values():
+        for end in self._ends:
             end.shutdown()
 
     def has_lost(self, *peers: int) -> bool:
-        fates = (self._connections[peer].fate for peer in peers if peer in self._connections)
-        return bool(self._loss) or Fate.LEFT in fates
+        for peer in peers:
+            if (connection := self._connections.get(peer)) and connection.fate is Fate.LEFT:
+                return True
+        return bool(self._loss)
 
     def is_broken(self) -> bool:
         return self._is_leaving or self.has_lost(*self._connections)
@@ -109,41 +121,43 @@ class Peers:
             raise ClosedByDeathError(
                 f"The collective group {self._name!r} is broken: {self._loss}. "
                 "Destroy it, and make it again."
-            )
+            ) from None
         if self._is_leaving or self.has_lost(*needed):
             raise GraphClosedError(
                 f"The collective group {self._name!r} has been destroyed. Make it again."
-            )
+            ) from None
 
     @contextlib.contextmanager
     def talking_to(self, peers: Sequence[int]) -> Iterator[HostGroup]:
-        """A link that closes is explained by its connection, a moment later."""
         self.check(*peers)
         try:
             yield self.host
-            return
-        except Unpaired as unpaired:
-            if not unpaired.is_in_step:
-                self.lose(f"a graph's method failed on rank {unpaired.rank}, in a call with others")
+        except (Unpaired, Closed) as error:
+            self.explain(error, peers)
+
+    def explain(self, error: Unpaired | Closed, peers: Sequence[int]) -> NoReturn:
+        """A link that closes is explained by its connection, a moment later."""
+        if isinstance(error, Unpaired):
+            if not error.is_in_step:
+                self.lose(f"a graph's method failed on rank {error.rank}, in a call with others")
                 self.check()
             raise RuntimeError(
-                f"Rank {unpaired.rank} of the group {self._name!r} takes no part in this execution "
+                f"Rank {error.rank} of the group {self._name!r} takes no part in this execution "
                 "of the graph: one of its methods failed or was skipped, or it made fewer calls. "
                 "The group and the graph go on."
             ) from None
-        except Closed as closed:
-            reason = f"its link to another rank failed ({closed.args[0]})"
         with self._changed:
             explained = self._changed.wait_for(
                 lambda: self._is_leaving or self.has_lost(*peers), _PATIENCE_SECONDS
             )
         if not explained:
-            self.lose(reason)
+            self.lose(f"its link to another rank failed ({error.args[0]})")
         self.check(*peers)
+        raise error
 
     def report_failures(self) -> None:
         for peer, connection in self._connections.items():
-            connection.send(_Failed(Failures.get().latest, self._ends[peer].sent))
+            connection.send(_Failed(Failures.get().latest, self._writers[peer].sent))
 
     def publish(self, key: str, value: bytes) -> None:
         self._published[key] = value
@@ -159,12 +173,13 @@ class Peers:
 
     def leave(self) -> None:
         """Gives the others a moment to finish their side of the last operation."""
-        for end in self._ends.values():
+        for end in self._writers.values():
             links.flush(end, _FLUSH_SECONDS)
         self._is_leaving = True
-        for peer, connection in self._connections.items():
+        for connection in self._connections.values():
             connection.say_goodbye()
-            self._ends[peer].shutdown()
+        for end in self._ends:
+            end.shutdown()
         with self._changed:
             self._changed.notify_all()
             self._changed.wait_for(

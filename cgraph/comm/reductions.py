@@ -75,7 +75,7 @@ def _average(tensors: Sequence[Tensor], out: Tensor) -> Tensor:
     """In pieces, so that the sums need little memory, and on the CPU stay in the cache."""
     count, step = len(tensors), 1 << 16 if out.is_cpu else 1 << 20
     is_wide_float = not _is_integral(out.dtype) and out.itemsize >= 4
-    for place, first, *rest in zip(*(t.split(step) for t in (out, *tensors)), strict=True):
+    for place, first, *rest in zip(*(t.view(-1).split(step) for t in (out, *tensors)), strict=True):
         total = summand(first, count)
         for part in rest:
             if is_wide_float:
@@ -92,10 +92,11 @@ def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
         return out.copy_(tensors[0])
     if op is ReduceOp.AVG:
         return _average(tensors, out)
-    in_torch, in_numpy = _FUNCTIONS[op.value]
+    in_torch, in_numpy = _FUNCTIONS[op._value_]
     if out.dtype in _ONLY_IN_NUMPY:
-        stacked = np.stack([tensor.cpu().numpy() for tensor in tensors])
-        return out.copy_(torch.from_numpy(in_numpy.reduce(stacked, dtype=stacked.dtype)))
+        stacked = np.stack([tensor.view(-1).cpu().numpy() for tensor in tensors])
+        total = torch.from_numpy(in_numpy.reduce(stacked, dtype=stacked.dtype))
+        return out.copy_(total.view(out.shape))
     if _is_narrow(out.dtype):
         wide = list(map(widened, tensors))
         return out.copy_(combine(wide, op, wide[0]))
@@ -103,3 +104,11 @@ def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
     for tensor in tensors[2:]:
         in_torch(out, tensor, out=out)
     return out
+
+
+def combine_over(tensors: Sequence[Tensor], op: ReduceOp, own: int, in_place: bool) -> Tensor:
+    """Overwrites one that has been received, or else, if `in_place`, the rank's `own`."""
+    if in_place and own < 2:
+        return combine(tensors, op, tensors[own])
+    out = tensors[not own] if len(tensors) > 1 else torch.empty_like(tensors[0])
+    return combine(tensors, op, out)

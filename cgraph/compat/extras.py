@@ -2,6 +2,7 @@
 
 import sys
 from importlib.util import find_spec
+from typing import Any
 
 
 def need_torch(purpose: str) -> None:
@@ -26,3 +27,8 @@ def need_torch_release(purpose: str, first: str) -> None:
             f"{purpose} needs torch {first} or later, and this is {torch.__version__}. Run "
             f"`pip install 'torch>={first}'` on every node."
         )
+
+
+def tensor_class() -> Any:
+    """Another thread may still be importing torch, and then there are no tensors yet."""
+    return getattr(sys.modules.get("torch"), "Tensor", ())

@@ -64,9 +64,15 @@ def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
     return tuple(reversed(backwards))
 
 
-def _host_group_links(placement: Placement) -> Iterator[plan.Link]:
+def _host_group_links(placement: Placement, lowering: Lowering) -> Iterator[plan.Link]:
     for host_group, (members, _) in enumerate(placement.host_groups):
-        for pair in ((members[w], members[r]) for w, r in topology.pairs(len(members))):
+        has_alltoall = len(members) > topology.MOST_IN_A_MESH and any(
+            type(step) is plan.Collective
+            and (step.method, step.host_group) == ("alltoall", host_group)
+            for step in lowering.steps[members[0]]
+        )
+        pairs = topology.pairs(len(members), has_alltoall)
+        for pair in ((members[writer], members[reader]) for writer, reader in pairs):
             yield plan.Link(*pair, placement.transport(*pair), plan.HOST_GROUP_MESSAGES, host_group)
 
 
@@ -139,7 +145,7 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
     return Plan(
         Program("driver", tuple(lowering.steps[DRIVER]), (*inputs, TICKET)),
         tuple(map(program, actors)),
-        (*links, *_host_group_links(placement), *_ipc_links(placement, lowering, depth)),
+        (*links, *_host_group_links(placement, lowering), *_ipc_links(placement, lowering, depth)),
         graph.outputs,
         depth,
         placement.groups,

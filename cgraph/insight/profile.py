@@ -26,6 +26,7 @@ class Profile:
     seconds: float = 0
     spans: list[Span] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # notes on what could not be recorded
+    slow_paths: dict[str, str] = field(default_factory=dict)  # why, by the name of each value
 
     def utilisation(self) -> dict[str, dict[str, float]]:
         """Each actor's share of the time for each kind. Time outside any step is waiting."""
@@ -74,4 +75,5 @@ class Profile:
             lines.append(
                 f"The bottleneck is {busiest}, busy {busy:.0%} of the time." + hint * (busy < 0.5)
             )
+        lines += [f"{value} took a slow path: {why}." for value, why in self.slow_paths.items()]
         return "\n".join([*lines, *self.missing])

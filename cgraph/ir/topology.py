@@ -1,6 +1,8 @@
-"""Which ranks of a host group are linked. A few all link to each other, and more form a tree."""
+"""Which ranks of a host group are linked. A few all link to each other. More form a tree, for
+small messages, and a circle, for large ones."""
 
 from itertools import pairwise, permutations
+from math import isqrt
 
 MOST_IN_A_MESH = 8
 _BRANCHES = 4
@@ -17,9 +19,17 @@ def branches(size: int) -> dict[int, list[range]]:
     return found
 
 
-def pairs(size: int) -> list[tuple[int, int]]:
+def radix(size: int) -> int:
+    """In which any distance between two ranks has two digits. An alltoall makes a hop for each."""
+    return isqrt(size - 1) + 1
+
+
+def pairs(size: int, for_alltoall: bool = False) -> list[tuple[int, int]]:
     """The writer and the reader of each link."""
     if size <= MOST_IN_A_MESH:
         return [*permutations(range(size), 2)]
+    base = radix(size)
+    hops = [*range(1, base), *range(base, size, base)] if for_alltoall else [1]
     edges = [(rank, tree[0]) for rank, trees in branches(size).items() for tree in trees]
-    return [*edges, *((child, parent) for parent, child in edges)]
+    edges += [(child, parent) for parent, child in edges]
+    return sorted({*edges, *((rank, (rank + hop) % size) for rank in range(size) for hop in hops)})

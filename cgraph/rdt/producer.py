@@ -27,14 +27,9 @@ class Published:
 
 
 def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
-    tensors: list[Tensor] = []
-
-    def divert(tensor: Tensor) -> bool:
-        tensors.append(tensor.detach().clone() if snapshot else tensor)
-        return True
-
     seen: list[Tensor] = []
-    frame = values.encode(value, None, divert, seen)
+    frame = values.encode(value, None, lambda tensor: True, seen)
+    tensors = [tensor.detach().clone() if snapshot else tensor for tensor in frame.diverted]
     if not tensors:
         return value
     gpu = accelerators.current

@@ -1,6 +1,8 @@
 """Feeds mangled input to every parser, under a memory cap. Prints how many inputs were refused."""
 
+import collections
 import contextlib
+import http
 import mmap
 import random
 import resource
@@ -19,6 +21,10 @@ from tests.channels.conftest import Channel, memory_file, open_ring
 
 generator = random.Random(0)
 VALUE = [1, 2**40, 1.5, None, True, "text", b"bytes", (1, [2, {"key": ()}])]
+Point = collections.namedtuple("Point", "x y")
+SHARED = [bytearray(b"shared")]
+OBJECTS = [Point(SHARED, np.arange(3)), Channel.__new__(Channel), SHARED, http.HTTPStatus.OK]
+vars(OBJECTS[1]).update(scalar=np.float32(1), itself=OBJECTS[1])
 EXTREMES = [0, 1, 2**14 + 1, 2**16 - 1, 2**20, 2**31, 2**33, 2**34 + 1, 2**63, 2**64 - 1]
 
 
@@ -62,6 +68,28 @@ def plain():
     except ValueError:
         return True
     return False
+
+
+def objects():
+    """Only the value is mangled. A definition is a pickle, which may do anything."""
+    packed = _native.pack(OBJECTS, 10_000)
+    end = int.from_bytes(packed[1:3], "little")
+    value = mangle(packed[3:end])
+    try:
+        _native.unpack(b"D" + struct.pack("<H", 3 + len(value)) + value + packed[end:])
+    except Exception:
+        return True
+    return False
+
+
+def links_of_objects():
+    """Mangles the place and id of a definition, which the link looks up."""
+    channel, packed = open_ring(), _native.pack(Point(1, 2), 10_000)
+    short = packed[: int.from_bytes(packed[1:3], "little") + 18]
+    for message in (packed, short, mangle(short)):
+        channel.send(message, kind=0)
+    channel.writer.close()
+    return drain(channel.reader)
 
 
 def frame():
@@ -110,6 +138,7 @@ def manifest():
 
 def feed(share=1.0):
     plan = {plain: 30_000, frame: 5000, stream: 3000, ring: 3000, manifest: 1000}
+    plan |= {objects: 30_000, links_of_objects: 2000}
     for parser, runs in plan.items():
         print(sum(parser() for _ in range(int(runs * share))) / int(runs * share))
 

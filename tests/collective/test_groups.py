@@ -11,6 +11,7 @@ import torch
 import cgraph
 from cgraph import collective
 from cgraph.collective import ReduceOp
+from cgraph.comm.registry import Registry
 from cgraph.mock_nccl.engine import Engine
 from tests.ranks import hold_device, on_device, release_device
 from tests.samples import DTYPES
@@ -185,13 +186,13 @@ def test_groups_are_found_by_their_actors_and_checked(ranks):
             mistake()
 
 
-def test_gloo_listens_only_on_the_nodes_address(ranks):
+def test_a_host_group_leaves_no_port_open(ranks):
     def listening():
         return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
     before = inside(ranks[0], listening)
     collective.create_collective_group(ranks[:2], "gloo")
-    assert {address.ip for address in inside(ranks[0], listening) - before} == {"127.0.0.1"}
+    wait_until(lambda: inside(ranks[0], listening) <= before)
 
 
 @pytest.mark.parametrize("device_is_busy", [False, True])
@@ -231,3 +232,55 @@ def test_an_error_that_nccl_only_reports_when_asked_ends_the_wait(ranks, user):
     for ref in refs:
         with pytest.raises(cgraph.RayChannelError, match=r"is broken|REMOTE_ERROR"):
             cgraph.get(ref, timeout=20)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_host_tensors_of_any_size_and_kind_are_reduced_where_they_are(ranks, size):
+    def work(rank):
+        found = []
+        for rows in (1, 2500, 300_001):
+            with torch.inference_mode():
+                inferred = torch.full([rows, 2], rank + 1.0)
+            plain, shared = inferred.clone(), inferred.clone()
+            weight = inferred.clone().requires_grad_()
+            # The ranks need not bring the same kind.
+            mixed = [plain.clone(), plain.numpy().copy(), torch.nn.Parameter(plain.clone())][rank]
+            for tensor in (inferred, plain, weight, mixed):
+                collective.allreduce(tensor)
+            collective.broadcast(shared, size - 1)
+            assert plain._version and weight._version and weight.grad_fn is None
+            found += [{*t.reshape(-1).tolist()} for t in (inferred, plain, weight, mixed, shared)]
+        return found
+
+    collective.create_collective_group(ranks[:size], "gloo", "default")
+    expected = ([{size * (size + 1) / 2}] * 4 + [{size}]) * 3
+    assert ray.get(on_each(ranks[:size], work)) == [expected] * size
+
+
+def test_a_small_allreduce_is_one_message_from_each_rank(ranks):
+    def work(rank):
+        [sender] = Registry.get().members["default"].peers.host._senders.values()
+        before = sender.count
+        collective.allreduce(tensor := torch.ones(8, 128))
+        return sender.count - before, tensor.unique().item()
+
+    collective.create_collective_group(ranks[:2], "gloo", "default")
+    assert ray.get(on_each(ranks[:2], work)) == [(1, 2)] * 2
+
+
+def test_gloo_timeout_ends_a_transfer_that_a_rank_has_stalled_in(ranks, latch):
+    def work(rank):
+        collective.init_collective_group(2, rank, "gloo", gloo_timeout=200)
+        if rank:
+            host = Registry.get().members["default"].peers.host
+            host._post = lambda *_: wait_until(latch.exists)
+        try:
+            collective.allreduce(torch.ones(100_000))
+        finally:
+            latch.touch()
+            collective.destroy_collective_group()
+
+    waiting, stalled = on_each(ranks[:2], work)
+    with pytest.raises(ray.exceptions.RayChannelError, match=r"rank 1 sent nothing for 0\.2 s"):
+        ray.get(waiting, timeout=30)
+    ray.wait([stalled], timeout=30)

@@ -125,3 +125,18 @@ def test_a_failure_in_a_call_that_an_outsider_has_joined_breaks_the_group(trio):
         for ref in (outsider, *refs):
             with pytest.raises(cgraph.RayChannelError, match="is broken"):
                 cgraph.get(ref, timeout=30)
+
+
+@pytest.mark.parametrize("trio", ["gloo"], indirect=True)
+def test_a_rank_that_fails_for_longer_than_its_ring_holds_keeps_nobody_waiting(trio):
+    def large_total(rank, is_failing):
+        collective.allreduce(tensor := torch.ones(3000 // (rank != 1 or not is_failing)))
+        return tensor.unique().item()
+
+    def build(inp):
+        return [actor.apply.bind(large_total, rank, inp) for rank, actor in enumerate(trio)]
+
+    with compiled(build) as graph:
+        for _ in range(12):
+            assert_unpaired(graph.execute(True)[::2], 1)
+        assert cgraph.get(graph.execute(False), timeout=30) == [3] * 3

@@ -1,6 +1,7 @@
 """What every transport for tensors must do, on edges and in collectives."""
 
 import itertools
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tests.comm.communicators import Registered, Reversed, take_used
 from tests.ranks import on_device, to_host
 from tests.samples import DTYPES, assert_same, every_kind
 from tests.support import Unpicklable, UnpicklesBadly, compiled, inside, is_clean, wait_until
+
+Pair = namedtuple("Pair", "array tensor")
 
 
 @pytest.fixture(params=["shm", "nccl", "instance", "class"])
@@ -85,7 +88,11 @@ def bring(function, rank):
     return on_device(value) if isinstance(value, torch.Tensor) else value
 
 
-def collective_graph(actors, transport, *binders):
+def call(make, rank):
+    return make(rank)
+
+
+def collective_graph(actors, transport, *binders, bring=bring):
     """The input is a function from a rank to its tensor. Gives each binder's results, by rank."""
 
     def build(inp):
@@ -216,3 +223,42 @@ def test_a_broadcast_needs_a_tensor_only_at_its_source(ranks, transport):
         assert [result.tolist() for result in results] == [[[1, 0], [0, 1]]] * 3
         with pytest.raises(TypeError, match="not NoneType"):
             graph.execute(lambda rank: None)[2].get()
+
+
+def gradients(rank):
+    found = {
+        "weight": on_device([[rank, 2.0]]),
+        "frozen": None,
+        "layers": [on_device(rank), Pair(np.ones(2), on_device([1.0] * 9000))],
+    }
+    return OrderedDict(reversed(found.items())) if rank else found
+
+
+def test_an_allreduce_takes_tensors_in_containers_and_matches_them_by_key(ranks, transport):
+    with collective_graph(ranks[:2], transport, collective.allreduce.bind, bring=call) as graph:
+        first, second = ray.get(graph.execute(gradients))
+        assert (type(first), [*first]) == (dict, ["weight", "frozen", "layers"])
+        assert (type(second), [*second]) == (OrderedDict, ["layers", "frozen", "weight"])
+        for total in (first, second):
+            count, pair = total["layers"]
+            assert (total["weight"].tolist(), total["frozen"], count.item()) == ([[1, 4]], None, 1)
+            assert (pair.array.tolist(), pair.tensor.unique().tolist()) == ([2, 2], [2])
+        assert ray.get(graph.execute(lambda rank: {})) == [{}, {}]
+        assert ray.get(graph.execute(lambda rank: [on_device(rank + 1)])) == [[3], [3]]
+
+
+def test_containers_that_differ_fail_one_execution_and_name_the_key(ranks, transport):
+    mistakes = {
+        r"\['b'\]: .*#0 has no tensor; .*#1 has int64": lambda r: {
+            "b": on_device(1) if r else None
+        },
+        r"\[1\]: .*\[1\].*\[2\]": lambda r: [on_device(1), on_device([1] * (r + 1))],
+        "no tensor": lambda r: [on_device(1)] if r else on_device(1),
+        "not str": lambda r: {"a": on_device(1), "name": "text"},
+    }
+    with collective_graph(ranks[:2], transport, collective.allreduce.bind, bring=call) as graph:
+        for message, mistake in mistakes.items():
+            for ref in graph.execute(mistake):
+                with pytest.raises((ValueError, TypeError), match=message):
+                    ref.get()
+            assert ray.get(graph.execute(lambda rank: {"a": on_device(2)})) == [{"a": 4}] * 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cgraph.channels import links
-from cgraph.collective import allreduce
+from cgraph.collective import allreduce, alltoall
 from cgraph.comm.tree import TreeGroup
 from cgraph.ir import plan, topology
 from cgraph.ir.reduce_op import ReduceOp
@@ -20,7 +20,7 @@ def everywhere(request):
     """Runs a function of the group on every rank, and gives the results."""
     size = request.param
     writers, readers = [{} for _ in range(size)], [{} for _ in range(size)]
-    for writer, reader in topology.pairs(size):
+    for writer, reader in topology.pairs(size, for_alltoall=True):
         one, other = socket.socketpair()
         writers[writer][reader] = links.offer(one, reads=False, messages=plan.HOST_GROUP_MESSAGES)
         readers[reader][writer] = links.accept(other, reads=True)
@@ -37,14 +37,14 @@ def test_every_collective_gives_the_right_tensors(everywhere, each):
         return torch.arange(each * group.size) * (group.rank + 1)
 
     inputs = everywhere(make)
-    size, total = len(inputs), sum(inputs)
+    size, total, shape = len(inputs), sum(inputs), (torch.int64, inputs[0].shape)
     expected = {
         lambda g: g.allreduce(make(g), ReduceOp.SUM): [total] * size,
         lambda g: g.allreduce(make(g), ReduceOp.AVG): [total // size] * size,
         lambda g: g.allgather(make(g)): [torch.cat(inputs)] * size,
         lambda g: g.reducescatter(make(g), ReduceOp.SUM): total.tensor_split(size),
         lambda g: g.reduce(make(g), ReduceOp.MAX, 1): [None, inputs[-1], *[None] * (size - 2)],
-        lambda g: g.broadcast(make(g) if g.rank % 2 else None, None, 7): [inputs[7]] * size,
+        lambda g: g.broadcast(make(g) if g.rank % 2 else None, shape, 7): [inputs[7]] * size,
         lambda g: g.alltoall(make(g)): [
             torch.cat([t.tensor_split(size)[rank] for t in inputs]) for rank in range(size)
         ],
@@ -54,9 +54,43 @@ def test_every_collective_gives_the_right_tensors(everywhere, each):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16], ids=str)
-def test_an_average_of_equal_values_is_that_value(everywhere, dtype):
-    results = everywhere(lambda g: g.allreduce(torch.tensor([256]).to(dtype), ReduceOp.AVG))
-    assert {(result.dtype, result.float().item()) for result in results} == {(dtype, 256)}
+@pytest.mark.parametrize("count", [1, 200_001])
+def test_an_average_of_equal_values_is_that_value(everywhere, dtype, count):
+    tensor = torch.full([count], 256).to(dtype)
+    results = everywhere(lambda group: group.allreduce(tensor, ReduceOp.AVG))
+    assert {(r.dtype, *r.float().unique().tolist()) for r in results} == {(dtype, 256)}
+
+
+@pytest.mark.parametrize("count", [100, 100_003])
+def test_all_ranks_get_the_same_bits(everywhere, count):
+    def make(group):
+        return torch.randn(count, generator=torch.Generator().manual_seed(group.rank))
+
+    first, *others = everywhere(lambda group: group.allreduce(make(group), ReduceOp.SUM))
+    assert all(map(first.equal, others))
+    torch.testing.assert_close(first, sum(everywhere(make)))
+
+
+def test_the_bytes_that_a_rank_takes_in_do_not_grow_with_the_ranks(everywhere):
+    count = 9 * 23 * 1000
+    works = [
+        lambda g: g.allreduce(torch.ones(count), ReduceOp.SUM),
+        lambda g: g.reduce(torch.ones(count), ReduceOp.SUM, 2),
+        lambda g: g.reducescatter(torch.ones(count), ReduceOp.SUM),
+        lambda g: g.allgather(torch.ones(count // g.size)),
+        lambda g: g.alltoall(torch.ones(count)),
+        lambda g: g.broadcast(torch.ones(count), (torch.float32, [count]), 2),
+    ]
+
+    def taken(group, work):
+        sizes, take = [], type(group)._take
+        group._take = lambda peer, like: sizes.append(like.nbytes) or take(group, peer, like)
+        group._hear = None  # which is the way by the tree
+        work(group)
+        return sum(sizes)
+
+    for work in works:
+        assert 2 * count < max(everywhere(lambda g, work=work: taken(g, work))) <= 2 * 4 * count
 
 
 def test_every_rank_learns_each_different_value(everywhere):
@@ -91,3 +125,10 @@ def test_nine_actors_on_two_nodes_allreduce_and_survive_a_rank_that_raises(clust
             with pytest.raises(ZeroDivisionError):
                 ref.get()
         assert [np.unique(ref.get()).tolist() for ref in summed] == [[36]] * 9
+
+    def build_alltoall(inp):
+        return alltoall.bind([a.apply.bind(np.arange, i, i + 9) for i, a in enumerate(ranks)])
+
+    with compiled(build_alltoall) as graph:
+        rows = [ref.get().tolist() for ref in graph.execute(None)]
+        assert rows == [[*range(rank, rank + 9)] for rank in range(9)]

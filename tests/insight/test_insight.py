@@ -8,6 +8,7 @@ import time
 from shutil import which
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import ray
 
@@ -175,3 +176,36 @@ def test_a_profile_finds_the_bottleneck_on_one_clock(a, b, tmp_path, capsys):
         assert sum(shares.values()) == pytest.approx(1)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event.get("cat") for event in events} == {None, "compute", "transfer", "wait"}
+
+
+def test_a_profile_names_each_value_that_takes_a_slow_path(a, capsys):
+    class Small:
+        pass
+
+    class Heavy:
+        table = bytes(300_000)
+
+    class Custom:
+        def __reduce__(self):
+            return Custom, ()
+
+    reasons = {
+        "holds a .*Custom, which has its own __reduce__": [Custom()],
+        "class .*Heavy is pickled with it each time, as it refers to over": Heavy(),
+        "takes over the .* bytes that go inline": [0.5] * 5000,
+        "integer of over 64 bits": 2**70,
+    }
+    with compiled(a.echo.bind) as graph:
+        for reason, value in reasons.items():
+            with graph.profile() as profile:
+                graph.execute(value).get()
+            assert [*profile.slow_paths] == [
+                "Argument 0 of execute()",
+                "The result of PlainWorker.echo",
+            ]
+            assert all(re.search(reason, why) for why in profile.slow_paths.values())
+            assert re.search(f"echo took a slow path: .*{reason}", capsys.readouterr().out)
+        with graph.profile() as profile:
+            for value in (1, [Small()], np.ones(3), np.ones(100_000)):
+                graph.execute(value).get()
+        assert not profile.slow_paths

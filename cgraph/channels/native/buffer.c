@@ -46,7 +46,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
 Buffer *buffer_new_copy(const char *data, size_t size, unsigned kind) {
     void *copy;
     if (posix_memalign(&copy, ALIGNMENT, size ? size : 1)) return (Buffer *)PyErr_NoMemory();
-    Buffer *self = buffer_new(memcpy(copy, data, size), size, kind);
+    Buffer *self = buffer_new(data ? memcpy(copy, data, size) : copy, size, kind);
     if (!self) free(copy);
     return self;
 }

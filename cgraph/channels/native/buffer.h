@@ -63,7 +63,7 @@ typedef struct Buffer {
 extern PyTypeObject Pool_Type, Buffer_Type;
 
 /* buffer.c */
-Buffer *buffer_new_copy(const char *data, size_t size, unsigned kind);
+Buffer *buffer_new_copy(const char *data, size_t size, unsigned kind); /* of NULL, to be filled */
 Buffer *buffer_new_block(Pool *pool, block b, unsigned kind);
 PyObject *buffer_new_slice(PyObject *owner, char *address, size_t size);
 Buffer *buffer_containing(char *address); /* among blocks large enough to be handed over */

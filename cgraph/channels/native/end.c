@@ -34,6 +34,10 @@ static void leave(End *self) {
     if (--self->busy || !self->closed) return;
     self->transport->release(self);
     if (self->pool) pool_object_close(self->pool);
+    for (int i = 0; i < CARRIED_PLACES; i++) {
+        Py_CLEAR(self->written[i]);
+        Py_CLEAR(self->taken[i]);
+    }
     close(self->socket);
     LIST_REMOVE(self, among_open);
 }

@@ -6,6 +6,8 @@
 
 #include "buffer.h"
 
+#define CARRIED_PLACES 32
+
 typedef struct End End;
 
 /* A message to write. parts[0] is kept free for the header. */
@@ -70,6 +72,7 @@ struct End {
     uint32_t turns_taken;
     _Atomic uint32_t turns_done;
     bell turn_bell;
+    PyObject *written[CARRIED_PLACES], *taken[CARRIED_PLACES]; /* what the codec remembers of the link */
     LIST_ENTRY(End) among_open;
 };
 

@@ -1,11 +1,15 @@
 #include "receiver.h"
 
-#include "plain.h"
+#include "carried.h"
+#include "packing.h"
 
 static PyObject *decode(Receiver *self, incoming *message) {
     self->tag = message->header.tag;
     self->number = message->header.number;
-    PyObject *value = message->buffer ? (PyObject *)message->buffer : plain_unpack(message->bytes, message->header.size);
+    size_t size = message->header.size;
+    PyObject *value = message->buffer                     ? (PyObject *)message->buffer
+                      : is_deferred(message->bytes, size) ? (PyObject *)carried_restore(self->end, message->bytes, size)
+                                                          : unpack_plain(message->bytes, size);
     if (!value) end_fail(self->end, "it carried a malformed value");
     return value;
 }

@@ -1,6 +1,7 @@
 #include "sender.h"
 
-#include "plain.h"
+#include "carried.h"
+#include "packing.h"
 
 #define FEW 8
 
@@ -83,7 +84,7 @@ PyObject *sender_with_plain(Sender *self, PyObject *const *values, Py_ssize_t co
     Py_ssize_t ends = PyTuple_GET_SIZE(self->ends), done = 0;
     PyObject *few_packed[FEW], **packed = scratch(few_packed, count, sizeof *packed), *result = NULL;
     outgoing few[FEW], *messages = scratch(few, ends, sizeof *few);
-    while (packed && messages && done < count && (result = plain_pack(values[done], self->limit)) && result != Py_None)
+    while (packed && messages && done < count && (result = pack_value(values[done], self->limit, !self->to_gpu)) && result != Py_None)
         packed[done++] = result;
     if (messages && done == count) {
         for (Py_ssize_t i = 0; i < ends; i++)
@@ -118,6 +119,7 @@ room sender_write(Sender *self, outgoing *messages, End **culprit) {
         messages[i].header.number = number;
         messages[i].header.tag = self->tag;
         if (!messages[i].parts) continue;
+        if (messages[i].header.kind == KIND_PLAIN && messages[i].count == 1) carried_shorten(end, &messages[i]);
         if (!end->transport->shares_memory) sockets++, end_take_turn(end, &messages[i]);
         else if (messages[i].moved && heir < 0) heir = i;
         else if (!end_write(end, &messages[i])) *culprit = end;
@@ -162,7 +164,7 @@ static PyObject *wait_room(Sender *self, PyObject *timeout) {
 
 static PyObject *sender_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {"ends", "limit", "tag", NULL};
-    if (!packed_none && !(packed_none = plain_pack(Py_None, INLINE_LIMIT))) return NULL;
+    if (!packed_none && !(packed_none = pack_value(Py_None, INLINE_LIMIT, false))) return NULL;
     PyObject *ends;
     Sender *self = (Sender *)type->tp_alloc(type, 0);
     bool fine = self && PyArg_ParseTupleAndKeywords(args, keywords, "On|I", names, &ends, &self->limit, &self->tag) &&
@@ -192,6 +194,7 @@ PyTypeObject Sender_Type = {
     .tp_members = (PyMemberDef[]){
         {"ends", T_OBJECT, offsetof(Sender, ends), READONLY, NULL},
         {"limit", T_PYSSIZET, offsetof(Sender, limit), READONLY, NULL},
+        {"to_gpu", T_BOOL, offsetof(Sender, to_gpu), 0, NULL},
         {"count", T_LONGLONG, offsetof(Sender, count), READONLY, NULL},
         {NULL},
     },

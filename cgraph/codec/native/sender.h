@@ -8,6 +8,7 @@ typedef struct {
     PyObject *ends; /* one for each message; those of one end are adjacent */
     Py_ssize_t limit;
     unsigned tag;
+    char to_gpu; /* some of its tensors are, so none is packed */
     long long count;
     End *full; /* the end that last lacked room, and how much was wanted */
     uint64_t wanted;
@@ -19,7 +20,7 @@ extern PyTypeObject Sender_Type;
 typedef PyObject *(*committer)(void *context, outgoing *messages);
 
 /* The ith end gets values[sources[i]], or None for a negative source, or values[0] with no sources.
-   Returns None, without committing, unless every value is plain and within the limit. */
+   Returns None, without committing, unless every value can be packed within the limit. */
 PyObject *sender_with_plain(Sender *sender, PyObject *const *values, Py_ssize_t count, const Py_ssize_t *sources,
                             committer commit, void *context);
 PyObject *sender_with_staged(Sender *sender, PyObject *staged, committer commit, void *context);
@@ -30,5 +31,5 @@ room sender_has_room(Sender *sender, outgoing *messages, End **culprit);
 room sender_write(Sender *sender, outgoing *messages, End **culprit);
 PyObject *sender_refuse(room outcome, End *culprit); /* returns None if there is no room yet */
 
-/* Returns True, or None if the value is not plain or there is no room. */
+/* Returns True, or None if the value cannot be packed or there is no room. */
 PyObject *sender_try_send(Sender *sender, PyObject *value);

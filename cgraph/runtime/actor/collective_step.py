@@ -10,7 +10,8 @@ from cgraph.comm.agreement import Disagreement
 from cgraph.comm.collective import Collective, Contribution
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.host import HostGroup
-from cgraph.comm.operations import Operation
+from cgraph.comm.nesting import CONTAINERS, Nesting, prefixes
+from cgraph.comm.operations import Meta, Operation
 from cgraph.comm.tree import TreeGroup
 from cgraph.ir import plan, topology
 from cgraph.runtime.actor.part import Part, Slots
@@ -18,6 +19,10 @@ from cgraph.runtime.actor.part import Part, Slots
 
 def _is_on_a_gpu(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _describe(meta: Meta | None) -> str:
+    return f"{meta[0]} {[*meta[1]]} ({meta[2]})" if meta else "no tensor"
 
 
 def _host_group(number: int, part: Part) -> HostGroup:
@@ -55,53 +60,68 @@ class CollectiveStep:
         self._collective = Collective(operation, host, devices, ranks, capture=self._capture)
 
     def run(self, slots: Slots, number: int) -> None:
+        collective = self._collective
+        mine, nesting = self._contribute(slots)
         try:
-            agreed = self._collective.agree(number, self._contribute(slots))
+            agreed = collective.agree(number, mine)
         except Disagreement as disagreement:
             agreed = self._capture(self._explain(disagreement))
         if self._part.recording:
             self._part.recording.note_arrival()
-        results = [agreed] * len(self._targets)
-        try:
-            if isinstance(agreed, Contribution):
-                results = self._collective.compute(agreed)
-        except NoRoom as full:
-            results = [self._capture(full.error)] * len(results)
-        self._collective.release()
-        for target, result in zip(self._targets, results, strict=True):
-            slots[target] = result
+        if type(agreed) is Contribution:
+            try:
+                results = collective.compute(agreed)
+                results = nesting.filled_with(results) if nesting else results
+            except NoRoom as full:
+                results = [self._capture(full.error)] * len(self._targets)
+        else:
+            results = [agreed] * len(self._targets)
+        collective.release()
+        for index, target in enumerate(self._targets):
+            slots[target] = results[index]
 
-    def _contribute(self, slots: Slots) -> Contribution | Failure | None:
-        inputs = [slots[source] for source in self._sources]
-        if failure := first_failure(inputs):
-            return failure
-        if self._may_be_absent and inputs[0] is None:
-            return None
+    def _contribute(self, slots: Slots) -> tuple[Contribution | Failure | None, Nesting | None]:
+        inputs, nesting = [*map(slots.__getitem__, self._sources)], None
+        paths: tuple[str, ...] = ()
         try:
-            exposed = self._part.methods.gated and any(map(_is_on_a_gpu, inputs))
-            mine = self._snapshot(slots, inputs) if exposed else self._collective.examine(inputs)
+            if len(inputs) > 1 or type(inputs[0]) is not Tensor:
+                if failure := first_failure(inputs):
+                    return failure, None
+                if self._may_be_absent and inputs[0] is None:
+                    return None, None
+                if self._method == "allreduce" and any(isinstance(i, CONTAINERS) for i in inputs):
+                    nesting = Nesting(inputs)
+                    inputs, paths = nesting.leaves, nesting.paths
+            if self._part.methods.gated and any(map(_is_on_a_gpu, inputs)):
+                mine = self._snapshot(slots, inputs, paths)
+            else:
+                mine = self._collective.examine(inputs, paths)
             self._collective.reserve(mine)
         except Exception as error:
-            return self._capture(error)
-        return mine
+            return self._capture(error), None
+        return mine, nesting
 
-    def _snapshot(self, slots: Slots, inputs: list[Any]) -> Contribution:
+    def _snapshot(self, slots: Slots, inputs: list[Any], paths: tuple[str, ...]) -> Contribution:
         """The wait for the other ranks is outside the gate, where an ordinary call may write."""
         with self._part.gate_shut():
-            batches, metas = mine = self._collective.examine(inputs)
+            mine = self._collective.examine(inputs, paths)
             if len(inputs) == 1:  # or fusing has copied them
-                tensors: list[Any] = [batches.pop()[1]]
+                tensors: list[Any] = [mine.batches.pop()[1]]
                 if self._is_spent:
                     slots[self._sources[0]] = inputs[0] = None
-                batches.append(([0], snapshots.take(tensors)[0], metas[0]))
+                mine.batches.append(([0], snapshots.take(tensors)[0], mine.metas[0]))
         return mine
 
     def _explain(self, disagreement: Disagreement) -> ValueError:
-        found = "; ".join(
-            f"{self._names[rank]} has "
-            + " and ".join(f"{dtype} {[*shape]} ({where})" for dtype, shape, where in metas)
-            for rank, (_, metas) in disagreement.proposals.items()
-        )
+        """Of many tensors, it names the first that differs."""
+        tables = {
+            self._names[rank]: dict(zip(paths or prefixes(len(metas)), metas, strict=True))
+            for rank, (paths, metas) in disagreement.proposals.items()
+        }
+        paths = sorted({path for table in tables.values() for path in table})
+        odd = next((p for p in paths if len({t.get(p) for t in tables.values()}) > 1), "")
+        found = "; ".join(f"{name} has {_describe(t.get(odd))}" for name, t in tables.items())
         return ValueError(
-            f"{self._method} needs one shape, dtype and device type on all ranks: {found}."
+            f"{self._method} needs one shape, dtype and device type on all ranks"
+            f"{f', but for {odd}' if odd else ''}: {found}."
         )

@@ -26,10 +26,12 @@ class _Prepared(NamedTuple):
 class _Outgoing:
     """A value on its way to all of its readers in one group, packed once."""
 
-    def __init__(self, sends: list[plan.Send], part: Part, where: str, is_spent: bool) -> None:
+    def __init__(self, sends: list[plan.Send], part: Part, method: str, is_spent: bool) -> None:
         """`is_spent` says that no other step uses the value."""
         self._slot, self._is_spent = part.slot[sends[0].value], is_spent
-        self._part, self._where, self.last = part, where, sends[-1]
+        self._part, self.last = part, sends[-1]
+        self._name = f"The result of {part.name}.{method}"
+        self._where = f"{part.name}.{method}, sending its result,"
         self.group = cast(TensorSender, part.groups[sends[0].group])
         self._packer = Packer(sends[0], self.group)
         self.senders = {send.link: part.links.sender(send.link) for send in sends}
@@ -41,6 +43,8 @@ class _Outgoing:
             return _Prepared(self._stage(slots[self._slot].frame()), None)
         try:
             header, tensors, shapes = self._packer.pack(slots[self._slot], prompt)
+            if self._part.recording and type(header) is Frame:
+                self._part.recording.note_slow(self._name, header.slow)
             if self._is_spent:  # then its tensors may need no copy
                 slots[self._slot] = None
             if type(header) is not Frame:
@@ -134,9 +138,8 @@ class DeviceSteps:
                 sends[step.value][step.group].append(step)
         self._outgoing: dict[int, dict[int, _Outgoing]] = defaultdict(dict)  # by value and group
         for value, by_group in sends.items():
-            where = f"{part.name}.{producers[value]}, sending its result,"
             self._outgoing[value] = {
-                group: _Outgoing(some, part, where, len(some) == self._uses[value])
+                group: _Outgoing(some, part, producers[value], len(some) == self._uses[value])
                 for group, some in by_group.items()
             }
         self._incoming = {s.value: _Incoming(s, part) for s in steps if isinstance(s, plan.Receive)}

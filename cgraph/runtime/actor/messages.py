@@ -58,12 +58,14 @@ def writer(
 ) -> Action:
     """`spent` has the slots that may refer to the value's memory, and that no later step uses."""
     slot, where = part.slot[step.value], f"{part.name}.{method}, sending its result,"
-    is_last_use = slot in spent
+    is_last_use, name = slot in spent, f"The result of {part.name}.{method}"
     only_to_driver = all(part.assignment.links[n].reader == plan.DRIVER for n in step.links)
 
     def stage(slots: Slots) -> Staged:
         try:
             frame = sender.serialise(slots[slot], step.device)
+            if part.recording:
+                part.recording.note_slow(name, sender.why_slow(slots[slot], frame))
             if is_last_use and sender.may_hand_over(frame):
                 for each in spent:
                     slots[each] = None

@@ -46,11 +46,11 @@ class Program(_native.Program):
         return Program(part, ops, [given.get(slot) for slot in range(len(part.slot))])
 
     def record(self, on: bool) -> Any:
-        """Takes effect from the next execution. Returns the rows recorded until now."""
+        """Takes effect from the next execution. Returns the rows and slow paths until now."""
         former = self.part.recording
         self.part.recording = recording = Recording(self._indices) if on else None
         self.recorder = recording.note_end if recording else None
-        return former.rows[:] if former else ()
+        return (former.rows[:], former.slow_paths.copy()) if former else ((), {})
 
     def current_step(self) -> plan.Step | None:
         position, program = self.position, self.part.assignment.program

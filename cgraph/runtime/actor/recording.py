@@ -11,12 +11,17 @@ class Recording:
     def __init__(self, indices: list[int]) -> None:
         """`indices` gives the step at each position of the native program."""
         self.rows = array("q")
+        self.slow_paths: dict[str, str] = {}
         self._indices = indices
         self._began = self._arrived = 0
 
     def note_arrival(self) -> None:
         """Ends a step's wait. What follows is transfer."""
         self._arrived = monotonic_ns()
+
+    def note_slow(self, value: str, reason: str | None) -> None:
+        if reason:
+            self.slow_paths[value] = reason
 
     def note_end(self, position: int, number: int) -> None:
         now = monotonic_ns()

@@ -145,7 +145,7 @@ def build(part: Part) -> dict[int, Sequence[Op]]:
                 return [Op(_native.STEP_READ, messages.reader(step, part), receiver, slot)]
             case plan.Write():
                 sender, slot = part.links.sender(*step.links), part.slot[step.value]
-                call = producers[step.value]
+                call, sender.to_gpu = producers[step.value], step.device == "gpu"
                 spent = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
                 write = messages.writer(step, part, sender, call.method, part.slots(spent))
                 return [Op(_native.STEP_WRITE, write, sender, slot)]

@@ -65,6 +65,7 @@ class Deployment:
         self.watchers: dict[ResultQueue, Watcher] = {}
         self.sender, self.submitter = self.submitter_to([], 0, [])
         self.profiling = threading.Lock()
+        self.slow_inputs: dict[str, str] | None = None  # while it is being profiled
         self.idle_at = time.monotonic()  # when no execution was last seen unfinished
         self.cause: Exception | None = None  # the first, which every unfinished ref raises
         self.abandoned = 0  # executions that teardown cut short

@@ -45,6 +45,7 @@ class CompiledGraph:
     ) -> None:
         self._deployment = deployment
         self._inputs = Inputs.of(graph, deployment, feeds, options.submit_timeout)
+        deployment.sender.to_gpu = "gpu" in self._inputs.devices
         self._actors = graph.actors
         self._signature = graph.signature
         self._hints = {

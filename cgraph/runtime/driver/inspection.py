@@ -99,14 +99,16 @@ def profiling(deployment: Deployment) -> Iterator[Profile]:
     try:
         offsets = [_clock_offset(deployment, party) for party in parties]
         _ask(deployment, parties, _PATIENCE_SECONDS, Record(deployment.tag, True))
-        origin = time.monotonic_ns()
+        origin, deployment.slow_inputs = time.monotonic_ns(), profile.slow_paths
         yield profile
     finally:
+        deployment.slow_inputs = None
         profile.seconds = (time.monotonic_ns() - origin) / 1e9
         recorded = _ask(deployment, parties, _PATIENCE_SECONDS, Record(deployment.tag, False))
         deployment.profiling.release()
         for party, offset in enumerate(offsets):
-            rows, name = recorded.get(party, ()), deployment.names[party]
+            (rows, slow_paths), name = recorded.get(party, ((), {})), deployment.names[party]
+            profile.slow_paths |= slow_paths
             profile.spans += _spans(
                 deployment.plan.actors[party], rows, origin + offset, profile.seconds
             )

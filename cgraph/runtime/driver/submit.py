@@ -61,13 +61,17 @@ class Submission:
         self._encoded = [self._encode(*each) for each in enumerate((*arguments, None))]
 
     def _encode(self, index: int, value: Any) -> Message:
+        sender, slow_inputs = self._deployment.sender, self._deployment.slow_inputs
         try:
-            return self._deployment.sender.encode(value, self._inputs.devices[index])
+            message = sender.encode(value, self._inputs.devices[index])
         except Exception as error:
             raise TypeError(
                 f"Argument {self._inputs.selectors[index]!r} of execute() cannot be pickled, so "
                 f"nothing was submitted: {error}"
             ) from error
+        if slow_inputs is not None and (reason := sender.why_slow(value, message)):
+            slow_inputs[f"Argument {self._inputs.selectors[index]!r} of execute()"] = reason
+        return message
 
     def _stage(self) -> Staged:
         deployment = self._deployment

@@ -1,6 +1,6 @@
 #include "results.h"
 
-#include "codec/native/plain.h"
+#include "codec/native/packing.h"
 
 void results_expect(ResultQueue *self, ResultSlot *slot, uint64_t number) {
     slot->index = ++self->expected;

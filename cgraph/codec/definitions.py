@@ -1,0 +1,165 @@
+"""Pickles a message's classes once, and loads them once, for as long as they stay unchanged.
+
+A definition is the number of classes, their order in the message, an id of 16 bytes, and their
+pickle. It needs nothing from earlier messages, so any process can read it at any time.
+"""
+
+import hashlib
+import importlib
+import operator
+import sys
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from ray import cloudpickle
+
+from cgraph.codec.failure import reraise_ctrl_c
+from cgraph.codec.survey import Survey, Unfit
+from cgraph.compat import pickling
+
+MOST_CLASSES = 255  # in one definition
+MOST_KEPT = 128  # in each direction
+
+_ID_SIZE = 16
+_WORTHWHILE_USES = 4  # making a definition costs about as much as pickling its classes this often
+_LONGEST_REST = 512
+
+Classes = tuple[type, ...]
+_name_of = operator.attrgetter("__qualname__")
+
+
+@dataclass(slots=True)
+class _Definition:
+    classes: Classes
+    survey: Survey | None  # None if they cannot be remembered
+    text: bytes = b""
+    obstacle: str = "it keeps changing"
+    uses: int = 0
+    rest: int = 0  # the calls for which it is not worth trying again
+    longest_rest: int = 0
+
+
+_defined: dict[tuple[int, ...], _Definition] = {}  # by the ids of its classes
+_loaded: dict[bytes, _Definition] = {}
+_churn = _Definition((), None, obstacle="the program keeps sending new classes")
+
+
+def _survey(classes: Classes) -> Survey:
+    survey = Survey(classes)
+    for cls in filter(pickling.goes_by_name, classes):  # its module may be loaded again
+        survey.watch_name(vars(sys.modules[cls.__module__]), cls.__qualname__.partition(".")[0])
+    return survey
+
+
+def _make(classes: Classes) -> _Definition:
+    try:
+        survey, pickled = _survey(classes), cloudpickle.dumps(classes)
+        names = [c if pickling.goes_by_name(c) else pickling.tracking_id(c) for c in classes]
+        submodules = sorted(survey.submodules)
+        body = cloudpickle.dumps((survey.fingerprint, names, submodules, pickled))
+    except BaseException as error:
+        reraise_ctrl_c(error)
+        reason = (
+            str(error) if type(error) is Unfit else f"pickling it raised {type(error).__name__}"
+        )
+        return _Definition(classes, None, obstacle=reason)
+    if not survey.holds():  # so the pickle may not match the fingerprint
+        return _Definition(classes, None)
+    digest = hashlib.blake2b(survey.fingerprint + repr(submodules).encode(), digest_size=_ID_SIZE)
+    return _Definition(classes, survey, digest.digest() + zlib.compress(body, 1))
+
+
+def _rests(entry: _Definition, was_wasted: bool) -> None:
+    entry.rest = entry.longest_rest = min(2 * entry.longest_rest + 1, _LONGEST_REST) * was_wasted
+
+
+def _keep(cache: dict[Any, _Definition], key: Any, entry: _Definition) -> _Definition | None:
+    """Returns the one that made room for it."""
+    cache.pop(key, None)
+    cache[key] = entry
+    return cache.pop(next(iter(cache.copy())), None) if len(cache) > MOST_KEPT else None
+
+
+def _renew(key: tuple[int, ...], classes: Classes, old: _Definition | None) -> _Definition | None:
+    """Backs off from classes that change or are replaced before their definitions have paid."""
+    if old and old.survey:
+        old.survey = None
+        _rests(old, old.uses < _WORTHWHILE_USES)
+    if (resting := old or _churn).rest > 0:
+        resting.rest -= 1
+        return None
+    new = _make(classes)
+    new.longest_rest = old.longest_rest if old else 0
+    if not new.survey:
+        _rests(new, True)
+    if evicted := _keep(_defined, key, new):
+        _rests(_churn, evicted.uses < _WORTHWHILE_USES)
+    return new
+
+
+def _key(classes: Classes) -> tuple[Classes, bytes]:
+    """One definition serves for any order of the same classes."""
+    if len(classes) == 1:
+        return classes, b"\1\0"
+    ordered = tuple(sorted(classes, key=_name_of))
+    ids = [*map(id, ordered)]
+    return ordered, bytes([len(ids), *map(ids.index, map(id, classes))])
+
+
+def define(classes: Classes) -> tuple[bytes, set[int]] | None:
+    """The definition, and the ids of the objects inside it. None means to pickle them in place."""
+    ordered, order = _key(classes)
+    entry = _defined.get(key := (*map(id, ordered),))
+    if not (entry and (survey := entry.survey) and survey.holds()):
+        entry = _renew(key, ordered, entry)
+        if not (entry and (survey := entry.survey)):
+            return None
+    entry.uses += 1
+    return order + entry.text, survey.members
+
+
+def _entry(classes: Classes) -> _Definition:
+    return _defined.get((*map(id, _key(classes)[0]),), _churn)
+
+
+def obstacle(classes: Classes) -> str:
+    """Why `define` has just refused them."""
+    return _entry(classes).obstacle
+
+
+def writes_globals(classes: Classes) -> bool:
+    survey = _entry(classes).survey
+    return not survey or survey.writes_globals
+
+
+def _try_survey(classes: Classes) -> Survey | None:
+    try:
+        return _survey(classes)
+    except Exception:
+        return None
+
+
+def _load(body: bytes) -> _Definition:
+    """Unpickling sets every attribute of a class that is here already. If none differs, it is
+    skipped: that would replace the methods, and so undo every other definition of the class."""
+    fingerprint, names, submodules, pickled = cloudpickle.loads(zlib.decompress(body))
+    classes = tuple(pickling.tracked_class(n) if type(n) is str else n for n in names)
+    survey = _try_survey(classes) if all(cls is not None for cls in classes) else None
+    if survey and survey.fingerprint == fingerprint:
+        for name in set(submodules) - sys.modules.keys():
+            importlib.import_module(name)
+        return _Definition(classes, survey)
+    return _Definition(classes := cloudpickle.loads(pickled), _try_survey(classes))
+
+
+def load(text: bytes) -> Classes:
+    start = text[0] + 1
+    entry = _loaded.get(key := text[start : start + _ID_SIZE])
+    if not (entry and entry.survey and entry.survey.holds()):
+        _keep(_loaded, key, entry := _load(text[start + _ID_SIZE :]))
+    return entry.classes if start == 2 else (*map(entry.classes.__getitem__, text[1:start]),)
+
+
+def load_buffer(buffer: memoryview) -> Classes:
+    return load(bytes(buffer))

@@ -1,0 +1,283 @@
+/* A hook may let other threads change the value. So whatever is being written is held, and each
+   container's size is checked as it is used. */
+#include "packing.h"
+#include "watch.h"
+
+#define MOST_CLASSES 64
+
+enum { FORM_CLASS, FORM_LETTER, FORM_DETAIL, FORM_WATCH }; /* the fields of forms.py's Form */
+
+packing_hooks hooks;
+
+typedef struct {
+    PyObject *object;
+    char *letter;
+    bool is_unfinished; /* a tuple, which cannot be referred to from inside */
+} visit;
+
+typedef struct {
+    char *start, *next, *end;
+    bool with_tensors, is_deferred;
+    const char *obstacle; /* why the value was declined, unless for its size */
+    PyObject *culprit;
+    int visit_count, class_count;
+    visit visits[MOST_SHARED]; /* of what the value might hold twice */
+    PyObject *forms[MOST_CLASSES];
+} writer;
+
+static bool decline(writer *w, const char *obstacle, PyObject *culprit) {
+    w->obstacle = obstacle;
+    Py_XSETREF(w->culprit, Py_NewRef(culprit));
+    return false;
+}
+
+static inline bool put_bytes(writer *w, const void *data, Py_ssize_t size) {
+    if (w->end - w->next < size) return false;
+    memcpy(w->next, data, size);
+    w->next += size;
+    return true;
+}
+
+static inline bool put(writer *w, char letter, const void *data, Py_ssize_t size) {
+    return put_bytes(w, &letter, 1) && put_bytes(w, data, size);
+}
+
+static bool put_count(writer *w, char letter, Py_ssize_t count) {
+    return count <= w->end - w->next && put(w, letter, &(uint16_t){count}, 2);
+}
+
+static bool put_text(writer *w, char letter, const char *text, Py_ssize_t size) {
+    return put_count(w, letter, size) && put_bytes(w, text, size);
+}
+
+static bool write_string(writer *w, PyObject *value) {
+    Py_ssize_t size = PyUnicode_GetLength(value);
+    if (size > w->end - w->next) return false;
+    const char *text = PyUnicode_AsUTF8AndSize(value, &size);
+    return text ? put_text(w, 's', text, size) : decline(w, "surrogate", value);
+}
+
+static visit *find_visit(writer *w, PyObject *value) {
+    for (visit *each = w->visits; each < w->visits + w->visit_count; each++)
+        if (each->object == value) return each;
+    return NULL;
+}
+
+static bool write_reference(writer *w, visit *earlier) {
+    if (earlier->is_unfinished) return decline(w, "cycle", earlier->object);
+    *earlier->letter |= REFERRED_TO;
+    return put(w, REFERENCE, &(uint16_t){earlier->letter - w->start}, 2);
+}
+
+static visit *add_visit(writer *w, PyObject *value) {
+    if (w->visit_count == MOST_SHARED) return decline(w, "many", value), NULL;
+    w->visits[w->visit_count] = (visit){Py_NewRef(value), w->next, PyTuple_Check(value)};
+    return &w->visits[w->visit_count++];
+}
+
+static bool write_value(writer *w, PyObject *value, int depth);
+
+/* Objects of one class have the same names, so each is written once. */
+static bool write_name(writer *w, PyObject *name, int depth) {
+    if (!PyUnicode_CheckExact(name)) return write_value(w, name, depth);
+    visit *earlier = find_visit(w, name);
+    return earlier ? write_reference(w, earlier) : add_visit(w, name) && write_string(w, name);
+}
+
+static bool write_sequence(writer *w, char letter, PyObject *items, int depth) {
+    Py_ssize_t count = Py_SIZE(items);
+    bool fine = put_count(w, letter, count);
+    for (Py_ssize_t i = 0; fine && i < count; i++)
+        fine = Py_SIZE(items) == count && write_value(w, PySequence_Fast_ITEMS(items)[i], depth);
+    return fine;
+}
+
+static bool write_items(writer *w, PyObject *dict, bool of_object, uint16_t *count, int depth) {
+    PyObject *key, *item;
+    Py_ssize_t size = PyDict_GET_SIZE(dict);
+    bool fine = true;
+    for (Py_ssize_t position = 0; fine && PyDict_Next(dict, &position, &key, &item); ++*count) {
+        Py_INCREF(item);
+        fine = (of_object ? write_name : write_value)(w, key, depth) && Py_REFCNT(item) > 1;
+        Py_DECREF(item); /* so that it seems to be in one place, if it is */
+        fine = fine && write_value(w, item, depth) && PyDict_GET_SIZE(dict) == size;
+    }
+    return fine;
+}
+
+/* Writes a dict's items, or None's, and then the slots of an object by these names. */
+static bool write_dict(writer *w, PyObject *dict, PyObject *object, PyObject *slots, int depth) {
+    uint16_t count = 0;
+    char *place = w->next + 1;
+    bool fine = put_count(w, '{', 0) && (dict == Py_None || write_items(w, dict, object, &count, depth));
+    for (Py_ssize_t i = 0; fine && slots && i < PyTuple_GET_SIZE(slots); i++) {
+        PyObject *name = PyTuple_GET_ITEM(slots, i);
+        PyObject *item = PyObject_GenericGetAttr(object, name);
+        Py_XDECREF(item); /* the slot holds it */
+        if (item) count++, fine = write_name(w, name, depth) && write_value(w, item, depth);
+        else PyErr_Clear(); /* it is unset */
+    }
+    return fine && memcpy(place, &count, sizeof count);
+}
+
+/* Returns a new reference. A class's form is checked once in each message. */
+static PyObject *find_form(writer *w, PyObject *value, int *number) {
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    for (*number = 0; *number < w->class_count; ++*number)
+        if (PyTuple_GET_ITEM(w->forms[*number], FORM_CLASS) == type) return Py_NewRef(w->forms[*number]);
+    PyObject *form = Py_XNewRef(PyDict_GetItem(hooks.forms, type));
+    if (form && PyTuple_GET_ITEM(form, FORM_CLASS) == type && watch_holds(PyTuple_GET_ITEM(form, FORM_WATCH))) return form;
+    Py_XDECREF(form);
+    return PyObject_CallOneArg(hooks.form_of, value);
+}
+
+static bool write_memory(writer *w, char letter, PyObject *export, PyObject *value, int depth) {
+    if (letter == FORM_TENSOR && !w->with_tensors) return decline(w, "gpu", value);
+    PyObject *room = PyLong_FromSsize_t(w->end - w->next);
+    PyObject *found = room ? PyObject_Vectorcall(export, (PyObject *[]){value, room}, 2, NULL) : NULL;
+    Py_buffer view;
+    bool fine = false;
+    if (found && PyTuple_Check(found) && !PyObject_GetBuffer(PyTuple_GET_ITEM(found, 0), &view, PyBUF_SIMPLE)) {
+        fine = put_text(w, letter, view.buf, view.len);
+        PyBuffer_Release(&view);
+        fine = fine && write_value(w, PyTuple_GET_ITEM(found, 1), depth);
+    } else if (found != Py_False) {
+        decline(w, "memory", value);
+    }
+    Py_XDECREF(room);
+    Py_XDECREF(found);
+    return fine;
+}
+
+static bool write_instance(writer *w, PyObject *value, PyObject *form, int number, int depth) {
+    PyObject *detail = PyTuple_GET_ITEM(form, FORM_DETAIL);
+    char letter = PyLong_AsLong(PyTuple_GET_ITEM(form, FORM_LETTER));
+    if (!letter || number == MOST_CLASSES) return decline(w, letter ? "many" : "form", value);
+    w->is_deferred = true;
+    if (letter == FORM_ARRAY || letter == FORM_TENSOR) return write_memory(w, letter, detail, value, depth);
+    if (number == w->class_count) w->forms[w->class_count++] = Py_NewRef(form);
+    if (!put(w, letter, &(uint8_t){number}, 1)) return false;
+    if (letter == FORM_TUPLE && !write_sequence(w, '(', value, depth)) return false;
+    PyObject *state = letter == FORM_ENUM                    ? PyObject_GetAttr(value, detail)
+                      : PyTuple_GET_ITEM(detail, 0) == Py_True ? PyObject_GenericGetDict(value, NULL)
+                                                               : Py_NewRef(Py_None);
+    bool fine = state && (letter == FORM_ENUM ? write_value(w, state, depth)
+                                              : write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
+    Py_XDECREF(state);
+    return fine;
+}
+
+static bool write_compound(writer *w, PyObject *value, int depth) {
+    if (PyTuple_CheckExact(value)) return write_sequence(w, '(', value, depth);
+    if (PyList_CheckExact(value)) return write_sequence(w, '[', value, depth);
+    if (PyDict_CheckExact(value)) return write_dict(w, value, NULL, NULL, depth);
+    if (PyByteArray_CheckExact(value)) return put_text(w, 'y', PyByteArray_AS_STRING(value), Py_SIZE(value));
+    int number;
+    PyObject *form = hooks.forms ? find_form(w, value, &number) : NULL;
+    bool fine = form ? write_instance(w, value, form, number, depth) : decline(w, "form", value);
+    Py_XDECREF(form);
+    return fine;
+}
+
+static bool write_value(writer *w, PyObject *value, int depth) {
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        if (overflow) return decline(w, "long", value);
+        return number == (int8_t)number ? put(w, 'c', &(int8_t){number}, 1) : put(w, 'i', &number, 8);
+    }
+    if (value == Py_None || PyBool_Check(value)) return put(w, value == Py_None ? 'N' : "FT"[value == Py_True], "", 0);
+    if (PyFloat_CheckExact(value)) return put(w, 'f', &(double){PyFloat_AS_DOUBLE(value)}, 8);
+    if (PyBytes_CheckExact(value)) return put_text(w, 'b', PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+    if (PyUnicode_CheckExact(value)) return write_string(w, value);
+    if (depth == DEEPEST) return decline(w, "deep", value);
+
+    /* One object in two places must arrive as one. With one reference, it is in one place. */
+    visit *record = NULL;
+    if (Py_REFCNT(value) > 1 || !depth) {
+        if ((record = find_visit(w, value))) return write_reference(w, record);
+        if (!(record = add_visit(w, value))) return false;
+    }
+    Py_INCREF(value);
+    bool fine = write_compound(w, value, depth + 1);
+    Py_DECREF(value);
+    if (record) record->is_unfinished = false;
+    return fine;
+}
+
+/* `members` has the id of each object in the classes, which must stay one with its place in the value. */
+static bool is_apart_from(writer *w, PyObject *members) {
+    for (visit *each = w->visits; each < w->visits + w->visit_count; each++) {
+        if (PyUnicode_CheckExact(each->object)) continue;
+        PyObject *id = PyLong_FromVoidPtr(each->object);
+        int found = id ? PySet_Contains(members, id) : -1;
+        Py_XDECREF(id);
+        if (found) return decline(w, "member", each->object);
+    }
+    return true;
+}
+
+static bool write_definition(writer *w) {
+    PyObject *classes = PyTuple_New(w->class_count), *text, *members;
+    if (!classes) return false;
+    for (int i = 0; i < w->class_count; i++) PyTuple_SET_ITEM(classes, i, Py_NewRef(PyTuple_GET_ITEM(w->forms[i], FORM_CLASS)));
+    PyObject *found = PyObject_CallOneArg(hooks.define, classes);
+    bool fine = found && found != Py_None && PyArg_ParseTuple(found, "SO", &text, &members);
+    if (!fine) decline(w, "definition", classes);
+    fine = fine && is_apart_from(w, members) && put_bytes(w, PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text));
+    Py_DECREF(classes);
+    Py_XDECREF(found);
+    return fine;
+}
+
+/* The caller must release the writer's culprit. Pickle will meet any error again, and report it. */
+static PyObject *pack_with(writer *w, PyObject *value, Py_ssize_t limit, bool with_tensors) {
+    char buffer[DEFERRED_HEADER + INLINE_LIMIT];
+    limit = limit < 0 ? 0 : limit < INLINE_LIMIT ? limit : INLINE_LIMIT;
+    w->start = w->next = buffer + DEFERRED_HEADER;
+    w->end = w->start + limit;
+    w->with_tensors = with_tensors;
+    w->is_deferred = false;
+    w->visit_count = w->class_count = 0;
+    w->obstacle = "size";
+    w->culprit = NULL;
+    bool fine = write_value(w, value, 0);
+    char *start = w->is_deferred ? buffer : w->start;
+    if (fine && w->is_deferred) {
+        *start = DEFERRED;
+        memcpy(start + 1, &(uint16_t){w->next - start}, 2);
+        fine = (!w->class_count || write_definition(w)) && w->next - start <= limit;
+    }
+    if (!fine && PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_Clear();
+    while (w->visit_count) Py_DECREF(w->visits[--w->visit_count].object);
+    while (w->class_count) Py_DECREF(w->forms[--w->class_count]);
+    return fine ? PyBytes_FromStringAndSize(start, w->next - start) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+PyObject *pack_value(PyObject *value, Py_ssize_t limit, bool with_tensors) {
+    writer w;
+    PyObject *packed = pack_with(&w, value, limit, with_tensors);
+    Py_XDECREF(w.culprit);
+    return packed;
+}
+
+PyObject *find_obstacle(PyObject *Py_UNUSED(module), PyObject *args) {
+    writer w;
+    PyObject *value;
+    Py_ssize_t limit;
+    int with_tensors;
+    if (!PyArg_ParseTuple(args, "Onp", &value, &limit, &with_tensors)) return NULL;
+    PyObject *found = pack_with(&w, value, limit, with_tensors);
+    if (found) Py_SETREF(found, found != Py_None ? Py_NewRef(Py_None) : Py_BuildValue("sO", w.obstacle, w.culprit ? w.culprit : value));
+    Py_XDECREF(w.culprit);
+    return found;
+}
+
+PyObject *set_packing_hooks(PyObject *Py_UNUSED(module), PyObject *args) {
+    packing_hooks h;
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load, &h.rebuild_array, &h.rebuild_tensor))
+        return NULL;
+    hooks = h;
+    Py_INCREF(args); /* for good */
+    Py_RETURN_NONE;
+}

@@ -1,0 +1,44 @@
+"""Gives the C its hooks, and says in words why it leaves a value to pickle."""
+
+from typing import Any
+
+import numpy as np
+
+from cgraph.codec import arrays, definitions, forms, native, values
+from cgraph.codec.frames import Frame
+from cgraph.codec.layout import FAILURE, TENSOR
+
+_OBSTACLES = {
+    "surrogate": "it holds a string with a lone surrogate",
+    "long": "it holds an integer of over 64 bits",
+    "deep": "it is nested over 32 deep",
+    "many": "it holds over 64 classes, or over 512 objects that are also held elsewhere",
+    "cycle": "it holds a tuple that holds itself",
+    "gpu": "its tensors are bound for a GPU",
+    "memory": "it holds an array or tensor that is strided, on a GPU, or of a special kind",
+}
+
+
+def _rebuild_tensor(buffer: Any, spec: Any) -> Any:
+    return values.tensor_codec().rebuild(buffer, spec)
+
+
+native.set_packing_hooks(
+    forms.forms, forms.form_of, definitions.define, definitions.load, arrays.unpack, _rebuild_tensor
+)
+pack, unpack = native.pack, native.unpack
+
+
+def why_slow(value: Any, frame: Frame, limit: int, with_tensors: bool) -> str | None:
+    """For a value that has become this frame. A lone tensor or array needs no real pickling."""
+    if frame.slow or frame.kind == TENSOR or frame.kind & FAILURE or type(value) is np.ndarray:
+        return frame.slow
+    match native.find_obstacle(value, limit, with_tensors):
+        case "size", _:
+            return f"it is pickled, as it takes over the {limit:,} bytes that go inline"
+        case "form", culprit:
+            name, why = type(culprit).__qualname__, forms.form_of(culprit).detail
+            return f"it is pickled, as it holds a {name}, which {why}"
+        case obstacle, _ if obstacle in _OBSTACLES:
+            return f"it is pickled, as {_OBSTACLES[obstacle]}"
+    return None

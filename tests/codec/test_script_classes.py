@@ -1,0 +1,202 @@
+"""Classes from a script arrive as cloudpickle would bring them, though they are sent only once."""
+
+import copyreg
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cgraph.codec import definitions
+from tests.channels.conftest import open_ring
+from tests.codec.peer import MEASURE, Peer, size
+
+SCRIPT = compile(Path(__file__).with_name("script.py").read_text(), "script.py", "exec")
+
+LEAVES = st.sampled_from(
+    [
+        *("None", "1", "2**70", "1.5", "'text'", "b'bytes'", "bytes(20000)", "()", "[]"),
+        *("Colour.RED", "Colour.GREEN", "Mode.READ | Mode.WRITE"),
+        *("np.arange(3)", "np.ones((2, 3)).T", "np.float32(2)", "np.zeros(5000)", "WEIGHTS"),
+        *("SHARED", "TABLE", "helper", "counting", "peek", "Request", "Base"),
+    ]
+)
+MAKERS = [
+    *("Request", "Frozen", "Plain", "Slotted", "Mixed", "Forgetful", "Pair", "Typed", "Tagged"),
+    *("Reduced", "Stateful", "Square", "Bag", "model", "twice", "looped"),
+]
+FORMATS = [f"{name}({{}}, {{}})" for name in MAKERS] + ["({}, {})", "dict(a={}, b={})"]
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.builds(str.format, st.sampled_from(FORMATS), inner, inner),
+    max_leaves=5,
+)
+EDITS = [
+    "SCALE += 1",
+    "TABLE['offset'] += 1",
+    "TABLE['nested'].append(2)",
+    "TABLE = dict(TABLE, offset=9)",
+    "WEIGHTS[0] += 1",
+    "SHARED.append(0)",
+    "counting()",
+    "poke(peek() + 1)",
+    "Base.level += 1",
+    "Request.level = 50",
+    "Base.probe = lambda self: 'replaced'",
+    "Slotted.probe = lambda self: SCALE",
+    "helper.__defaults__ = (5,)",
+    "helper.__code__ = (lambda x, bias=0: -x).__code__",
+    "def helper(x, bias=0): return 100",
+    "Plain.doubled = property(lambda self: 'new')",
+    "Plain.__getstate__ = lambda self: dict(a=1, b=2)",
+    "Typed.probe = lambda self: 'typed'",
+    "Colour.probe = lambda self: 'colour'",
+    "Model.probe = lambda self: 'model'",
+    "Pair = collections.namedtuple('Pair', 'b a')",
+    "class Request(Request): level = -1",
+    "register_reducer()",
+    "Base.lock = LOCK",
+    "Base.lock = None",
+    "Base.ballast = bytes(300_000)",
+]
+
+
+def run_script():
+    exec(SCRIPT, namespace := {"__name__": "__main__"})
+    return namespace
+
+
+@pytest.fixture(scope="module")
+def peers():
+    reducers = copyreg.dispatch_table.copy()
+    started = Peer(by_codec=False), Peer(by_codec=True), Peer(by_codec=True, shares_memory=False)
+    yield started
+    for peer in started:
+        peer.close()
+    for cls in copyreg.dispatch_table.keys() - reducers.keys():
+        del copyreg.dispatch_table[cls]
+
+
+@pytest.fixture
+def ring():
+    yield (channel := open_ring())
+    channel.close()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_memory(monkeypatch):
+    monkeypatch.setattr(definitions._churn, "rest", 0)
+
+
+def compare(peers, value, times=1):
+    for _ in range(times):
+        expected, *found = [peer.show(value) for peer in peers]
+        assert found == [expected] * 2
+    return expected
+
+
+@settings(max_examples=120)
+@given(st.lists(VALUES, min_size=1, max_size=3), st.lists(st.sampled_from(EDITS), max_size=3))
+def test_values_arrive_as_by_cloudpickle_while_the_script_changes(peers, sources, edits):
+    script = run_script()
+    definitions._churn.rest = 0
+    for edit in ["pass", *edits]:
+        exec(edit, script)
+        for source in sources:
+            compare(peers, eval(source, script), times=2)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_change_arrives_with_the_next_value(peers, edit):
+    script = run_script()
+    sources = [f"{name}(1, Colour.RED)" for name in MAKERS] + ["helper", "counting"]
+    before = [compare(peers, eval(source, script), times=2) for source in sources]
+    assert not [seen for seen in before if seen[0] in ("unsent", "unread")]
+    exec(edit, script)
+    after = [compare(peers, eval(source, script)) for source in sources]
+    assert after != before or edit in ("Base.lock = None", "Base.ballast = bytes(300_000)")
+
+
+@pytest.mark.parametrize(
+    "name", ["Request", "Frozen", "Plain", "Slotted", "Pair", "Typed", "Square"]
+)
+def test_a_link_carries_a_definition_once(ring, name):
+    script, sizes = run_script(), []
+    for _ in range(3):
+        before = ring.reader.traffic()[0]
+        assert ring.sender.try_send(script[name](1, script["Colour"].RED))
+        assert type(ring.receiver.receive(5)) is script[name]
+        sizes.append(ring.reader.traffic()[0] - before)
+    assert sizes[0] > 500 and sizes[1] == sizes[2] <= 128
+
+
+@pytest.mark.parametrize("source", ["model(1, 2)", "Reduced(1, 2)", "Plain(np.zeros(9999), 0)"])
+def test_a_pickled_value_pays_for_its_class_once(ring, source, monkeypatch):
+    value = eval(source, run_script())
+    for _ in range(3):
+        ring.sender.send(value)
+        assert type(ring.receiver.receive(5)) is type(value)
+        assert not ring.sender.serialise(value).slow
+        monkeypatch.setattr(definitions, "_make", None)
+        monkeypatch.setattr(definitions, "_load", None)
+
+
+def test_an_echo_leaves_the_script_s_class_alone(ring):
+    script = run_script()
+    for source in ("Plain(1, 2)", "Plain(bytes(99999), 2)", "Slotted(bytes(99999), 2)"):
+        ring.sender.send(eval(source, script))
+        assert ring.receiver.receive(5).b == 2
+    script["SCALE"] = 10
+    assert script["Plain"](1, 2).doubled == 20
+
+
+def test_a_message_that_is_not_written_leaves_the_two_ends_agreeing(peers):
+    script = run_script()
+    for peer in peers[1:]:
+        peer.sender.stage(peer.sender.encode(script["Plain"](1, 2)))
+    assert compare(peers, script["Request"](script["LOCK"]))[0] == "unsent"
+    for name in ("Plain", "Request"):
+        assert compare(peers, script[name](1, 2))[0][0] == name
+
+
+def test_a_full_ring_remembers_nothing_of_what_it_refused(ring):
+    value, waiting = run_script()["Plain"](1, 2), 0
+    while ring.sender.try_send(bytes(100)):
+        waiting += 1
+    assert not ring.sender.try_send(value)
+    for _ in range(waiting):
+        ring.receiver.receive(5)
+    assert ring.sender.try_send(value)
+    assert ring.receiver.receive(5).b == 2
+
+
+def test_a_message_needs_no_earlier_one_to_have_been_decoded(ring):
+    script, messages = run_script(), []
+    for index in range(200):
+        assert ring.sender.try_send(script["Pair"](index, 0)) or not (index % 2)
+        messages.append(ring.receiver.read(5))
+    assert [ring.receiver.decode(message).a for message in messages[::-1]] == [*range(200)][::-1]
+
+
+def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
+    def send(indices):
+        for index in indices:
+            made = type("Made", (), {"__module__": "__main__", "level": index, "pad": bytes(2000)})
+            for _ in range(5 if index % 3 else 1):
+                assert peers[1].show(made())[0] == ("Made", index)
+        return *size(), *peers[1].show(MEASURE)
+
+    before, after = send(range(600)), send(range(600, 2000))
+    growth = [now - then for then, now in zip(before, after, strict=True)]
+    assert max(growth[::2]) < 3 << 20 and max(growth[1::2]) < 1000
+
+
+def test_small_tensors_in_objects_skip_pickle_and_are_the_reader_s_own(ring):
+    script, tensor = run_script(), torch.arange(6.0).view(2, 3)
+    assert ring.sender.try_send(script["Pair"]({"x": tensor, "same": tensor}, tensor.t()))
+    tensor += 1
+    first, second = ring.receiver.receive(5)
+    assert first["x"] is first["same"]
+    assert first["x"].tolist() == second.t().tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert second.stride() == (1, 3)
