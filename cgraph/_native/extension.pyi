@@ -1,7 +1,7 @@
 """A timeout is in seconds: None waits for ever, and 0 polls."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, Literal, final
 
 HANDOVER_BYTES: int
 HEADER_SIZE: int
@@ -119,6 +119,19 @@ def snapshot(item: object, /) -> tuple[Any, ...]:
     """A watch's record of an object, and of each object that it refers to."""
 
 def is_unchanged(watch: list[Any], /) -> bool: ...
+
+_Spec = tuple[str, tuple[int, ...], bool]  # a dtype's name, a shape, and requires_grad
+
+def set_torch(
+    tensor_class: type, strided: Any, from_dlpack: Any, dtypes: dict[Any, Any], /
+) -> None:
+    """`dtypes` has the name, DLPack's code and the size of each usual dtype, by it and its name."""
+
+def export_tensor(value: object, room: int, /) -> tuple[Buffer, _Spec] | Literal[False] | None:
+    """A usual tensor's own memory, False if that is larger than `room`, and None for any other."""
+
+def tensor_over(buffer: Any, spec: _Spec, /) -> Any:
+    """A contiguous tensor of a usual dtype, whose memory is all of the buffer."""
 
 class Sender:
     """Writes one message to each of `ends`, all or none, under the next execution number.

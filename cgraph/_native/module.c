@@ -2,6 +2,7 @@
 #include "channels/native/handover.h"
 #include "codec/native/packing.h"
 #include "codec/native/sender.h"
+#include "codec/native/tensor.h"
 #include "codec/native/watch.h"
 #include "runtime/native/program.h"
 #include "runtime/native/results.h"
@@ -40,6 +41,9 @@ static PyModuleDef definition = {
         {"is_unchanged", is_unchanged, METH_O, NULL},
         {"set_packing_hooks", set_packing_hooks, METH_VARARGS, NULL},
         {"find_obstacle", find_obstacle, METH_VARARGS, NULL},
+        {"set_torch", set_torch, METH_VARARGS, NULL},
+        {"export_tensor", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL, NULL},
+        {"tensor_over", (PyCFunction)(void (*)(void))tensor_over, METH_FASTCALL, NULL},
         {"unpack", unpack_any, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cgraph.codec import arrays, values
+from cgraph.codec import arrays, native, values
 from cgraph.codec.failure import Failure, reraise_ctrl_c
 from cgraph.codec.survey import Watch, entry, has_default
 from cgraph.compat import pickling
@@ -85,7 +85,8 @@ def _make(value: Any) -> Form:
     if cls is np.ndarray or cls in arrays.SCALARS:
         return Form(cls, _ARRAY, arrays.export, [])
     if cls is tensor_class():
-        return Form(cls, _TENSOR, values.tensor_codec().export, [])
+        values.tensor_codec()  # which tells the C about torch
+        return Form(cls, _TENSOR, native.export_tensor, [])
     watch = [entry(cls, hook) for hook in _HOOKS]
     watch += [entry(reducers, cls) for reducers in pickling.REDUCERS.maps]
     try:

@@ -20,7 +20,8 @@ _OBSTACLES = {
 
 
 def _rebuild_tensor(buffer: Any, spec: Any) -> Any:
-    return values.tensor_codec().rebuild(buffer, spec)
+    values.tensor_codec()  # which tells the C about torch
+    return native.tensor_over(buffer, spec)
 
 
 native.set_packing_hooks(

@@ -12,6 +12,7 @@ from torch import Tensor
 from cgraph import accelerators
 from cgraph.codec import bundles, layout, memory, staging
 from cgraph.codec.frames import Frame, Part
+from cgraph.codec.native import set_torch, tensor_over
 from cgraph.codec.staging import bytes_of
 
 # A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
@@ -20,6 +21,23 @@ FOR_GPU = 3
 
 DTYPES = {str(item)[6:]: item for item in vars(torch).values() if isinstance(item, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_BY_DLPACK_CODE = {
+    0: (torch.int8, torch.int16, torch.int32, torch.int64),
+    1: (torch.uint8,),
+    2: (torch.float16, torch.float32, torch.float64),
+    4: (torch.bfloat16,),
+    5: (torch.complex64, torch.complex128),
+    6: (torch.bool,),
+}
+_USUAL = {
+    key: (DTYPE_NAMES[dtype], code, dtype.itemsize)
+    for code, dtypes in _BY_DLPACK_CODE.items()
+    for dtype in dtypes
+    for key in (dtype, DTYPE_NAMES[dtype])
+}
+_MOST_DIMENSIONS = 64
+set_torch(Tensor, torch.strided, torch._C._from_dlpack, _USUAL)
 
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = (*_COMPRESSED_BY_ROW, torch.sparse_csc, torch.sparse_bsc)
@@ -38,6 +56,8 @@ def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Te
     """A tensor whose memory is the buffer, and which is no view of another tensor."""
     if not len(buffer):
         return torch.empty(shape, dtype=dtype, device="cpu")
+    if not strides and (usual := _USUAL.get(dtype)) and len(shape) <= _MOST_DIMENSIONS:
+        return tensor_over(buffer, (usual[0], (*shape,), False))  # type: ignore[no-any-return]
     flat = torch.frombuffer(buffer, dtype=dtype)
     if strides:
         return flat.as_strided_(shape, strides)
@@ -193,13 +213,6 @@ def _trailer(spec: Spec) -> bytes:
 
 
 _parse_spec = lru_cache(1024)(marshal.loads)
-
-
-def export(tensor: Tensor, room: int) -> tuple[Part, Spec] | bool | None:
-    """For the C: its memory and its spec, or False if it is too large."""
-    if tensor.nbytes > room:
-        return False
-    return describe(tensor, None) if tensor.is_cpu and is_simple(tensor) else None
 
 
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:

@@ -78,12 +78,12 @@ def init_collective_group(
 
 
 def _member(name: str) -> "Member":
-    if name not in _members():
+    if not (member := Registry.get().members.get(name)):
         raise RuntimeError(
             f"The collective group {name!r} is not initialized in this process. Call this inside "
             "one of its actors, with its name as group_name, or use .bind() for a graph."
         )
-    return _members()[name]
+    return member
 
 
 def is_group_initialized(group_name: str = "default") -> bool:
@@ -101,7 +101,7 @@ def get_collective_group_size(group_name: str = "default") -> int:
 
 
 def allreduce(tensor: Any, group_name: str = "default", op: ReduceOp = ReduceOp.SUM) -> None:
-    _member(group_name).collective("allreduce", (tensor,), (tensor,), op, 0)
+    _member(group_name).allreduce(tensor, op)
 
 
 def allgather(tensor_list: list[Any], tensor: Any, group_name: str = "default") -> None:

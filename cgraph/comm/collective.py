@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from cgraph.codec.failure import Failure
+from cgraph.codec.native import export_tensor, tensor_over
 from cgraph.codec.staging import copy_bytes
 from cgraph.codec.tensors import DTYPES
-from cgraph.comm import agreement, operations
+from cgraph.comm import agreement, operations, reductions
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Batch, Meta, Operation
+from cgraph.ir.reduce_op import ReduceOp
 
 _no_autocast = torch._C._DisableAutocast  # under which `cat` refuses some dtypes
 _HOST = ("cpu", "numpy")
+_HOST_SUM = ("allreduce", ReduceOp.SUM, None)
 
 
 @dataclass(slots=True)
@@ -47,6 +50,28 @@ class Collective:
         """
         self._host, self._devices, self._capture = host, devices, capture
         self._on_host, self._on_devices = operation, replace(operation, ranks=device_ranks)
+        self._sums_on_host = (operation.kind, operation.op, devices) == _HOST_SUM
+
+    def try_at_once(self, number: int, tensor: Any, call: Hashable = ()) -> Any:
+        """All the steps, for the sum of a small and usual tensor. For any other, it gives None.
+
+        It sends what `agree` would, so each rank may go either way.
+        """
+        host, operation = self._host, self._on_host
+        if not (small := self._sums_on_host and export_tensor(tensor, host.eager_bytes)):
+            return None
+        memory, spec = small
+        dtype, shape, requires_grad = spec
+        if requires_grad or not memory.size:
+            return None
+        proposal = call, ((dtype, shape, "cpu"),)
+        agreed, _, heard = agreement.agree(host, number, proposal, None, bytearray(memory))
+        if type(agreed) is Failure:
+            return agreed
+        parts = []
+        for rank, (_, _, payload) in heard.items():
+            parts.append(tensor if rank == host.rank else tensor_over(payload, spec))
+        return reductions.combine_over(parts, operation.op, host.rank, operation.in_place)
 
     def examine(self, inputs: Sequence[Any], call: Hashable = ()) -> Contribution:
         if len(inputs) == 1:
@@ -102,8 +127,8 @@ class Collective:
     def compute(self, mine: Contribution, by_host: bool = False) -> list[Any]:
         """Gives a result for each input. After NoRoom, this rank is still in step."""
         if mine.heard:
-            _, tensor, meta = mine.batches[0]
-            total = operations.run_alone(self._on_host, self._host.rank, tensor, meta, mine.heard)
+            meta = mine.batches[0][2]
+            total = operations.run_alone(self._on_host, self._host.rank, meta, mine.heard)
             return operations.unfuse(mine.batches, [total], mine.metas)
         totals, no_room = [], None
         for _, tensor, (dtype, shape, place) in mine.batches:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -41,14 +41,17 @@ def _check_target(target: Any) -> None:
         raise ValueError("The result is written in place, so it needs a writable tensor or array.")
 
 
+def _may_change(value: Any) -> bool:
+    return type(value) is Tensor and (not value.is_inference() or torch.is_inference_mode_enabled())
+
+
 def _is_ready(value: Any) -> bool:
     """Whether a host group can reduce straight into it."""
     return (
-        type(value) is Tensor
+        _may_change(value)
         and value.is_cpu
         and value.layout is torch.strided
         and value.is_contiguous()
-        and (not value.is_inference() or torch.is_inference_mode_enabled())
     )
 
 
@@ -172,13 +175,14 @@ class Member:
             except Closed as closed:
                 self.peers.explain(closed, peers)
 
-    @contextlib.contextmanager
-    def _agreeing_with(self, peers: list[int]) -> Iterator[None]:
+    def _agreeing(self, peers: list[int], step: Callable[..., Any], *args: Any) -> Any:
+        self.peers.check(*peers)
         try:
-            with self.peers.talking_to(peers):
-                yield
+            return step(*args)
         except Disagreement as disagreement:
             raise self._mismatch(disagreement) from None
+        except (Unpaired, Closed) as error:
+            self.peers.explain(error, peers)
 
     def _mismatch(self, disagreement: Disagreement) -> ValueError:
         proposals = disagreement.proposals
@@ -190,8 +194,11 @@ class Member:
         )
 
     def _refuse(self, peers: list[int], problem: Exception) -> NoReturn:
-        with self.peers.talking_to(peers) as host, contextlib.suppress(Disagreement, Unpaired):
-            agree(host, 0, (f"a call that failed ({problem})", None), peers)
+        def tell() -> None:
+            with contextlib.suppress(Disagreement, Unpaired):
+                agree(self.peers.host, 0, (f"a call that failed ({problem})", None), peers)
+
+        self._agreeing(peers, tell)
         raise problem
 
     def _check_rank(self, rank: int) -> None:
@@ -228,6 +235,15 @@ class Member:
             found = self._collectives[key] = collective, f"{kind}({{}}, {op.name}, root {root})"
         return found
 
+    def allreduce(self, tensor: Any, op: Any) -> None:
+        if self._is_on_host and op is ReduceOp.SUM and _may_change(tensor):
+            collective, call = self._collective("allreduce", op, 0, True)
+            with self._turn_with_all:
+                total = self._agreeing(self._others, collective.try_at_once, 0, tensor, call)
+            if total is not None:
+                return None if total is tensor else _write(tensor, total)
+        self.collective("allreduce", (tensor,), (tensor,), op, 0)
+
     def collective(self, kind: str, sources: Any, targets: Any, op: Any, root: int) -> None:
         """A list of sources or targets has one for each rank. A tuple holds the only one."""
         with self._turn_with_all:
@@ -251,13 +267,7 @@ class Member:
                 _write(target, part)
 
     def _run(self, collective: Collective, mine: Contribution) -> Tensor:
-        self.peers.check(*self._others)
-        try:
-            collective.agree(0, mine)
-        except Disagreement as disagreement:
-            raise self._mismatch(disagreement) from None
-        except (Unpaired, Closed) as error:
-            self.peers.explain(error, self._others)
+        self._agreeing(self._others, collective.agree, 0, mine)
         if mine.heard:  # so the other ranks need no more of this one
             [result] = collective.compute(mine)
         else:
@@ -266,8 +276,8 @@ class Member:
         return result  # type: ignore[no-any-return]
 
     def barrier(self) -> None:
-        with self._turn_with_all, self._agreeing_with(self._others):
-            agree(self.peers.host, 0, ("barrier()", None))
+        with self._turn_with_all:
+            self._agreeing(self._others, agree, self.peers.host, 0, ("barrier()", None))
 
     def transfer(self, tensor: Any, peer: int, sending: bool) -> None:
         if peer == self.rank:
@@ -281,8 +291,7 @@ class Member:
             except Exception as problem:
                 self._refuse([peer], problem)
             proposal = f"({len(flat)} x {flat.dtype})", self.rank if sending else peer
-            with self._agreeing_with([peer]):
-                agree(self.peers.host, 0, proposal, [peer])
+            self._agreeing([peer], agree, self.peers.host, 0, proposal, [peer])
             with self._device_or_host([peer]) as by_host:
                 group = self.peers.host if by_host else self.group
                 if sending:

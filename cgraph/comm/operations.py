@@ -111,17 +111,11 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -
     return result.numpy() if where == "numpy" else result
 
 
-def run_alone(operation: Operation, rank: int, own: Any, meta: Meta, heard: Heard) -> Any:
+def run_alone(operation: Operation, rank: int, meta: Meta, heard: Heard) -> Any:
     """For a rank that has every rank's bytes. Only a broadcast may lack some."""
     name, shape, where = meta
     kind, dtype = operation.kind, DTYPES[name]
-    if kind == "allreduce":
-        parts = [
-            own if peer == rank else tensors.over(message[2], dtype, shape)
-            for peer, message in heard.items()
-        ]
-        result = reductions.combine_over(parts, operation.op, rank, operation.in_place)
-    elif kind == "broadcast" or (kind == "reduce" and rank != operation.root):
+    if kind == "broadcast" or (kind == "reduce" and rank != operation.root):
         source = operation.root if kind == "broadcast" else rank
         result = tensors.over(heard[source][2], dtype, shape)
     else:

@@ -1,15 +1,13 @@
 """A member's connections to the rest of its named group, which show who has left or died."""
 
-import contextlib
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from cgraph.channels import Closed, links
 from cgraph.comm.executions import Failures
-from cgraph.comm.host import HostGroup
 from cgraph.comm.pairing import PairingGroup, Unpaired
 from cgraph.errors import ClosedByDeathError, GraphClosedError
 from cgraph.ir.plan import HOST_GROUP_MESSAGES
@@ -126,14 +124,6 @@ class Peers:
             raise GraphClosedError(
                 f"The collective group {self._name!r} has been destroyed. Make it again."
             ) from None
-
-    @contextlib.contextmanager
-    def talking_to(self, peers: Sequence[int]) -> Iterator[HostGroup]:
-        self.check(*peers)
-        try:
-            yield self.host
-        except (Unpaired, Closed) as error:
-            self.explain(error, peers)
 
     def explain(self, error: Unpaired | Closed, peers: Sequence[int]) -> NoReturn:
         """A link that closes is explained by its connection, a moment later."""

@@ -8,6 +8,7 @@ import random
 import resource
 import socket
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -136,9 +137,38 @@ def manifest():
         return drain(channel.reader)
 
 
+class Tensor(np.ndarray):
+    """As much of torch's as the C uses. torch itself would take minutes to load in a sanitizer."""
+
+    is_cpu, layout, is_nested, requires_grad = True, "strided", False, False
+    is_contiguous, is_neg, storage_offset = (lambda _: True), (lambda _: False), (lambda _: 0)
+
+    def data_ptr(self):
+        return self.ctypes.data
+
+    def untyped_storage(self):
+        return SimpleNamespace(nbytes=lambda: self.nbytes)
+
+
+def from_dlpack(capsule):
+    return np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+
+
+def tensor():
+    entry, sent = ("int16", 0, 2), np.arange(6, dtype=np.int16).reshape(2, 3).view(Tensor)
+    _native.set_torch(Tensor, "strided", from_dlpack, {"int16": entry, sent.dtype: entry})
+    memory, spec = _native.export_tensor(sent, 100)
+    assert _native.tensor_over(memory, spec).tolist() == sent.tolist()
+    try:
+        _native.tensor_over(memory, _native.unpack(mangle(_native.pack(spec, 100)))).tolist()
+    except (ValueError, TypeError, OverflowError, AttributeError):
+        return True
+    return False
+
+
 def feed(share=1.0):
     plan = {plain: 30_000, frame: 5000, stream: 3000, ring: 3000, manifest: 1000}
-    plan |= {objects: 30_000, links_of_objects: 2000}
+    plan |= {objects: 30_000, links_of_objects: 2000, tensor: 3000}
     for parser, runs in plan.items():
         print(sum(parser() for _ in range(int(runs * share))) / int(runs * share))
 

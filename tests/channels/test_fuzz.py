@@ -19,7 +19,7 @@ def test_mangled_input_is_refused_promptly_under_a_memory_cap():
     )
     assert run.returncode == 0, run.stderr
     refused = list(map(float, run.stdout.split()))
-    assert len(refused) == 7
+    assert len(refused) == 8
     assert min(refused) > 0.1
 
 

@@ -60,6 +60,17 @@ class CollectiveStep:
         self._collective = Collective(operation, host, devices, ranks, capture=self._capture)
 
     def run(self, slots: Slots, number: int) -> None:
+        if len(self._sources) == 1 and not self._part.recording:
+            try:
+                result = self._collective.try_at_once(number, slots[self._sources[0]])
+            except Disagreement as disagreement:
+                result = self._capture(self._explain(disagreement))
+            if result is not None:
+                slots[self._targets[0]] = result
+                return
+        self._run_in_steps(slots, number)
+
+    def _run_in_steps(self, slots: Slots, number: int) -> None:
         collective = self._collective
         mine, nesting = self._contribute(slots)
         try:
