@@ -64,15 +64,19 @@ class PairingGroup(HostGroup):
         for peer in peers:
             if not self._senders[peer].try_send(message):
                 self._tell(peer, message)
-        absent, is_in_step = None, True
+        absent, outsiders = None, {}
         for peer in peers:
             if theirs := self._pair(peer, mine):
-                heard[peer] = theirs[1]
-                is_in_step &= theirs[0][0] == mine[0]
+                stamp, heard[peer] = theirs
+                if stamp[0] != mine[0]:
+                    outsiders[peer] = stamp
             elif absent is None:
                 absent = peer
         if absent is not None:
-            raise Unpaired(absent, is_in_step)
+            raise Unpaired(absent, not outsiders)
+        for peer, stamp in outsiders.items():  # each pairs with us, but they may not together
+            if any(_has_passed(stamp, execution) for execution, _ in outsiders.values()):
+                raise Unpaired(peer, False)
         return heard
 
     def _tell(self, peer: int, message: tuple[Stamp, Any]) -> None:

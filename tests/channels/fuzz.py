@@ -8,6 +8,7 @@ import random
 import resource
 import socket
 import struct
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -161,7 +162,7 @@ def tensor():
     assert _native.tensor_over(memory, spec).tolist() == sent.tolist()
     try:
         _native.tensor_over(memory, _native.unpack(mangle(_native.pack(spec, 100)))).tolist()
-    except (ValueError, TypeError, OverflowError, AttributeError):
+    except (ValueError, TypeError, OverflowError, AttributeError, zlib.error):
         return True
     return False
 

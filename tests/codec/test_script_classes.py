@@ -194,9 +194,12 @@ def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
 
 def test_small_tensors_in_objects_skip_pickle_and_are_the_reader_s_own(ring):
     script, tensor = run_script(), torch.arange(6.0).view(2, 3)
-    assert ring.sender.try_send(script["Pair"]({"x": tensor, "same": tensor}, tensor.t()))
+    assert ring.sender.try_send(script["Pair"]({"x": tensor, "same": tensor}, tensor[1]))
+    ring.sender.send(script["Pair"](0, tensor.t()))
     tensor += 1
     first, second = ring.receiver.receive(5)
+    transposed = ring.receiver.receive(5)[1]
     assert first["x"] is first["same"]
-    assert first["x"].tolist() == second.t().tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert second.stride() == (1, 3)
+    assert first["x"].tolist() == transposed.t().tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert second.tolist() == [3, 4, 5]
+    assert transposed.stride() == (1, 3)

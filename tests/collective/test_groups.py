@@ -135,7 +135,7 @@ def test_a_dead_member_fails_the_others_and_the_group_can_be_made_again(
             member = cgraph.comm.registry.Registry.get().members["default"]
             member.group.allreduce = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
             when == "before" and member.group.allreduce()
-        collective.allreduce(on_device([1.0]))
+        collective.allreduce(on_device([1.0] * 10_000))  # too large to go with the agreement
 
     actors = [*ranks[:2], start_rank(2)]
     collective.create_collective_group(actors, kind, "default")

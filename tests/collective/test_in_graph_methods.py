@@ -128,6 +128,20 @@ def test_a_failure_in_a_call_that_an_outsider_has_joined_breaks_the_group(trio):
 
 
 @pytest.mark.parametrize("trio", ["gloo"], indirect=True)
+def test_an_outsider_that_comes_late_never_adds_up_two_executions(trio):
+    def total_when_both_have_sent():
+        host = cgraph.comm.registry.Registry.get().members["default"].peers.host
+        host._early = {peer: host._await(peer, None) for peer in (0, 1)}
+        return total(2, 100)
+
+    with summing(trio[:2]) as graph:
+        graph.execute(1, (1, "raise"))
+        graph.execute(10, None)
+        with pytest.raises(cgraph.RayChannelError, match="is broken"):
+            cgraph.get(trio[2].apply.remote(total_when_both_have_sent), timeout=30)
+
+
+@pytest.mark.parametrize("trio", ["gloo"], indirect=True)
 def test_a_rank_that_fails_for_longer_than_its_ring_holds_keeps_nobody_waiting(trio):
     def large_total(rank, is_failing):
         collective.allreduce(tensor := torch.ones(3000 // (rank != 1 or not is_failing)))

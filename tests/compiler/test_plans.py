@@ -5,6 +5,7 @@ from collections import Counter
 from cgraph import InputNode
 from cgraph.collective import allreduce
 from cgraph.compiler.placement import Place
+from cgraph.ir import topology
 from cgraph.ir.plan import DRIVER, Call, messages_written
 from tests.compiler.building import call, plan_of
 
@@ -98,7 +99,11 @@ def test_links_grow_with_edges_over_1024_actors_on_128_nodes():
     with InputNode() as inp:
         sums = allreduce.bind([call(actor, "f", inp) for actor in places])
         plan = plan_of(sums, places=places)
-    assert len(plan.links) < 5 * 1024
+    tree = {(rank, each[0]) for rank, trees in topology.branches(1024).items() for each in trees}
+    circle = {(rank, (rank + 1) % 1024) for rank in range(1024)} - tree  # for large tensors
+    others = [k for k in plan.links if k.host_group is None or (k.writer, k.reader) not in circle]
+    assert len(plan.links) - len(others) == len(circle)
+    assert len(others) < 5 * 1024
     assert crossings(plan).count(0) == 128
-    links_of = Counter(link.reader for link in plan.links if link.reader != DRIVER)
+    links_of = Counter(link.reader for link in others if link.reader != DRIVER)
     assert max(links_of.values()) <= 7

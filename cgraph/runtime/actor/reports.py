@@ -61,8 +61,8 @@ class Reporter:
             detail = " ".join(_describe(program.current_step(), program.part))
             status = ActorStatus(part.name, "elsewhere", f"({detail})", seconds=seconds)
         else:
-            state, detail = _describe(program.current_step(), part)
-            blocks = part.methods.gated and all(Gate.get().flags)
+            state, detail = _describe(step := program.current_step(), part)
+            blocks = isinstance(step, plan.Call) and part.methods.gated and all(Gate.get().flags)
             status = ActorStatus(part.name, state, detail, program.number, seconds, blocks)
         return status, passed
 
