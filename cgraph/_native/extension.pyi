@@ -133,6 +133,9 @@ def export_tensor(value: object, room: int, /) -> tuple[Buffer, _Spec] | Literal
 def tensor_over(buffer: Any, spec: _Spec, /) -> Any:
     """A contiguous tensor of a usual dtype, whose memory is all of the buffer."""
 
+def sum_into(out: Any, parts: list[Any], dtype: str, /) -> bool:
+    """Adds buffers up in their order. It gives False, and does nothing, for a rare dtype."""
+
 class Sender:
     """Writes one message to each of `ends`, all or none, under the next execution number.
 

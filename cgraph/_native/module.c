@@ -1,9 +1,10 @@
-/* Gathers the C of channels/, codec/ and runtime/ into one extension. */
+/* Gathers the C of channels/, codec/, comm/ and runtime/ into one extension. */
 #include "channels/native/handover.h"
 #include "codec/native/packing.h"
 #include "codec/native/sender.h"
 #include "codec/native/tensor.h"
 #include "codec/native/watch.h"
+#include "comm/native/sum.h"
 #include "runtime/native/program.h"
 #include "runtime/native/results.h"
 
@@ -44,6 +45,7 @@ static PyModuleDef definition = {
         {"set_torch", set_torch, METH_VARARGS, NULL},
         {"export_tensor", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL, NULL},
         {"tensor_over", (PyCFunction)(void (*)(void))tensor_over, METH_FASTCALL, NULL},
+        {"sum_into", sum_into, METH_VARARGS, NULL},
         {"unpack", unpack_any, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},

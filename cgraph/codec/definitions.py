@@ -15,7 +15,7 @@ from typing import Any
 from ray import cloudpickle
 
 from cgraph.codec.failure import reraise_ctrl_c
-from cgraph.codec.survey import Survey, Unfit
+from cgraph.codec.survey import Survey, Unfit, Watch
 from cgraph.compat import pickling
 
 MOST_CLASSES = 255  # in one definition
@@ -26,6 +26,9 @@ _WORTHWHILE_USES = 4  # making a definition costs about as much as pickling its 
 _LONGEST_REST = 512
 
 Classes = tuple[type, ...]
+# A watch under which the C need not ask again, the definition, the ids of the objects inside it,
+# and the classes, so that they keep their addresses.
+Defined = tuple[Watch | None, bytes, set[int], Classes]
 _name_of = operator.attrgetter("__qualname__")
 
 
@@ -98,29 +101,30 @@ def _renew(key: tuple[int, ...], classes: Classes, old: _Definition | None) -> _
     return new
 
 
-def _key(classes: Classes) -> tuple[Classes, bytes]:
+def _key(classes: Classes) -> tuple[tuple[int, ...], Classes, bytes]:
     """One definition serves for any order of the same classes."""
     if len(classes) == 1:
-        return classes, b"\1\0"
+        return (id(classes[0]),), classes, b"\1\0"
     ordered = tuple(sorted(classes, key=_name_of))
-    ids = [*map(id, ordered)]
-    return ordered, bytes([len(ids), *map(ids.index, map(id, classes))])
+    ids = (*map(id, ordered),)
+    return ids, ordered, bytes([len(ids), *map(ids.index, map(id, classes))])
 
 
-def define(classes: Classes) -> tuple[bytes, set[int]] | None:
-    """The definition, and the ids of the objects inside it. None means to pickle them in place."""
-    ordered, order = _key(classes)
-    entry = _defined.get(key := (*map(id, ordered),))
+def define(classes: Classes) -> Defined | None:
+    """None means to pickle them in place."""
+    key, ordered, order = _key(classes)
+    entry = _defined.get(key)
     if not (entry and (survey := entry.survey) and survey.holds()):
         entry = _renew(key, ordered, entry)
         if not (entry and (survey := entry.survey)):
             return None
     entry.uses += 1
-    return order + entry.text, survey.members
+    watch = survey.watch if entry.uses >= _WORTHWHILE_USES else None
+    return watch, order + entry.text, survey.members, ordered
 
 
 def _entry(classes: Classes) -> _Definition:
-    return _defined.get((*map(id, _key(classes)[0]),), _churn)
+    return _defined.get(_key(classes)[0], _churn)
 
 
 def obstacle(classes: Classes) -> str:
@@ -153,13 +157,14 @@ def _load(body: bytes) -> _Definition:
     return _Definition(classes := cloudpickle.loads(pickled), _try_survey(classes))
 
 
-def load(text: bytes) -> Classes:
+def load(text: bytes) -> tuple[Watch | None, Classes]:
     start = text[0] + 1
     entry = _loaded.get(key := text[start : start + _ID_SIZE])
     if not (entry and entry.survey and entry.survey.holds()):
         _keep(_loaded, key, entry := _load(text[start + _ID_SIZE :]))
-    return entry.classes if start == 2 else (*map(entry.classes.__getitem__, text[1:start]),)
+    classes = (*map(entry.classes.__getitem__, text[1:start]),)
+    return entry.survey.watch if entry.survey else None, classes
 
 
 def load_buffer(buffer: memoryview) -> Classes:
-    return load(bytes(buffer))
+    return load(bytes(buffer))[1]

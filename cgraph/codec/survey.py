@@ -10,6 +10,7 @@ import copyreg
 import dataclasses
 import enum
 import functools
+import gc
 import hashlib
 import logging
 import marshal
@@ -71,9 +72,9 @@ class Survey:
         self.members: set[int] = set()  # the ids of the objects whose identity matters
         self.submodules: set[str] = set()  # which the methods reach through their packages
         self.writes_globals = False
-        self._watch: Watch = [snapshot(pickling.MODULES_BY_VALUE)]
+        self.watch: Watch = [snapshot(pickling.MODULES_BY_VALUE)]
         self._watched: set[Any] = set()
-        self._checks: dict[Any, tuple[Callable[[], Any], Any]] = {}  # of what no snapshot sees
+        self.holds = functools.partial(is_unchanged, self.watch)
         self._is_shallow, self._size = is_shallow, 0
         self._tokens: list[Any] = []
         self._numbers: dict[int, int] = {}
@@ -85,14 +86,6 @@ class Survey:
         self.fingerprint = hashlib.blake2b(marshal.dumps(self._tokens, 2), digest_size=16).digest()
         del self._tokens, self._numbers
 
-    def holds(self) -> bool:
-        if not is_unchanged(self._watch):
-            return False
-        try:
-            return not self._checks or all(now() == then for now, then in self._checks.values())
-        except Exception:
-            return False
-
     def _add(self, token: Any, size: int = 0) -> None:
         self._tokens.append(token)
         self._size += size
@@ -100,19 +93,24 @@ class Survey:
             raise Unfit(f"it refers to over {MOST_OBJECTS:,} objects or {MOST_BYTES >> 10} KiB")
 
     def _check(self, key: Any, now: Callable[[], Any]) -> None:
-        if not self._is_shallow and key not in self._checks:
-            self._checks[key] = now, now()
+        """For what no snapshot sees."""
+        if not self._is_shallow and (key,) not in self._watched:
+            self._watched.add((key,))
+            self.watch.append([now, now()])
 
     def _look_at(self, item: Any) -> None:
         """Comes before the item is read, so that no change can fall between the two."""
         if id(item) not in self._watched:
             self._watched.add(id(item))
-            self._watch.append(snapshot(item))
+            self.watch.append(snapshot(item))
+
+    def _look_behind(self, proxy: Mapping[Any, Any]) -> None:
+        self._look_at(*gc.get_referents(proxy))
 
     def watch_name(self, namespace: dict[str, Any], name: str) -> None:
         if (id(namespace), name) not in self._watched:
             self._watched.add((id(namespace), name))
-            self._watch.append(entry(namespace, name))
+            self.watch.append(entry(namespace, name))
 
     def _visit_all(self, items: Iterable[Any]) -> bool:
         self._add([])
@@ -169,6 +167,7 @@ class Survey:
     def _visit_class(self, cls: type) -> None:
         copyreg._slotnames(cls)  # type: ignore[attr-defined] # which keeps its answer in the class
         self._enter(cls, is_member=False)
+        self._look_behind(vars(cls))
         if isinstance(cls, abc.ABCMeta):
             self._check(abc, abc.get_cache_token)
         arguments, attributes = pickling.class_parts(cls)
@@ -202,8 +201,7 @@ class Survey:
         elif issubclass(cls, enum.Enum):
             self._visit_all((cls, item._name_))
         elif cls is types.MappingProxyType:
-            for each in snapshot(item)[1:]:
-                self._look_at(each)
+            self._look_behind(item)
             self._visit_items(item)
         elif issubclass(cls, (ray.ObjectRef, ray.actor.ActorHandle, tensor_class())):
             raise Unfit(f"it refers to a {cls.__name__}")

@@ -138,7 +138,7 @@ class _Pickler(cloudpickle.CloudPickler):
         classes = (*self._classes,)
         if not (found := definitions.define(classes)):
             raise _InPlace(_pickled_again(classes[0], definitions.obstacle(classes)))
-        self._buffers[self._definition_index], members = found
+        _, self._buffers[self._definition_index], members, _ = found
         if not members.isdisjoint(self.memo.copy()):
             raise _InPlace(_pickled_again(classes[0], "the value shares an object with it"))
         if self._functions and (

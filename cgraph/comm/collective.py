@@ -3,22 +3,26 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from cgraph.codec.failure import Failure
 from cgraph.codec.native import export_tensor, tensor_over
 from cgraph.codec.staging import copy_bytes
 from cgraph.codec.tensors import DTYPES
-from cgraph.comm import agreement, operations, reductions
+from cgraph.comm import agreement, operations
 from cgraph.comm.group import Group, NoRoom
 from cgraph.comm.host import HostGroup
 from cgraph.comm.operations import Batch, Meta, Operation
+from cgraph.comm.reductions import sum_into
 from cgraph.ir.reduce_op import ReduceOp
 
 _no_autocast = torch._C._DisableAutocast  # under which `cat` refuses some dtypes
 _HOST = ("cpu", "numpy")
+_PAYLOAD = itemgetter(2)
 _HOST_SUM = ("allreduce", ReduceOp.SUM, None)
 
 
@@ -65,13 +69,17 @@ class Collective:
         if requires_grad or not memory.size:
             return None
         proposal = call, ((dtype, shape, "cpu"),)
-        agreed, _, heard = agreement.agree(host, number, proposal, None, bytearray(memory))
+        mine = bytearray(memory)
+        agreed, _, heard = agreement.agree(host, number, proposal, None, mine)
         if type(agreed) is Failure:
             return agreed
-        parts = []
-        for rank, (_, _, payload) in heard.items():
-            parts.append(tensor if rank == host.rank else tensor_over(payload, spec))
-        return reductions.combine_over(parts, operation.op, host.rank, operation.in_place)
+        parts = [*map(_PAYLOAD, heard.values())]
+        if not sum_into(memory if operation.in_place else mine, parts, dtype):
+            return operations.run_alone(operation, host.rank, proposal[1][0], heard)
+        if not operation.in_place:
+            return tensor_over(mine, spec)
+        increment_version(tensor)
+        return tensor
 
     def examine(self, inputs: Sequence[Any], call: Hashable = ()) -> Contribution:
         if len(inputs) == 1:

@@ -124,7 +124,10 @@ def run_alone(operation: Operation, rank: int, meta: Meta, heard: Heard) -> Any:
             each = len(chosen[0]) // len(chosen)
             chosen = [view[rank * each : (rank + 1) * each] for view in chosen]
         shape = _result_shape(operation, shape)
-        if kind in _REDUCING:
+        is_sum = kind in _REDUCING and operation.op is ReduceOp.SUM
+        if is_sum and reductions.sum_into(total := bytearray(len(chosen[0])), chosen, name):
+            result = tensors.over(total, dtype, shape)
+        elif kind in _REDUCING:
             parts = [tensors.over(bytearray(view), dtype, shape) for view in chosen]
             result = reductions.combine(parts, operation.op, parts[0])
         else:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cgraph._native import sum_into as sum_into
 from cgraph.ir.reduce_op import ReduceOp
 
 _FUNCTIONS: dict[int, tuple[Any, Any]] = {

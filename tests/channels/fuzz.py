@@ -160,6 +160,7 @@ def tensor():
     _native.set_torch(Tensor, "strided", from_dlpack, {"int16": entry, sent.dtype: entry})
     memory, spec = _native.export_tensor(sent, 100)
     assert _native.tensor_over(memory, spec).tolist() == sent.tolist()
+    assert _native.sum_into(bytearray(12), [memory] * 2, generator.choice(["bfloat16", "int64"]))
     try:
         _native.tensor_over(memory, _native.unpack(mangle(_native.pack(spec, 100)))).tolist()
     except (ValueError, TypeError, OverflowError, AttributeError, zlib.error):

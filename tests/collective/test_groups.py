@@ -149,6 +149,21 @@ def test_a_dead_member_fails_the_others_and_the_group_can_be_made_again(
     wait_until(lambda: is_clean(*ranks[:2]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autograd_sees_that_an_allreduce_has_changed_a_saved_tensor(trio, dtype):
+    def work(rank):
+        saved = on_device([rank + 1]).to(dtype)
+        product = torch.ones_like(saved, requires_grad=True) * saved
+        collective.allreduce(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+        with torch.inference_mode():
+            collective.allreduce(inferred := saved.clone())
+        return saved.item(), inferred.item()
+
+    assert ray.get(on_each(trio, work), timeout=30) == [(6, 18)] * 3
+
+
 def test_actors_can_make_and_destroy_a_group_themselves(ranks, kind):
     def work(rank):
         results = []

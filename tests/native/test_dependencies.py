@@ -4,7 +4,7 @@ import networkx as nx
 
 from tests.native.conftest import PACKAGE
 
-LAYERS = ["channels", "codec", "runtime", "_native"]
+LAYERS = ["channels", "codec", "comm", "runtime", "_native"]
 
 
 def names(path, *options):

@@ -2,7 +2,7 @@
 
 #include "packing.h"
 
-#define ID_SIZE 16
+#define ID_SIZE DEFINITION_ID_SIZE
 
 /* The id follows the count and order of the classes. Returns 0 if there is none. */
 static size_t id_start(const char *data, size_t size) {

@@ -7,7 +7,10 @@
 
 enum { FORM_CLASS, FORM_LETTER, FORM_DETAIL, FORM_WATCH }; /* the fields of forms.py's Form */
 
+enum { DEFINED_TEXT = 1, DEFINED_MEMBERS };              /* of definitions.py's Defined */
+
 packing_hooks hooks;
+static memo defined; /* by the classes' addresses */
 
 typedef struct {
     PyObject *object;
@@ -217,16 +220,26 @@ static bool is_apart_from(writer *w, PyObject *members) {
     return true;
 }
 
-static bool write_definition(writer *w) {
-    PyObject *classes = PyTuple_New(w->class_count), *text, *members;
-    if (!classes) return false;
-    for (int i = 0; i < w->class_count; i++) PyTuple_SET_ITEM(classes, i, Py_NewRef(PyTuple_GET_ITEM(w->forms[i], FORM_CLASS)));
+static PyObject *define(writer *w, PyObject **key) {
+    PyObject *classes = PyTuple_New(w->class_count);
+    if (!classes) return NULL;
+    for (int i = 0; i < w->class_count; i++) PyTuple_SET_ITEM(classes, i, Py_NewRef(key[i]));
     PyObject *found = PyObject_CallOneArg(hooks.define, classes);
-    bool fine = found && found != Py_None && PyArg_ParseTuple(found, "SO", &text, &members);
-    if (!fine) decline(w, "definition", classes);
-    fine = fine && is_apart_from(w, members) && put_bytes(w, PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text));
+    if (found == Py_None) Py_CLEAR(found);
+    if (found) memo_keep(defined, key, w->class_count * sizeof *key, found);
+    else decline(w, "definition", classes);
     Py_DECREF(classes);
-    Py_XDECREF(found);
+    return found;
+}
+
+static bool write_definition(writer *w) {
+    PyObject *key[MOST_CLASSES];
+    for (int i = 0; i < w->class_count; i++) key[i] = PyTuple_GET_ITEM(w->forms[i], FORM_CLASS);
+    PyObject *found = memo_find(defined, key, w->class_count * sizeof *key);
+    if (!found && (PyErr_Occurred() || !(found = define(w, key)))) return false;
+    PyObject *text = PyTuple_GET_ITEM(found, DEFINED_TEXT);
+    bool fine = is_apart_from(w, PyTuple_GET_ITEM(found, DEFINED_MEMBERS)) && put_bytes(w, PyBytes_AS_STRING(text), Py_SIZE(text));
+    Py_DECREF(found);
     return fine;
 }
 

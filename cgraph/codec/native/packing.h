@@ -27,6 +27,7 @@ enum {
 #define DEEPEST 32
 #define MOST_SHARED 512
 #define DEFERRED_HEADER 3
+#define DEFINITION_ID_SIZE 16
 
 /* What `packing.py` supplies. */
 typedef struct {

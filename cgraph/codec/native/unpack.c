@@ -1,5 +1,6 @@
 /* Each function returns NULL for malformed input, with or without an exception. */
 #include "packing.h"
+#include "watch.h"
 
 typedef struct {
     const char *start, *next, *end;
@@ -164,15 +165,25 @@ PyObject *unpack_plain(const char *data, Py_ssize_t size) {
     return value ? value : malformed();
 }
 
+/* Gives a watch and the classes. */
+static PyObject *load(const char *definition, size_t size) {
+    static memo loaded; /* by all that comes before the pickle */
+    size_t head = 1 + (uint8_t)*definition + DEFINITION_ID_SIZE;
+    PyObject *found = head <= size ? memo_find(loaded, definition, head) : NULL;
+    if (found || head > size || PyErr_Occurred()) return found;
+    PyObject *text = PyBytes_FromStringAndSize(definition, size);
+    if (text && (found = PyObject_CallOneArg(hooks.load, text))) memo_keep(loaded, definition, head, found);
+    Py_XDECREF(text);
+    return found;
+}
+
 static PyObject *unpack_deferred(const char *data, size_t size) {
     size_t end = definition_start(data);
     if (end < DEFERRED_HEADER || end > size || !hooks.load) return malformed();
     if (end == size) return read_whole(data + DEFERRED_HEADER, data + end, true, NULL);
-    PyObject *text = PyBytes_FromStringAndSize(data + end, size - end), *value = NULL;
-    PyObject *classes = text ? PyObject_CallOneArg(hooks.load, text) : NULL;
-    if (classes) value = PyTuple_Check(classes) ? read_whole(data + DEFERRED_HEADER, data + end, true, classes) : malformed();
-    Py_XDECREF(text);
-    Py_XDECREF(classes);
+    PyObject *found = load(data + end, size - end), *classes = found ? PyTuple_GET_ITEM(found, 1) : NULL;
+    PyObject *value = classes && PyTuple_Check(classes) ? read_whole(data + DEFERRED_HEADER, data + end, true, classes) : malformed();
+    Py_XDECREF(found);
     return value;
 }
 

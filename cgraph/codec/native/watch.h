@@ -1,11 +1,26 @@
-/* Tells quickly whether some objects have changed. A watch is a list of two kinds of record:
+/* Tells quickly whether some objects have changed. A watch is a list of three kinds of record:
 
-   - a tuple from `snapshot`: an object, and all that it then referred to;
-   - a list of a dict or class, a key, and the value that it had there, if any. */
+   - a tuple from `snapshot`: an object, its version, and all that it then referred to;
+   - a list of a dict or class, a key, and the value that it had there, if any;
+   - a list of a function and what it answered. Only this kind runs code, and so can meet Ctrl-C. */
 #pragma once
 
 #include "channels/native/buffer.h"
 
-bool watch_holds(PyObject *watch); /* raises nothing */
+#define MEMO_PLACES 61
+
+bool watch_holds(PyObject *watch);
+
+/* Recent answers of a hook, by a short key. An answer is a tuple whose first item is a watch, under
+   which it stays right, or else None. */
+typedef struct {
+    char key[64];
+    size_t size;
+    PyObject *answer;
+} memo[MEMO_PLACES];
+
+PyObject *memo_find(memo table, const void *key, size_t size); /* a new reference, or NULL */
+void memo_keep(memo table, const void *key, size_t size, PyObject *answer);
+
 PyObject *snapshot(PyObject *module, PyObject *object);
 PyObject *is_unchanged(PyObject *module, PyObject *watch);

@@ -7,6 +7,7 @@ from cgraph.channels import Buffer, Closed
 from cgraph.codec import layout
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
+from cgraph.codec.packing import unpack
 from cgraph.codec.receiver import Receiver, check_whole
 from cgraph.codec.sender import Sender, Staged
 from cgraph.ir import plan
@@ -21,14 +22,15 @@ def reader(step: plan.Read, part: Part) -> Callable[[Buffer], Any]:
     def decode(message: Buffer) -> Any:
         if part.recording:
             part.recording.note_arrival()
+        kind = message.kind
         try:
-            return Receiver.decode(message, unseen)
+            return unpack(message) if kind == layout.PACKED else Receiver.decode(message, unseen)
         except BaseException as error:
             return Failure.capture(error, where, unseen)
         finally:
             message.slices = None  # or the message would keep those blocks from moving on
-            if message.kind & layout.HANDLES:
-                part.borrow(message.kind, message)
+            if kind & layout.HANDLES:
+                part.borrow(kind, message)
 
     return decode
 

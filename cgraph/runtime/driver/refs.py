@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 from cgraph.channels import Buffer
 from cgraph.codec.failure import Failure
+from cgraph.codec.layout import PACKED
+from cgraph.codec.packing import unpack
 from cgraph.codec.receiver import Receiver
 from cgraph.compat.refs import GraphRefBase
 from cgraph.errors import GraphTimeoutError
@@ -72,11 +74,24 @@ class GraphRef(GraphRefBase):
             if type(value) is not Buffer:
                 self._keeps = None
                 return value
+            if value.kind == PACKED and self._value is _UNREAD:
+                return self._unpack(value)
         elif timeout is None:
             self.settle(Deadline(self._output.timeout))
         else:
             self.settle(Deadline(options.seconds("timeout", timeout)))
         return self.result()
+
+    def _unpack(self, message: Buffer) -> Any:
+        """All that `result` would do for it."""
+        try:
+            value = unpack(message)
+        except Exception as error:
+            value = self._failure(error)
+        self._keeps = None
+        if self._value is _UNREAD:
+            self._value = value
+        return self.result() if type(value := self._value) is Failure else value
 
     def pending(self) -> list[Any]:
         """The slots that are still to be filled, after a look at their links."""
@@ -128,7 +143,10 @@ class GraphRef(GraphRefBase):
         try:
             return Receiver.decode(message)
         except Exception as error:
-            return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> Failure:
+        return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
 
     def __await__(self) -> Generator[Any, None, Any]:
         for slot in (self._slot, *self.reports):
