@@ -7,6 +7,7 @@ One value over 2 GiB crosses each transport.
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import random
 import time
@@ -85,6 +86,15 @@ def uses_refs() -> bool:
     return bool({"cgraph-rdt-server", "cgraph-rdt-clients"} & {*footprint()})
 
 
+def heap_in_use() -> float:
+    """In MiB. The resident size also has what glibc keeps, once freed, in each thread's arena."""
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = type(
+        "Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]}
+    )
+    *_, mapped, _, _, allocated, _, _ = mallinfo().sizes
+    return (mapped + allocated) / MIB
+
+
 def at_rest(actors: list[Any]) -> tuple[float, int]:
     """MiB and descriptors over all processes, once the pools have given back their blocks."""
     wait_until(lambda: not any(inside(actor, uses_refs) for actor in actors))
@@ -116,7 +126,7 @@ def main() -> None:
             return compiled(build, _max_inflight_executions=4)
 
         with through(near, far, other) as outward, through(other, near) as inward:
-            laps = []
+            laps, heaps = [], []
             for lap in range(LAPS):
                 until = time.monotonic() + lap_seconds
                 habits = itertools.product((blocking, awaiting), (outward, inward))
@@ -124,14 +134,17 @@ def main() -> None:
                 for running in [*threads, pool.submit(pass_refs, actors, seeds, until)]:
                     running.result()
                 laps.append(at_rest(actors))
+                heaps.append(heap_in_use() + sum(inside(a, heap_in_use) for a in actors))
                 print(
-                    f"lap {lap}: {next(seeds)} values, {laps[-1][0]:.0f} MiB, {laps[-1][1]} fds",
+                    f"lap {lap}: {next(seeds)} values, {laps[-1][0]:.0f} MiB resident, "
+                    f"{heaps[-1]:.1f} MiB of heap in use, {laps[-1][1]} fds",
                     flush=True,
                 )
         early, late = laps[1 : LAPS // 2], laps[LAPS // 2 :]
         assert min(memory for memory, _ in late) < 1.1 * max(memory for memory, _ in early), (
             "memory grew"
         )
+        assert heaps[-1] < 1.02 * heaps[1], "the heap grew"
         assert min(count for _, count in late) <= max(count for _, count in early), (
             "descriptors grew"
         )

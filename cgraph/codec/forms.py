@@ -4,7 +4,6 @@ import collections
 import copyreg
 import dataclasses
 import enum
-import types
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,8 +75,7 @@ def _of_instance(value: Any) -> tuple[int, Any]:
             return 0, f"has its own {hook}"
     if value.__reduce_ex__(4)[1][0] is not cls or (isinstance(value, dict | list)):
         return 0, "only pickle can encode"
-    real = [n for n in slots if type(getattr(cls, n, None)) is types.MemberDescriptorType]
-    return _TUPLE if is_tuple else _OBJECT, (hasattr(value, "__dict__"), tuple(real))
+    return _TUPLE if is_tuple else _OBJECT, (hasattr(value, "__dict__"), tuple(slots))
 
 
 def _make(value: Any) -> Form:

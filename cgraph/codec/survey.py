@@ -66,6 +66,14 @@ def has_default(cls: type, *hooks: str) -> bool:
     return all(getattr(cls, hook, None) is getattr(object, hook, None) for hook in hooks)
 
 
+def _is_immutable(cls: type) -> bool:
+    """A hash of its own shows that only for a class whose ways we know, such as a date."""
+    package = cls.__module__.partition(".")[0]
+    is_known = package in sys.stdlib_module_names or package in ("numpy", "torch")
+    has_hash = issubclass(cls, Hashable) and not has_default(cls, "__hash__")
+    return is_known and has_hash and not issubclass(cls, _TRANSPARENT)
+
+
 class Survey:
     def __init__(self, roots: Iterable[Any], is_shallow: bool = False) -> None:
         """If `is_shallow`, classes and functions count only by their identity."""
@@ -199,7 +207,9 @@ class Survey:
         elif cls is types.CodeType:
             self._add(marshal.dumps(item, 2))
         elif issubclass(cls, enum.Enum):
-            self._visit_all((cls, item._name_))
+            self._visit_all(
+                (cls, item._name_, item._value_ if issubclass(cls, enum.Flag) else None)
+            )
         elif cls is types.MappingProxyType:
             self._look_behind(item)
             self._visit_items(item)
@@ -229,11 +239,11 @@ class Survey:
         cls = type(item)
         if issubclass(cls, np.ndarray):
             self._add(None, item.nbytes)
-        is_value = issubclass(cls, Hashable) and not has_default(cls, "__hash__")
         if issubclass(cls, _CONSTANT) or cls.__module__.startswith(_CONSTANT_PACKAGES):
             pass
-        elif is_value and not issubclass(cls, _TRANSPARENT):
+        elif _is_immutable(cls):
             self._look_at(item)
+            self.members.add(id(item))
         else:
             if cls not in _TRANSPARENT:
                 self._check(id(item), lambda: Survey([item], is_shallow=True).fingerprint)

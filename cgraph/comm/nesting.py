@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 CONTAINERS = (dict, list, tuple)
@@ -15,7 +16,9 @@ def _replace_leaves(value: Any, replace: Callable[[str, Any], Any], path: str = 
     items = value.items() if isinstance(value, dict) else enumerate(value)
     replaced = {key: _replace_leaves(item, replace, f"{path}[{key!r}]") for key, item in items}
     if isinstance(value, dict):
-        (result := copy.copy(value)).update(replaced)
+        result = copy.copy(value)
+        for key, item in replaced.items():  # a Counter's `update` would add
+            result[key] = item
         return result
     return getattr(value, "_make", type(value))(replaced.values())
 
@@ -41,6 +44,11 @@ class Nesting:
         ]
         self._order = sorted(range(len(found)), key=lambda index: found[index][0])
         self.paths = tuple(found[index][0] for index in self._order)
+        if twins := [path for path, following in pairwise(self.paths) if path == following]:
+            raise ValueError(
+                f"Two keys print alike, at {twins[0][:200]}, so the ranks cannot match their "
+                "tensors. Use names as keys, as named_parameters() gives."
+            )
         self.leaves = [found[index][1] for index in self._order]
 
     def filled_with(self, leaves: Sequence[Any]) -> list[Any]:

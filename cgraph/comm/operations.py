@@ -135,16 +135,22 @@ def run_alone(operation: Operation, rank: int, meta: Meta, heard: Heard) -> Any:
     return result.numpy() if where == "numpy" else result
 
 
+_METRIC, _LARGE_BATCH = 16, 1 << 14  # in elements
+
 Batch = tuple[list[int], Tensor | None, Meta]  # some inputs, as one
 
 
 def fuse(inputs: Sequence[Tensor], metas: Sequence[Meta]) -> list[Batch]:
-    """One batch for all the tensors of each dtype and place."""
-    alike = defaultdict(list)
+    """One batch for all the tensors of each dtype and place.
+
+    A result keeps its whole batch alive. Losses and the like get kept, so they go apart.
+    """
+    alike, counts = defaultdict(list), [prod(shape) for _, shape, _ in metas]
+    is_large = sum(counts) > _LARGE_BATCH
     for index, (dtype, _, where) in enumerate(metas):
-        alike[dtype, where].append(index)
+        alike[dtype, where, is_large and counts[index] <= _METRIC].append(index)
     batches: list[Batch] = []
-    for (dtype, where), indices in alike.items():
+    for (dtype, where, _), indices in alike.items():
         joined = torch.cat([inputs[index].view(-1) for index in indices])
         batches.append((indices, joined, (dtype, (len(joined),), where)))
     return batches

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray import cloudpickle
 
 from cgraph.codec import definitions
 from tests.channels.conftest import open_ring
@@ -116,6 +117,59 @@ def test_each_change_arrives_with_the_next_value(peers, edit):
     exec(edit, script)
     after = [compare(peers, eval(source, script)) for source in sources]
     assert after != before or edit in ("Base.lock = None", "Base.ballast = bytes(300_000)")
+
+
+ODD_CLASSES = """
+class Settings:
+    def __hash__(self): return 0
+    def __getstate__(self): return dict(vars(self))
+class Permission(enum.IntFlag):
+    READ = 1
+@dataclasses.dataclass(frozen=True, slots=True)
+class Option:
+    level: int = 0
+SETTINGS, DEFAULT, EPOCH = Settings(), Option(), datetime.date(2000, 1, 1)
+SETTINGS.rate = 1
+class Odd:
+    mask = Permission(8)
+    def probe(self):
+        return SETTINGS.rate, int(self.mask), self.a is DEFAULT, self.a is EPOCH
+(odd := Odd()).a = []
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        *("SETTINGS.rate = 2", "Odd.mask = Permission(16)", "odd.a = DEFAULT", "odd.a = EPOCH"),
+        "value.append(vars(odd))",
+        "value.append(Odd()); value[1].__dict__ = vars(odd)",
+    ],
+)
+def test_odd_globals_and_shared_dicts_arrive_as_by_cloudpickle(peers, edit):
+    exec("import dataclasses, datetime, enum" + ODD_CLASSES, script := run_script())
+    script["value"] = value = [script["odd"]]
+    before = compare(peers, value, times=6)
+    exec(edit, script)
+    assert compare(peers, value) != before
+
+
+class Slot:
+    __slots__ = ("x",)
+
+
+class Covered(Slot):
+    __slots__ = ()
+
+
+def test_a_slot_that_a_property_has_come_to_cover_is_read_through_it(ring, monkeypatch):
+    (value := Covered()).x = [1]
+    assert ring.sender.try_send(value)
+    assert ring.receiver.receive(5).x == [1]
+    doubling = property(lambda self: Slot.x.__get__(self) * 2, Slot.x.__set__)
+    monkeypatch.setattr(Covered, "x", doubling, raising=False)
+    ring.sender.send(value)
+    assert ring.receiver.receive(5).x == cloudpickle.loads(cloudpickle.dumps(value)).x == [1] * 4
 
 
 @pytest.mark.parametrize(

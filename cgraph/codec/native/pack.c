@@ -114,8 +114,10 @@ static bool write_dict(writer *w, PyObject *dict, PyObject *object, PyObject *sl
     char *place = w->next + 1;
     bool fine = put_count(w, '{', 0) && (dict == Py_None || write_items(w, dict, object, &count, depth));
     for (Py_ssize_t i = 0; fine && slots && i < PyTuple_GET_SIZE(slots); i++) {
-        PyObject *name = PyTuple_GET_ITEM(slots, i);
-        PyObject *item = PyObject_GenericGetAttr(object, name);
+        PyObject *name = PyTuple_GET_ITEM(slots, i), *slot = _PyType_Lookup(Py_TYPE(object), name);
+        if (!slot) continue; /* a class that came by value has a dict in its place */
+        if (!Py_IS_TYPE(slot, &PyMemberDescr_Type)) return decline(w, "slot", object);
+        PyObject *item = PyMemberDescr_Type.tp_descr_get(slot, object, NULL);
         Py_XDECREF(item); /* the slot holds it */
         if (item) count++, fine = write_name(w, name, depth) && write_value(w, item, depth);
         else PyErr_Clear(); /* it is unset */
@@ -164,8 +166,10 @@ static bool write_instance(writer *w, PyObject *value, PyObject *form, int numbe
     PyObject *state = letter == FORM_ENUM                    ? PyObject_GetAttr(value, detail)
                       : PyTuple_GET_ITEM(detail, 0) == Py_True ? PyObject_GenericGetDict(value, NULL)
                                                                : Py_NewRef(Py_None);
-    bool fine = state && (letter == FORM_ENUM ? write_value(w, state, depth)
-                                              : write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
+    bool is_shared = state && letter != FORM_ENUM && state != Py_None && Py_REFCNT(state) > 2;
+    if (is_shared) decline(w, "dict", value);
+    bool fine = state && !is_shared && (letter == FORM_ENUM ? write_value(w, state, depth)
+                                                            : write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
     Py_XDECREF(state);
     return fine;
 }

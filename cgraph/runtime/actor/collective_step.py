@@ -82,7 +82,7 @@ class CollectiveStep:
         if type(agreed) is Contribution:
             try:
                 results = collective.compute(agreed)
-                results = nesting.filled_with(results) if nesting else results
+                results = self._nest(nesting, results) if nesting else results
             except NoRoom as full:
                 results = [self._capture(full.error)] * len(self._targets)
         else:
@@ -90,6 +90,12 @@ class CollectiveStep:
         collective.release()
         for index, target in enumerate(self._targets):
             slots[target] = results[index]
+
+    def _nest(self, nesting: Nesting, leaves: list[Any]) -> list[Any]:
+        try:
+            return nesting.filled_with(leaves)
+        except Exception as error:  # from a container of the user's
+            return [self._capture(error)] * len(self._targets)
 
     def _contribute(self, slots: Slots) -> tuple[Contribution | Failure | None, Nesting | None]:
         inputs, nesting = [*map(slots.__getitem__, self._sources)], None
