@@ -245,7 +245,7 @@ class Survey:
             self._look_at(item)
             self.members.add(id(item))
         else:
-            if cls not in _TRANSPARENT:
+            if cls not in _TRANSPARENT and cls.__name__ != "_PydanticWeakRef":
                 self._check(id(item), lambda: Survey([item], is_shallow=True).fingerprint)
             if hasattr(item, "__dict__"):
                 self._look_at(vars(item))

@@ -11,6 +11,8 @@ from ray import cloudpickle
 MODULE = cloudpickle.CloudPickler.__module__
 _private = sys.modules[MODULE]
 _HEAP_TYPE = 1 << 9
+# A model keeps the locals of its maker. Once unpickled, those are the scraps of `types.new_class`.
+_PYDANTIC_LOCALS = "__pydantic_parent_namespace__"
 
 REDUCERS = cloudpickle.CloudPickler.dispatch_table  # a ChainMap, which Ray and copyreg add to
 MODULES_BY_VALUE: set[str] = _private._PICKLE_BY_VALUE_MODULES
@@ -28,6 +30,8 @@ def goes_by_value(cls: type) -> bool:
 def class_parts(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What its empty form is made from, and the attributes that are then set."""
     _, arguments, (attributes, _), *_ = _private._dynamic_class_reduce(cls)
+    if "exec_body" in (attributes.get(_PYDANTIC_LOCALS) or ()):
+        del attributes[_PYDANTIC_LOCALS]
     return arguments, attributes
 
 

@@ -69,9 +69,7 @@ class Profile:
         ]
         if busiest := self.bottleneck():
             busy = 1 - shares[busiest]["wait"]
-            hint = (
-                " Even it mostly waits, so look at the driver, or keep more executions in flight."
-            )
+            hint = " It too mostly waits, so look at the driver, or keep more executions in flight."
             lines.append(
                 f"The bottleneck is {busiest}, busy {busy:.0%} of the time." + hint * (busy < 0.5)
             )

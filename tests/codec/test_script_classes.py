@@ -1,6 +1,8 @@
 """Classes from a script arrive as cloudpickle would bring them, though they are sent only once."""
 
 import copyreg
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from ray import cloudpickle
 
 from cgraph.codec import definitions
+from cgraph.codec.survey import Survey
 from tests.channels.conftest import open_ring
 from tests.codec.peer import MEASURE, Peer, size
 
@@ -203,6 +206,18 @@ def test_an_echo_leaves_the_script_s_class_alone(ring):
         assert ring.receiver.receive(5).b == 2
     script["SCALE"] = 10
     assert script["Plain"](1, 2).doubled == 20
+
+
+def test_a_class_has_one_definition_in_every_process_so_that_an_echo_changes_nothing():
+    script = run_script()
+    classes = script["Model"], script["Request"], script["Colour"]
+    code = (
+        "import pickle, sys; from cgraph.codec.survey import Survey; "
+        "print(Survey(pickle.load(sys.stdin.buffer)).fingerprint.hex())"
+    )
+    expected = Survey(classes).fingerprint.hex()
+    found = subprocess.check_output([sys.executable, "-c", code], input=cloudpickle.dumps(classes))
+    assert found.decode().strip() == expected
 
 
 def test_a_message_that_is_not_written_leaves_the_two_ends_agreeing(peers):
