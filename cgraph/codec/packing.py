@@ -15,7 +15,7 @@ _OBSTACLES = {
     "many": "it holds over 64 classes, or over 512 objects that are also held elsewhere",
     "cycle": "it holds a tuple that holds itself",
     "slot": "it holds an object whose class hides one of its slots",
-    "dict": "it holds an object whose __dict__ is also held elsewhere",
+    "dict": "it holds an object whose __dict__ it also holds elsewhere",
     "gpu": "its tensors are bound for a GPU",
     "memory": "it holds an array or tensor that is strided, on a GPU, or of a special kind",
 }

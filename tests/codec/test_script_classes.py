@@ -145,7 +145,7 @@ class Odd:
     "edit",
     [
         *("SETTINGS.rate = 2", "Odd.mask = Permission(16)", "odd.a = DEFAULT", "odd.a = EPOCH"),
-        "value.append(vars(odd))",
+        *("value.append(vars(odd))", "value.insert(0, vars(odd))"),
         "value.append(Odd()); value[1].__dict__ = vars(odd)",
     ],
 )
@@ -155,6 +155,12 @@ def test_odd_globals_and_shared_dicts_arrive_as_by_cloudpickle(peers, edit):
     before = compare(peers, value, times=6)
     exec(edit, script)
     assert compare(peers, value) != before
+
+
+def test_an_object_whose_dict_the_program_holds_still_skips_pickle(ring):
+    attributes = vars(value := run_script()["Plain"](1, [2]))
+    assert ring.sender.try_send(value)
+    assert vars(ring.receiver.receive(5)) == attributes
 
 
 class Slot:

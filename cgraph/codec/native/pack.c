@@ -15,7 +15,7 @@ static memo defined; /* by the classes' addresses */
 typedef struct {
     PyObject *object;
     char *letter;
-    bool is_unfinished; /* a tuple, which cannot be referred to from inside */
+    const char *obstacle; /* to a reference: a tuple has none from inside, and an object's dict none at all */
 } visit;
 
 typedef struct {
@@ -67,14 +67,14 @@ static visit *find_visit(writer *w, PyObject *value) {
 }
 
 static bool write_reference(writer *w, visit *earlier) {
-    if (earlier->is_unfinished) return decline(w, "cycle", earlier->object);
+    if (earlier->obstacle) return decline(w, earlier->obstacle, earlier->object);
     *earlier->letter |= REFERRED_TO;
     return put(w, REFERENCE, &(uint16_t){earlier->letter - w->start}, 2);
 }
 
 static visit *add_visit(writer *w, PyObject *value) {
     if (w->visit_count == MOST_SHARED) return decline(w, "many", value), NULL;
-    w->visits[w->visit_count] = (visit){Py_NewRef(value), w->next, PyTuple_Check(value)};
+    w->visits[w->visit_count] = (visit){Py_NewRef(value), w->next, PyTuple_Check(value) ? "cycle" : NULL};
     return &w->visits[w->visit_count++];
 }
 
@@ -154,6 +154,14 @@ static bool write_memory(writer *w, char letter, PyObject *export, PyObject *val
     return fine;
 }
 
+/* An object's dict has a reference from the object, and one of ours. With more, it may be met twice. */
+static bool claim_dict(writer *w, PyObject *dict) {
+    if (dict == Py_None || Py_REFCNT(dict) <= 2) return true;
+    if (find_visit(w, dict)) return decline(w, "dict", dict);
+    visit *record = add_visit(w, dict);
+    return record && (record->obstacle = "dict");
+}
+
 static bool write_instance(writer *w, PyObject *value, PyObject *form, int number, int depth) {
     PyObject *detail = PyTuple_GET_ITEM(form, FORM_DETAIL);
     char letter = PyLong_AsLong(PyTuple_GET_ITEM(form, FORM_LETTER));
@@ -166,10 +174,8 @@ static bool write_instance(writer *w, PyObject *value, PyObject *form, int numbe
     PyObject *state = letter == FORM_ENUM                    ? PyObject_GetAttr(value, detail)
                       : PyTuple_GET_ITEM(detail, 0) == Py_True ? PyObject_GenericGetDict(value, NULL)
                                                                : Py_NewRef(Py_None);
-    bool is_shared = state && letter != FORM_ENUM && state != Py_None && Py_REFCNT(state) > 2;
-    if (is_shared) decline(w, "dict", value);
-    bool fine = state && !is_shared && (letter == FORM_ENUM ? write_value(w, state, depth)
-                                                            : write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
+    bool fine = state && (letter == FORM_ENUM ? write_value(w, state, depth)
+                                              : claim_dict(w, state) && write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
     Py_XDECREF(state);
     return fine;
 }
@@ -208,7 +214,7 @@ static bool write_value(writer *w, PyObject *value, int depth) {
     Py_INCREF(value);
     bool fine = write_compound(w, value, depth + 1);
     Py_DECREF(value);
-    if (record) record->is_unfinished = false;
+    if (record) record->obstacle = NULL;
     return fine;
 }
 
