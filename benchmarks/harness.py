@@ -138,6 +138,10 @@ def executor(
     with api(system).InputNode() as inp:
         dag = shape(lambda method, *args: method.bind(*args), inp)
     dag = api(system).MultiOutputNode(dag) if isinstance(dag, list) else dag
+    if system == RAY_GRAPH:  # its first execution imports torch, which may outlast the usual 10 s
+        from ray.dag import DAGContext
+
+        DAGContext.get_current().get_timeout = 60
     graph = dag.experimental_compile(**options)
     yield graph.execute_async if options.get("enable_asyncio") else graph.execute
     graph.teardown(kill_actors=system != CGRAPH and not keep_actors)  # Ray's may otherwise hang
