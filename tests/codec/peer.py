@@ -6,10 +6,10 @@ import pickle
 import socket
 import subprocess
 import sys
+import tracemalloc
 import types
 
 import numpy as np
-import psutil
 from ray import cloudpickle
 
 from cgraph.channels import links
@@ -45,8 +45,10 @@ def facts(value, seen):
 
 
 def size():
+    """Bytes count from the first call. The resident size would follow the allocator's whims."""
+    tracemalloc.start()
     gc.collect()
-    return psutil.Process().memory_info().rss, len(gc.get_objects())
+    return tracemalloc.get_traced_memory()[0], len(gc.get_objects())
 
 
 class Peer:

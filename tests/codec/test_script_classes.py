@@ -3,6 +3,7 @@
 import copyreg
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -262,9 +263,12 @@ def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
                 assert peers[1].show(made())[0] == ("Made", index)
         return *size(), *peers[1].show(MEASURE)
 
-    before, after = send(range(600)), send(range(600, 2000))
+    try:
+        _, before, after = send(()), send(range(600)), send(range(600, 2000))
+    finally:
+        tracemalloc.stop()
     growth = [now - then for then, now in zip(before, after, strict=True)]
-    assert max(growth[::2]) < 3 << 20 and max(growth[1::2]) < 1000
+    assert max(growth[::2]) < 2 << 20 and max(growth[1::2]) < 1000
 
 
 def test_small_tensors_in_objects_skip_pickle_and_are_the_reader_s_own(ring):
