@@ -2,19 +2,17 @@
 
 #include "packing.h"
 
-#define ID_SIZE DEFINITION_ID_SIZE
-
 /* The id follows the count and order of the classes. Returns 0 if there is none. */
 static size_t id_start(const char *data, size_t size) {
     size_t start = definition_start(data);
     if (start >= size) return 0;
     start += 1 + (uint8_t)data[start];
-    return start + ID_SIZE <= size ? start : 0;
+    return start + DEFINITION_ID_SIZE <= size ? start : 0;
 }
 
 static PyObject **place_of(PyObject **table, const char *id) { return &table[(uint8_t)*id % CARRIED_PLACES]; }
 
-static bool has_id(PyObject *entry, const char *id) { return entry && !memcmp(PyBytes_AS_STRING(entry), id, ID_SIZE); }
+static bool has_id(PyObject *entry, const char *id) { return entry && !memcmp(PyBytes_AS_STRING(entry), id, DEFINITION_ID_SIZE); }
 
 void carried_shorten(End *end, outgoing *message) {
     struct iovec *whole = &message->parts[1];
@@ -23,10 +21,10 @@ void carried_shorten(End *end, outgoing *message) {
     const char *id = (char *)whole->iov_base + start;
     PyObject **place = place_of(end->written, id);
     if (has_id(*place, id)) {
-        message->header.size = whole->iov_len = start + ID_SIZE;
+        message->header.size = whole->iov_len = start + DEFINITION_ID_SIZE;
         return;
     }
-    Py_XSETREF(*place, PyBytes_FromStringAndSize(id, ID_SIZE));
+    Py_XSETREF(*place, PyBytes_FromStringAndSize(id, DEFINITION_ID_SIZE));
     if (!*place) PyErr_Clear(); /* then it goes again */
 }
 
@@ -34,7 +32,7 @@ Buffer *carried_restore(End *end, const char *data, size_t size) {
     size_t start = id_start(data, size);
     if (!start) return buffer_new_copy(data, size, KIND_PACKED);
     PyObject **place = place_of(end->taken, data + start);
-    if (size > start + ID_SIZE) Py_XSETREF(*place, PyBytes_FromStringAndSize(data + start, size - start));
+    if (size > start + DEFINITION_ID_SIZE) Py_XSETREF(*place, PyBytes_FromStringAndSize(data + start, size - start));
     if (!has_id(*place, data + start)) return NULL;
     Buffer *whole = buffer_new_copy(NULL, start + PyBytes_GET_SIZE(*place), KIND_PACKED);
     if (!whole) return NULL;
