@@ -10,7 +10,7 @@ import operator
 import sys
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ray import cloudpickle
 
@@ -29,6 +29,7 @@ Classes = tuple[type, ...]
 # A watch under which the C need not ask again, the definition, the ids of the objects inside it,
 # and the classes, so that they keep their addresses.
 Defined = tuple[Watch | None, bytes, set[int], Classes]
+_Kept = TypeVar("_Kept")
 _name_of = operator.attrgetter("__qualname__")
 
 
@@ -45,7 +46,8 @@ class _Definition:
 
 _defined: dict[tuple[int, ...], _Definition] = {}  # by the ids of its classes
 _loaded: dict[bytes, _Definition] = {}
-_churn = _Definition((), None, obstacle="the program keeps sending new classes")
+_sightings: dict[tuple[int, ...], int] = {}  # of classes that wait for room in `_defined`
+_WAITING = _Definition((), None, obstacle="the program keeps sending new classes")
 
 
 def _survey(classes: Classes) -> Survey:
@@ -77,27 +79,37 @@ def _rests(entry: _Definition, was_wasted: bool) -> None:
     entry.rest = entry.longest_rest = min(2 * entry.longest_rest + 1, _LONGEST_REST) * was_wasted
 
 
-def _keep(cache: dict[Any, _Definition], key: Any, entry: _Definition) -> _Definition | None:
-    """Returns the one that made room for it."""
+def _keep(cache: dict[Any, _Kept], key: Any, entry: _Kept) -> None:
     cache.pop(key, None)
     cache[key] = entry
-    return cache.pop(next(iter(cache.copy())), None) if len(cache) > MOST_KEPT else None
+    if len(cache) > MOST_KEPT:
+        cache.pop(next(iter(cache.copy())), None)
+
+
+def _earns_room(key: tuple[int, ...]) -> bool:
+    """In a full cache, only classes that keep coming may push others out."""
+    sightings = _sightings.pop(key, 0) + 1
+    if len(_defined) < MOST_KEPT or sightings >= _WORTHWHILE_USES:
+        return True
+    _keep(_sightings, key, sightings)
+    return False
 
 
 def _renew(key: tuple[int, ...], classes: Classes, old: _Definition | None) -> _Definition | None:
     """Backs off from classes that change or are replaced before their definitions have paid."""
+    if not (old or _earns_room(key)):
+        return None
     if old and old.survey:
         old.survey = None
         _rests(old, old.uses < _WORTHWHILE_USES)
-    if (resting := old or _churn).rest > 0:
-        resting.rest -= 1
+    if old and old.rest > 0:
+        old.rest -= 1
         return None
     new = _make(classes)
     new.longest_rest = old.longest_rest if old else 0
     if not new.survey:
         _rests(new, True)
-    if evicted := _keep(_defined, key, new):
-        _rests(_churn, evicted.uses < _WORTHWHILE_USES)
+    _keep(_defined, key, new)
     return new
 
 
@@ -124,7 +136,7 @@ def define(classes: Classes) -> Defined | None:
 
 
 def _entry(classes: Classes) -> _Definition:
-    return _defined.get(_key(classes)[0], _churn)
+    return _defined.get(_key(classes)[0], _WAITING)
 
 
 def obstacle(classes: Classes) -> str:

@@ -91,7 +91,7 @@ def ring():
 
 @pytest.fixture(autouse=True)
 def _fresh_memory(monkeypatch):
-    monkeypatch.setattr(definitions._churn, "rest", 0)
+    monkeypatch.setattr(definitions, "_defined", {})
 
 
 def compare(peers, value, times=1):
@@ -105,7 +105,7 @@ def compare(peers, value, times=1):
 @given(st.lists(VALUES, min_size=1, max_size=3), st.lists(st.sampled_from(EDITS), max_size=3))
 def test_values_arrive_as_by_cloudpickle_while_the_script_changes(peers, sources, edits):
     script = run_script()
-    definitions._churn.rest = 0
+    definitions._defined.clear()
     for edit in ["pass", *edits]:
         exec(edit, script)
         for source in sources:
@@ -269,6 +269,19 @@ def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
         tracemalloc.stop()
     growth = [now - then for then, now in zip(before, after, strict=True)]
     assert max(growth[::2]) < 2 << 20 and max(growth[1::2]) < 1000
+
+
+def test_after_a_flood_of_classes_an_old_one_is_still_known_and_a_new_one_soon_is(ring):
+    def is_slow(value):
+        return bool(ring.sender.serialise(value).slow)
+
+    script = run_script()
+    old, new = script["Plain"](1, 2), script["Slotted"](1, 2)
+    assert not is_slow(old)
+    flood = [type("Made", (), {"__module__": "__main__"})() for _ in range(1000)]
+    assert sum(map(is_slow, flood)) > 800
+    assert not is_slow(old)
+    assert [is_slow(new) for _ in range(6)][3:] == [False] * 3
 
 
 def test_small_tensors_in_objects_skip_pickle_and_are_the_reader_s_own(ring):

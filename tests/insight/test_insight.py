@@ -195,7 +195,10 @@ def test_a_profile_names_each_value_that_takes_a_slow_path(a, capsys):
         "takes over the .* bytes that go inline": [0.5] * 5000,
         "integer of over 64 bits": 2**70,
     }
+    fast = (1, [Small()], np.ones(3), np.ones(100_000))
     with compiled(a.echo.bind) as graph:
+        for value in [*reasons.values(), *fast] * 8:  # a new class may have to wait for room
+            graph.execute(value).get()
         for reason, value in reasons.items():
             with graph.profile() as profile:
                 graph.execute(value).get()
@@ -206,6 +209,6 @@ def test_a_profile_names_each_value_that_takes_a_slow_path(a, capsys):
             assert all(re.search(reason, why) for why in profile.slow_paths.values())
             assert re.search(f"echo took a slow path: .*{reason}", capsys.readouterr().out)
         with graph.profile() as profile:
-            for value in (1, [Small()], np.ones(3), np.ones(100_000)):
+            for value in fast:
                 graph.execute(value).get()
         assert not profile.slow_paths
