@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from benchmarks import gpu
 from benchmarks.cases import CASES, Case
 from benchmarks.harness import CGRAPH, MOST_GROWTH, Breakdown, Counts, Quantity, Scaling, Timing
 from tools import gpus
+
+EXAMPLES = Path(__file__).parent.parent / "examples"  # they import each other as scripts do
 
 
 def measure_here(case: Case, system: str) -> dict[str, Any]:
@@ -33,11 +36,15 @@ def measure_here(case: Case, system: str) -> dict[str, Any]:
 def measure_apart(case: Case, system: str = CGRAPH) -> dict[str, Any]:
     """A failure of cgraph ends the run. A peer, which may hang now and then, gets three tries."""
     is_ours = system.startswith(CGRAPH) or isinstance(case, Scaling)
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(EXAMPLES)]))
+    environment = os.environ | {"PYTHONPATH": search_path}
     for _ in range(1 if is_ours else 3):
         with tempfile.NamedTemporaryFile("r") as result:
             command = [sys.executable, "-m", "benchmarks", "--one", case.name, system, result.name]
             try:
-                finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
+                finished = subprocess.run(
+                    command, capture_output=True, text=True, timeout=120, env=environment
+                )
                 output = finished.stdout + finished.stderr
             except subprocess.TimeoutExpired:
                 output = "it hung"
