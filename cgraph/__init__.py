@@ -5,7 +5,7 @@ import typing as _typing
 
 from cgraph import accelerators as _accelerators
 from cgraph import collective, pipeline, rdt
-from cgraph.actors import adopt, kill, method, remote
+from cgraph.actors import adopt, get_actor, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
 from cgraph.errors import (
     ActorDiedError,
@@ -21,6 +21,7 @@ from cgraph.rdt.store import wait_tensor_freed
 from cgraph.runtime.actor.allocation import empty
 from cgraph.runtime.driver.graph import CompiledGraph
 from cgraph.runtime.driver.waiting import get, wait
+from cgraph.takeover import install, uninstall
 
 if _typing.TYPE_CHECKING:
     from cgraph import mock_nccl
@@ -41,6 +42,8 @@ __all__ = [
     "compile",
     "empty",
     "get",
+    "get_actor",
+    "install",
     "kill",
     "method",
     "mock_nccl",
@@ -49,6 +52,7 @@ __all__ = [
     "rdt",
     "register_communicator",
     "remote",
+    "uninstall",
     "wait",
     "wait_tensor_freed",
 ]

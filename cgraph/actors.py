@@ -94,6 +94,11 @@ class ActorHandle:
             return member
         return ActorMethod(self, name, member, {})
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `ray.kill` and others, which ask `isinstance`, take it."""
+        return type(self) if handles.is_asked_by_serialiser() else type(self.ray_handle)
+
     def __dir__(self) -> list[str]:
         return ["ray_handle", *dir(self.ray_handle)]
 
@@ -248,6 +253,11 @@ def adopt(handle: Any) -> ActorHandle:
     if not isinstance(handle, ray.actor.ActorHandle):
         raise TypeError(f"Expected an actor's handle, such as Actor.remote() gives: {handle!r}")
     return ActorHandle(handle)
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
+    """Returns a cgraph handle to a named actor, as `ray.get_actor` finds it."""
+    return ActorHandle(ray.get_actor(name, namespace))
 
 
 def kill(actor: Any, *, no_restart: bool = True) -> None:

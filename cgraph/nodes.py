@@ -5,12 +5,12 @@ never point at their component, so there are no reference cycles, and an actor i
 as the last node goes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from cgraph import accelerators
-from cgraph.compat import ray_dag
+from cgraph.compat import communicators, ray_dag
 from cgraph.ir import arguments, dag
 from cgraph.ir.arguments import Hole
 from cgraph.ir.dag import (
@@ -26,6 +26,7 @@ from cgraph.ir.dag import (
 from cgraph.ir.reduce_op import ReduceOp
 from cgraph.runtime.driver.compile import compile_dag
 from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.driver.options import parse as parse_options
 
 _open_inputs: ContextVar[tuple["InputNode", ...]] = ContextVar("open_inputs", default=())
 
@@ -231,4 +232,13 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
 
     The graph may also be one that was built with `ray.dag`, on plain Ray handles.
     """
-    return compile_dag(as_dag(node), options)
+    return compile_in(None, node, options)
+
+
+def compile_in(
+    context: Mapping[str, Any] | None, node: Any, given: dict[str, Any]
+) -> CompiledGraph:
+    """With the settings of a DAGContext, the graph takes the place of one of Ray's."""
+    translated = as_dag(node)
+    registered = communicators.registered_class() if ray_dag.is_node(node) else None
+    return compile_dag(translated, parse_options(context, registered, **given))

@@ -313,3 +313,18 @@ def test_graph_methods_that_wait_for_each_others_actors_are_called_a_deadlock(a,
         latch.touch()
         assert cgraph.get(refs) == [False, False]
         assert "deadlock" not in repr(graph.status())
+
+
+def test_rays_functions_take_a_handle_and_a_name_gives_one(cluster):
+    actor = Worker.options(name="findable", num_cpus=0).remote()
+    found = cgraph.get_actor("findable", namespace="tests")
+    with compiled(found.echo.bind) as graph:
+        assert graph.execute(1).get() == 1
+    assert actor.ray_handle == found == actor
+    for copy in ray.get([ray.put(actor), actor.echo.remote(actor)]):
+        assert type(copy) is type(actor)
+    ray.kill(actor)
+    with pytest.raises(cgraph.ActorDiedError):
+        wait_until(lambda: ray.get(found.echo.remote(False)))
+    with pytest.raises(ValueError, match="unknown"):
+        cgraph.get_actor("unknown")

@@ -7,6 +7,7 @@ HANDOVER_BYTES: int
 HEADER_SIZE: int
 INLINE_LIMIT: int
 KIND_DROPPED: int
+KIND_FAILURE: int
 KIND_HANDLES: int
 KIND_HANDOVER: int
 KIND_PACKED: int
@@ -185,7 +186,7 @@ class ResultQueue:
     end: End
     count: int  # slots filled
     expected: int  # slots made
-    with_handles: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES
+    to_tend: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES or KIND_FAILURE
     def __init__(self, receiver: Receiver, /) -> None: ...
     def collect(self, count: int, timeout: float | None, /) -> bool:
         """Fills slots in order, until `count` are filled in all."""

@@ -6,7 +6,7 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray import cloudpickle
@@ -20,6 +20,7 @@ from cgraph.process import cluster
 _UNSEEN = 0x08
 _UNSENT = 0x10
 _FATAL = 0x20
+_KEPT_CHARACTERS = 8000
 _RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "runtime")
 _GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
@@ -126,6 +127,18 @@ class Failure:
         """`unsent` says that the value exists, and only its readers go without."""
         kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent | _FATAL * self.fatal
         return Frame(kind, [self.payload], len(self.payload))
+
+    def abridged(self, error: BaseException) -> "Failure":
+        """Keeps the class of the error that it captured, and the end of its text."""
+        where, text, pid, address = self.identity()
+        bare = _attempt(_assemble, type(error), (text.strip().rpartition("\n")[2],), {})
+        cause = _attempt(_pickle_cause, bare, otherwise=b"") if bare is not None else b""
+        return replace(self, payload=pickle.dumps((where, text, pid, address, cause)))
+
+    def identity(self) -> tuple[str, str, int, str]:
+        """Tells it from the others of its execution, abridged or not."""
+        where, text, pid, address, _ = pickle.loads(self.payload)
+        return where, text[-_KEPT_CHARACTERS:], pid, address
 
     def summary(self) -> str:
         where, text, *_ = pickle.loads(self.payload)

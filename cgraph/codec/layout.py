@@ -12,11 +12,11 @@ from typing import Any
 
 from cgraph.channels import INLINE_LIMIT, Buffer
 from cgraph.codec.frames import Frame, Part
-from cgraph.codec.native import KIND_DROPPED, KIND_HANDLES, KIND_HANDOVER, KIND_PACKED
+from cgraph.codec.native import KIND_DROPPED, KIND_FAILURE, KIND_HANDLES, KIND_HANDOVER, KIND_PACKED
 
 PICKLE = 0x01
 BUFFERS = 0x02
-FAILURE = 0x04  # not a value, and the flags 0x08 to 0x20 are the failure's own
+FAILURE = KIND_FAILURE  # not a value, and the flags 0x08 to 0x20 are the failure's own
 FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a GPU, and as what
 PACKED = KIND_PACKED  # no frame, but a packed value that needs Python code to unpack it
 TENSOR = 0x40  # one tensor, in a layout of its own

@@ -30,6 +30,10 @@ class Receiver(native.Receiver):
         return Failure.received(message, unseen)
 
 
+def lacks_value(message: Any) -> bool:
+    return type(message) is Buffer and bool(message.kind & _NO_VALUE)
+
+
 def check_whole(message: Buffer) -> None:
     if message.kind == layout.DROPPED:
         raise MemoryError(

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from cgraph import accelerators
 from cgraph.comm.registry import Registry
 from cgraph.compat import store
+from cgraph.compat.extras import need_torch
 from cgraph.ir.reduce_op import ReduceOp
 from cgraph.process import mesh
 from cgraph.process.deadline import Deadline
@@ -20,6 +22,25 @@ def parse_backend(backend: Any) -> str:
     if name not in ("GLOO", "NCCL"):
         raise ValueError(f'Unrecognized backend {backend!r}. Choose "gloo" or "nccl".')
     return name
+
+
+def is_backend_available(backend: Any) -> bool:
+    try:
+        if parse_backend(backend) == "NCCL":
+            accelerators.StandIn().install()
+            accelerators.current.nccl()
+        need_torch("A collective group")
+    except (ImportError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def gloo_available() -> bool:
+    return is_backend_available("gloo")
+
+
+def nccl_available() -> bool:
+    return is_backend_available("nccl")
 
 
 def _members() -> "dict[str, Member]":

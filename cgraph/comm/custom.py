@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from cgraph.comm import snapshots
 from cgraph.comm.abort import AbortSignal
 from cgraph.comm.group import Group, Pending, Shape, TensorSender, inverse, reordered
 from cgraph.comm.queue import TransferQueue
+from cgraph.compat.communicators import rays_op
+from cgraph.ir.dag import is_rays_communicator
 from cgraph.ir.reduce_op import ReduceOp
 
 
@@ -28,46 +30,46 @@ def _current_stream() -> Any:
     return gpu.current_stream(gpu.device()) if gpu.is_available() else None
 
 
+class Seat(NamedTuple):
+    """An actor's place in a group."""
+
+    actors: list[Any]
+    rank: int
+    peers: set[int]
+    collectives: bool
+    own_streams: bool
+    abort_signal: AbortSignal
+
+
 class CustomGroup(Group, TensorSender):
-    """Ranks here are positions among `actors`. The communicator may number them otherwise."""
+    """Ranks here are positions among the actors. The communicator may number them otherwise."""
 
     blocks = True
 
-    def __init__(
-        self,
-        communicator: Any,
-        actors: list[Any],
-        rank: int,
-        own_streams: bool,
-        abort_signal: AbortSignal,
-    ) -> None:
-        self.rank, self.size = rank, len(actors)
+    def __init__(self, communicator: Any, seat: Seat) -> None:
+        self.rank, self.size = seat.rank, len(seat.actors)
+        self.keeps_shapes = self._is_rays = is_rays_communicator(communicator)
         self._communicator = communicator
-        self._theirs = [communicator.get_rank(actor) for actor in actors]
-        self._own_streams, self._abort_signal = own_streams, abort_signal
+        # It may know no others. Only a collective, in which all take part, needs this one's rank.
+        asked = range(self.size) if seat.collectives else sorted(seat.peers)
+        self._theirs = {rank: communicator.get_rank(seat.actors[rank]) for rank in asked}
+        self._order = [*self._theirs.values()]
+        self._own_streams, self._abort_signal = seat.own_streams, seat.abort_signal
         self._kind: str = _own_device().type
         self._transfers = TransferQueue.get()
         self._destroyed = False
 
     @staticmethod
-    def of_instance(
-        instance: Any, rank: int, own_streams: bool, abort_signal: AbortSignal
-    ) -> "CustomGroup":
-        actors = list(instance.get_actor_handles())
-        instance.initialize(instance.get_rank(actors[rank]))
-        return CustomGroup(instance, actors, rank, own_streams, abort_signal)
+    def of_instance(instance: Any, seat: Seat) -> "CustomGroup":
+        seat = seat._replace(actors=list(instance.get_actor_handles()))
+        instance.initialize(instance.get_rank(seat.actors[seat.rank]))
+        return CustomGroup(instance, seat)
 
     @staticmethod
-    def of_class(
-        cls: Any,
-        identifier: Any,
-        actors: list[Any],
-        rank: int,
-        own_streams: bool,
-        abort_signal: AbortSignal,
-    ) -> "CustomGroup":
-        instance = cls(len(actors), identifier, rank, actors, _current_stream(), own_streams)
-        return CustomGroup(instance, actors, rank, own_streams, abort_signal)
+    def of_class(cls: Any, identifier: Any, seat: Seat) -> "CustomGroup":
+        actors, stream = seat.actors, _current_stream()
+        instance = cls(len(actors), identifier, seat.rank, actors, stream, seat.own_streams)
+        return CustomGroup(instance, seat)
 
     @property
     def device(self) -> Any:  # type: ignore[override]
@@ -108,6 +110,9 @@ class CustomGroup(Group, TensorSender):
         def enqueue() -> None:
             receive, rank = self._communicator.recv, self._theirs[peer]
             tensors.extend(receive(torch.Size(s), dtype, rank, self.empty) for dtype, s in shapes)
+            for found in (type(each) for each in tensors if not isinstance(each, Tensor)):
+                name = type(self._communicator).__name__
+                raise TypeError(f"{name}.recv must return a tensor, not {found.__name__}.")
 
         with self._communicator.recv_stream if self._own_streams else nullcontext():
             pending = self._launch(enqueue, tensors, peer)
@@ -116,19 +121,20 @@ class CustomGroup(Group, TensorSender):
                 accelerators.current.record_stream(tensor, computing)
         return tensors, pending
 
-    def _run(self, name: str, tensor: Tensor, count: int, *op: ReduceOp) -> Tensor:
-        result = self.empty(count, tensor.dtype)
-        self._launch(lambda: getattr(self._communicator, name)(tensor, result, *op), None)()
+    def _run(self, name: str, tensor: Tensor, rows: int, *op: ReduceOp) -> Tensor:
+        result = self.empty((rows, *tensor.shape[1:]), tensor.dtype)
+        theirs = [*map(rays_op, op)] if self._is_rays else op
+        self._launch(lambda: getattr(self._communicator, name)(tensor, result, *theirs), None)()
         return result
 
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor:
         return self._run("allreduce", tensor, len(tensor), op)
 
     def allgather(self, tensor: Tensor) -> Tensor:
-        return reordered(self._run("allgather", tensor, len(tensor) * self.size), self._theirs)
+        return reordered(self._run("allgather", tensor, len(tensor) * self.size), self._order)
 
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        theirs = reordered(tensor, inverse(self._theirs))
+        theirs = reordered(tensor, inverse(self._order))
         return self._run("reducescatter", theirs, len(tensor) // self.size, op)
 
     def tend(self) -> None:

@@ -96,6 +96,7 @@ class Group(TensorReceiver):
     rank: int
     size: int
     launches_once = False  # for each collective, so that none can run out of memory halfway
+    keeps_shapes = False  # it takes the tensors of reductions and gathers as they are, not flat
 
     @abstractmethod
     def send(self, tensors: list[Tensor], peer: int) -> Pending: ...

@@ -23,6 +23,7 @@ from cgraph.ir.reduce_op import ReduceOp
 Meta = tuple[str, tuple[int, ...], str]
 
 _REDUCING = ("allreduce", "reduce", "reducescatter")
+_SHAPED = (*_REDUCING, "allgather")
 _SPLITTING = ("reducescatter", "alltoall")
 
 
@@ -89,7 +90,8 @@ def _result_shape(operation: Operation, shape: tuple[int, ...]) -> tuple[int, ..
 def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -> Any:
     """Only a broadcast may go without a tensor, away from its root."""
     dtype, shape, where = meta
-    flat = tensor if tensor is None or len(shape) == 1 else tensor.view(-1)
+    is_fit = len(shape) == 1 or (group.keeps_shapes and shape and operation.kind in _SHAPED)
+    flat = tensor if tensor is None or is_fit else tensor.view(-1)
     if flat is not None and where == "gpu":
         [flat] = tensors.to_host([flat])
     try:

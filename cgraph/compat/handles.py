@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import re
+import sys
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,12 @@ def actor_id(handle: Any) -> str:
     """The same text as `get_runtime_context().get_actor_id()` inside the actor."""
     identifier = getattr(handle, "_actor_id", None)
     return identifier.hex() if isinstance(identifier, ray.ActorID) else _described(handle)[1]
+
+
+def is_asked_by_serialiser() -> bool:
+    """Whether Ray's serialiser called the caller. It strips whatever it takes for a handle."""
+    asker = sys._getframe(1).f_back
+    return bool(asker and asker.f_globals.get("__name__") == "ray._private.serialization")
 
 
 def users_class(instance: Any) -> type:

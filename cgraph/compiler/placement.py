@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgraph.compiler.graph import Graph
-from cgraph.ir.dag import Collective
+from cgraph.ir.dag import Collective, leaves_edges_to_host
 from cgraph.ir.plan import DRIVER, DeviceGroup
 
 
@@ -73,6 +73,10 @@ class _DeviceGroups:
         return bool(
             default is not None and len(parties) > 1 and usable and on_different_gpus(places)
         )
+
+    def can_send(self, transport: Any) -> bool:
+        default = self._preferences.default_communicator
+        return not (isinstance(transport, str) and leaves_edges_to_host(default))
 
     def _index(self, communicator: Any) -> int:
         if not any(known is communicator for known in self.communicators):
@@ -176,7 +180,8 @@ def _place_edges(
             pair, both = (writer, reader), (places[writer], places[reader])
             suits = hint.transport == "auto" and DRIVER not in pair and hint.device != "cpu"
             if insists or (suits and on_different_gpus(both)):
-                group_of[value, reader] = groups.join(hint.transport, pair, False, what)
+                if groups.can_send(hint.transport):
+                    group_of[value, reader] = groups.join(hint.transport, pair, False, what)
             elif suits and on_one_gpu(*both) and all(place.can_share for place in both):
                 group_of[value, reader] = groups.share_memory(pair)
     return group_of

@@ -33,6 +33,15 @@ def has_communicator_methods(candidate: Any) -> bool:
     return all(hasattr(candidate, name) for name in ("send", "recv", "get_rank"))
 
 
+def is_rays_communicator(candidate: Any) -> bool:
+    return any(base.__module__.startswith("ray.") for base in type(candidate).__mro__)
+
+
+def leaves_edges_to_host(transport: Any) -> bool:
+    """Ray never asks these to send, so its CPUCommunicator cannot."""
+    return is_rays_communicator(transport) and transport.get_transport_name() == "cpu"
+
+
 def parse_transport(transport: Any) -> Any:
     names = {"auto": "auto", "shm": "shm", "nccl": "nccl", "accelerator": "nccl"}
     if isinstance(transport, str) and transport.lower() in names:
@@ -64,7 +73,8 @@ class Hint:
                 f"Invalid device {device!r} at {caller_site()}. Choose from "
                 f"{', '.join(map(repr, devices))}."
             )
-        return Hint(parse_transport(transport), devices[device], static, direct, caller_site())
+        transport = "shm" if leaves_edges_to_host(transport) else parse_transport(transport)
+        return Hint(transport, devices[device], static, direct, caller_site())
 
 
 @dataclass(eq=False, repr=False)

@@ -152,6 +152,15 @@ class LoopFailed:
 
 
 @dataclass(frozen=True)
+class ExecutionFailed:
+    """The failure also travels down the graph, where a peer that waits may hold it up."""
+
+    tag: int
+    number: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
 class PromiseBroken:
     tag: int
     failure: Failure

@@ -201,6 +201,41 @@ def test_groups_are_found_by_their_actors_and_checked(ranks):
             mistake()
 
 
+def test_groups_take_the_arguments_of_rays_util_collective(ranks, kind):
+    def hear(name, own):
+        collective.broadcast(tensor := on_device([own]), 0, name)
+        return collective.get_rank(name), tensor.item()
+
+    def heard(name):
+        return ray.get([actor.apply.remote(hear, name, n) for n, actor in enumerate(ranks[:3])])
+
+    collective.create_collective_group(ranks[:3], 3, [1, 2, 0], kind)
+    second = {"world_size": 3, "ranks": [2, 0, 1], "backend": kind, "group_name": "second"}
+    collective.create_collective_group(actors=ranks[:3], **second, gloo_timeout=9000)
+    assert heard("default") == [(1, 2), (2, 2), (0, 2)]
+    assert heard("second") == [(2, 1), (0, 1), (1, 1)]
+    with pytest.raises(ValueError, match="'second' exists"):
+        collective.create_collective_group(ranks[:3], **second)
+    ray.get(on_each(ranks[:3], lambda _: collective.destroy_collective_group(group_name="second")))
+    collective.create_collective_group(ranks[:3], **second | {"ranks": [0, 1, 2]})
+    assert heard("second") == [(0, 0), (1, 0), (2, 0)]
+
+
+@pytest.mark.parametrize(("size", "given"), [(2, [0, 0]), (2, [1, 2]), (3, [0, 1]), (2, [0])])
+def test_ranks_that_do_not_fit_the_actors_are_refused(ranks, size, given):
+    with pytest.raises(RuntimeError, match="2 actors need a world_size of 2"):
+        collective.create_collective_group(ranks[:2], size, given, "gloo")
+
+
+def test_a_process_can_ask_which_backends_it_has(ranks, a):
+    def ask():
+        found = collective.gloo_available(), collective.nccl_available()
+        return *found, collective.is_backend_available("mpi")
+
+    assert inside(ranks[0], ask) == (True, True, False)
+    assert inside(a, ask) == (True, False, False)
+
+
 def test_a_host_group_leaves_no_port_open(ranks):
     def listening():
         return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}

@@ -1,20 +1,24 @@
 """Graphs that were written for Ray compile unchanged."""
 
+import functools
 import gc
 import types
 
 import pytest
 import ray
+import torch
 from ray.dag import InputNode, MultiOutputNode
+from ray.experimental.channel import accelerator_context
 from ray.experimental.channel.communicator import Communicator
+from ray.experimental.channel.cpu_communicator import CPUCommunicator
 from ray.experimental.collective import allgather, allreduce, reducescatter
 from ray.experimental.util.types import ReduceOp
 
 import cgraph
 from cgraph.ir.plan import Send
-from tests.comm.communicators import LikeVllm, Reversed, release_vllm_group, take_used
+from tests.comm.communicators import LikeVllm, Registered, Reversed, release_vllm_group, take_used
 from tests.ranks import on_device
-from tests.support import PlainWorker, inside, is_clean, wait_until
+from tests.support import PlainWorker, compiled, inside, is_clean, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)")
 
@@ -78,6 +82,96 @@ def test_rays_collective_nodes_carry_over(plain):
     with cgraph.compile(dag) as graph:
         found = ray.get(graph.execute([1, 4], [3, 2], [5], [6]))
     assert found == [[[3, 4], [3, 2, 1, 4], [share], [4, 6], [11]] for share in (4, 6)]
+
+
+class Telling(Reversed, Communicator):
+    """Notes what its collectives are given, and leaves the work to its base, which wants 1-D."""
+
+    given = ()
+
+    def _tell(self, name, send_buf, recv_buf, *op):
+        Telling.given += ((name, send_buf.shape, recv_buf.shape, *op),)
+        ours = map(cgraph.collective.ReduceOp.of, op)
+        getattr(Reversed, name)(self, send_buf.view(-1), recv_buf.view(-1), *ours)
+
+    allgather = functools.partialmethod(_tell, "allgather")
+    allreduce = functools.partialmethod(_tell, "allreduce")
+    reducescatter = functools.partialmethod(_tell, "reducescatter")
+
+
+def test_rays_communicators_get_whole_shapes_and_rays_ops(plain, make_id):
+    def take_given():
+        given, Telling.given = Telling.given, ()
+        return given
+
+    pair = plain[:2]
+    transport = Telling(pair, make_id())
+    with InputNode() as inp:
+        parts = [actor.apply.bind(on_device, inp[rank]) for rank, actor in enumerate(pair)]
+        results = (
+            allreduce.bind(parts, ReduceOp.MAX, transport),
+            allgather.bind(parts, transport),
+            reducescatter.bind(parts, ReduceOp.SUM, transport),
+        )
+        nodes = [node for nodes in results for node in nodes]
+        dag = MultiOutputNode([node.with_tensor_transport(device="cpu") for node in nodes])
+    first, second = [[1, 2, 3], [4, 5, 6]], [[6, 5, 4], [0, 0, 0]]
+    with cgraph.compile(dag) as graph:
+        found = [tensor.tolist() for tensor in ray.get(graph.execute(first, second))]
+    assert found[:4] == [[[6, 5, 4], [4, 5, 6]]] * 2 + [first + second] * 2
+    assert found[4:] == [[[7, 7, 7]], [[4, 5, 6]]]
+    given = inside(pair[0], take_given)
+    assert given == (
+        ("allreduce", (2, 3), (2, 3), ReduceOp.MAX),
+        ("allgather", (2, 3), (4, 3)),
+        ("reducescatter", (2, 3), (1, 3), ReduceOp.SUM),
+    )
+    assert type(given[0][3]) is type(given[2][3]) is ReduceOp
+
+
+@pytest.mark.parametrize("way", ["ray.dag", "cgraph", "default"])
+def test_an_edge_over_rays_cpu_communicator_delivers(ranks, way):
+    a, b = ranks[:2] if way != "ray.dag" else (rank.ray_handle for rank in ranks[:2])
+    communicator = CPUCommunicator(2, [a, b])
+    with InputNode() if way == "ray.dag" else cgraph.InputNode() as inp:
+        sent = a.apply.bind(on_device, inp)
+        sent.with_tensor_transport("nccl" if way == "default" else communicator)
+        dag = b.apply.bind(torch.Tensor.tolist, sent)
+    with cgraph.compile(dag, _default_communicator=communicator) as graph:
+        assert graph.execute([1, 2]).get() == [1, 2]
+
+
+class Forgetful(Reversed):
+    def recv(self, *args):
+        super().recv(*args)
+
+
+def test_a_communicator_that_receives_no_tensor_is_named(ranks, make_id):
+    a, b, *_ = ranks
+    transport = Forgetful([a, b], make_id())
+    with (
+        compiled(
+            lambda inp: b.echo.bind(a.apply.bind(on_device, inp).with_tensor_transport(transport))
+        ) as graph,
+        pytest.raises(cgraph.RayChannelError, match=r"Forgetful\.recv must return a tensor"),
+    ):
+        graph.execute([1]).get()
+
+
+@pytest.mark.parametrize(("nodes", "is_used"), [(ray.dag, True), (cgraph, False)])
+def test_a_class_registered_with_ray_serves_graphs_of_rays_nodes(
+    ranks, monkeypatch, nodes, is_used
+):
+    a, b = ranks[:2] if nodes is cgraph else (rank.ray_handle for rank in ranks[:2])
+    monkeypatch.setattr(accelerator_context, "_global_custom_context", None)
+    accelerator_context.register_accelerator_context("cuda", Registered)
+    with nodes.InputNode() as inp:
+        sent = a.apply.bind(on_device, inp).with_tensor_transport("accelerator")
+        dag = b.apply.bind(torch.Tensor.tolist, sent)
+    with cgraph.compile(dag) as graph:
+        inside(b, take_used)
+        assert graph.execute([1, 2]).get() == [1, 2]
+    assert inside(b, take_used) == ({"recv"} if is_used else set())
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from cgraph._native import (
     KIND_DROPPED,
+    KIND_FAILURE,
     KIND_HANDLES,
     KIND_HANDOVER,
     KIND_PACKED,
@@ -21,6 +22,7 @@ from cgraph._native import (
 
 __all__ = [
     "KIND_DROPPED",
+    "KIND_FAILURE",
     "KIND_HANDLES",
     "KIND_HANDOVER",
     "KIND_PACKED",

@@ -9,6 +9,7 @@
 #include "channels/native/buffer.h"
 
 enum {
+    KIND_FAILURE = 0x04, /* flag: an exception, in place of a value */
     KIND_PACKED = 0x10,  /* a deferred message, once it is in a buffer */
     KIND_HANDLES = 0x80, /* flag: the message holds Ray refs or handles */
 };

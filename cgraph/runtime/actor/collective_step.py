@@ -50,7 +50,7 @@ class CollectiveStep:
         self._names = [part.assignment.names[member] for member in spec.members]
         self._may_be_absent = step.method == "broadcast" and host.rank != step.root
         where, unseen = step.describe(part.name), part.is_unseen(*step.results)
-        self._capture = lambda error: Failure.capture(error, where, unseen)
+        self._capture = lambda error: part.capture(error, where, unseen)
         operation = Operation(step.method, step.op, step.root, (*range(host.size),))
         devices, ranks = None, operation.ranks
         if spec.group is not None:

@@ -60,7 +60,7 @@ class _Outgoing:
             self._part.tell_driver(protocol.PromiseBroken(self._part.tag, failure))
             return _Prepared(self._stage(failure.frame(unsent=True)), None)
         except BaseException as error:
-            failure = Failure.capture(error, self._where)
+            failure = self._part.capture(error, self._where)
             return _Prepared(self._stage(failure.frame(unsent=True)), None)
         self._packer.sent(shapes)
         if type(header) is Frame and header.handles:
@@ -123,7 +123,7 @@ class _Incoming:
         try:
             slots[self._slot] = self._unpacker.open(arrival)
         except BaseException as error:
-            slots[self._slot] = Failure.capture(error, self._where, self._unseen)
+            slots[self._slot] = self._part.capture(error, self._where, self._unseen)
         if arrival.kind and arrival.kind & layout.HANDLES:
             self._part.borrow(arrival.kind, arrival.content)
 

@@ -5,7 +5,7 @@ from typing import Any, cast
 from cgraph.codec import values
 from cgraph.comm import ipc, nccl
 from cgraph.comm.abort import AbortSignal
-from cgraph.comm.custom import CustomGroup
+from cgraph.comm.custom import CustomGroup, Seat
 from cgraph.runtime.actor.part import Part
 
 
@@ -45,8 +45,9 @@ def join_groups(part: Part, ids: dict[int, Any]) -> None:
                 group.warm_up(spec.pairs, spec.collectives)
         else:
             theirs, actors = values.decode(*assignment.communicators[number])
+            seat = Seat(actors, rank, spec.peers(rank), spec.collectives, overlap, abort_signal)
             part.groups[number] = (
-                CustomGroup.of_class(theirs, ids[number], actors, rank, overlap, abort_signal)
+                CustomGroup.of_class(theirs, ids[number], seat)
                 if spec.kind == "class"
-                else CustomGroup.of_instance(theirs, rank, overlap, abort_signal)
+                else CustomGroup.of_instance(theirs, seat)
             )

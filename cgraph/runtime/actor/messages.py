@@ -5,7 +5,6 @@ from typing import Any
 
 from cgraph.channels import Buffer, Closed
 from cgraph.codec import layout
-from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
 from cgraph.codec.packing import unpack
 from cgraph.codec.receiver import Receiver, check_whole
@@ -26,7 +25,7 @@ def reader(step: plan.Read, part: Part) -> Callable[[Buffer], Any]:
         try:
             return unpack(message) if kind == layout.PACKED else Receiver.decode(message, unseen)
         except BaseException as error:
-            return Failure.capture(error, where, unseen)
+            return part.capture(error, where, unseen)
         finally:
             message.slices = None  # or the message would keep those blocks from moving on
             if kind & layout.HANDLES:
@@ -48,7 +47,7 @@ def relay(step: plan.Read, part: Part) -> Callable[[Any], Any]:
             check_whole(message)
             staged = sender.stage(Frame(message.kind, [message], message.size))
         except (MemoryError, ValueError) as error:
-            staged = sender.stage(Failure.capture(error, where).frame(unsent=True))
+            staged = sender.stage(part.capture(error, where).frame(unsent=True))
         sender.write(staged)
         return decode(message)
 
@@ -77,7 +76,7 @@ def writer(
         except Closed:
             raise
         except BaseException as error:
-            return sender.stage(Failure.capture(error, where).frame(unsent=True))
+            return sender.stage(part.capture(error, where).frame(unsent=True))
         if frame.handles:
             part.lend(frame.handles, step.links, step.beyond)
         return staged

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from cgraph.channels import Closed, End, links
 from cgraph.codec import values
+from cgraph.codec.failure import Failure
 from cgraph.comm.abort import AbortSignal, GroupClosed
 from cgraph.ir.plan import DRIVER
 from cgraph.process.gate import Gate
@@ -31,6 +33,7 @@ Slots = list[Any]  # an execution's values
 Action = Callable[[Slots, int], None]  # takes the execution's number too
 
 _CLOSE_SECONDS = 0.5
+_MOST_IN_A_NOTICE = 1 << 20  # as all of the driver's graphs here share the connection
 
 
 class State(enum.Enum):
@@ -49,7 +52,7 @@ _UNLOAD = dict.fromkeys({*State} - {State.UNLOADED}, State.UNLOADED)
 
 @dataclass(eq=False)
 class Part:
-    """It must never refer to its program: that cycle would pass through C, and never be freed."""
+    """It must never hold its program: that cycle would pass through C, and never be freed."""
 
     graph: borrowing.Graph
     assignment: protocol.Assignment
@@ -66,6 +69,7 @@ class Part:
     # The inbox, once it may outlive this graph. Blocks that a killed reader had would stay in it.
     withheld: tuple[End, ...] = ()
     _lifecycle: Lifecycle[State] = field(default_factory=lambda: Lifecycle(State.CONNECTING))
+    _program: Callable[[], Any] = lambda: None
 
     def __post_init__(self) -> None:
         self.group_calls = GroupCalls(self.graph)
@@ -86,6 +90,19 @@ class Part:
 
     def start_running(self) -> bool:
         return self._lifecycle.advance(_RUN)
+
+    def watch(self, program: Any) -> None:
+        self._program = self.group_calls.program = weakref.ref(program)
+
+    def capture(self, error: BaseException, where: str, unseen: bool = False) -> Failure:
+        """Fails the present execution, and tells the driver at once."""
+        failure, program = Failure.capture(error, where, unseen), self._program()
+        room = min(_MOST_IN_A_NOTICE, links.size_limit() // 2)
+        with contextlib.suppress(MemoryError):
+            brief = failure if len(failure.payload) <= room else failure.abridged(error)
+            if program and len(brief.payload) <= room:
+                self.tell_driver(protocol.ExecutionFailed(self.tag, program.number, brief))
+        return failure
 
     def fail(self, error: BaseException) -> None:
         """For what escapes a step. After an unload that is no news."""

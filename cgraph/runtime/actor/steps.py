@@ -63,7 +63,7 @@ def _call(step: plan.Call, part: Part) -> list[Op]:
 
     def capture(error: BaseException) -> Failure:
         part.group_calls.note_failure()
-        return Failure.capture(error, where, unseen)
+        return part.capture(error, where, unseen)
 
     def spread(slots: Slots, number: int) -> None:
         whole = slots[results[0]]

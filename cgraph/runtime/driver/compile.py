@@ -1,7 +1,6 @@
 """The steps of `compile`: number the graph, attach to its actors, plan, and load."""
 
 import traceback
-from typing import Any
 
 import ray
 
@@ -11,13 +10,12 @@ from cgraph.compiler import graph as graphs
 from cgraph.compiler.placement import Place
 from cgraph.ir.dag import Dag
 from cgraph.runtime.driver import attach, diagnosis, load
-from cgraph.runtime.driver import options as compile_options
 from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.driver.options import Options
 from cgraph.runtime.driver.supervisor import Supervisor
 
 
-def compile_dag(dag: Dag, keywords: dict[str, Any]) -> CompiledGraph:
-    options = compile_options.parse(**keywords)
+def compile_dag(dag: Dag, options: Options) -> CompiledGraph:
     graph = graphs.build(dag, handles.class_name)
     constants = load.encode_constants(graph)
     attach.check_actors(graph)

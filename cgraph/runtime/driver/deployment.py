@@ -14,7 +14,7 @@ import ray
 
 from cgraph._native import Submitter
 from cgraph.channels import End, links
-from cgraph.codec import values
+from cgraph.codec import layout, values
 from cgraph.codec.failure import Failure
 from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
@@ -24,6 +24,7 @@ from cgraph.ir.plan import DRIVER, Plan
 from cgraph.process.bell import Bell
 from cgraph.process.deadline import Deadline
 from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.driver.failures import Failures
 from cgraph.runtime.driver.results import ResultQueue, Watcher, drain
 from cgraph.runtime.driver.session import Session
 from cgraph.runtime.lifecycle import Lifecycle
@@ -33,7 +34,7 @@ logger = logging.getLogger("cgraph")
 _REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
 _VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
 _DRAIN_SECONDS = 0.15  # how long one look may go on receiving large results
-TEARDOWN_SECONDS = protocol.GRACE_SECONDS + 2 * _REPLY_SECONDS + 1
+_UNLOAD_SECONDS = 2 * _REPLY_SECONDS + 1  # all that teardown takes beyond its grace
 
 
 class State(enum.Enum):
@@ -68,6 +69,8 @@ class Deployment:
         self.slow_inputs: dict[str, str] | None = None  # while it is being profiled
         self.idle_at = time.monotonic()  # when no execution was last seen unfinished
         self.cause: Exception | None = None  # the first, which every unfinished ref raises
+        self.failures = Failures()
+        self.grace = protocol.GRACE_SECONDS
         self.abandoned = 0  # executions that teardown cut short
         self.kept: list[Any] = []  # refs and handles inside the communicators
         self.settled = threading.Event()  # set from UNLOADING on
@@ -131,6 +134,7 @@ class Deployment:
         """In the child of a fork. A thread of the parent's may hold any of the old locks."""
         self._bell, self.settled, self._closed = None, threading.Event(), threading.Event()
         self.watchers = {queue: Watcher(queue, self.settled) for queue in self.watchers}
+        self.failures.disown()
         self.cause = GraphClosedError(
             "The graph belongs to the process that this one was forked from. Get results there "
             "before forking, and execute it only there."
@@ -141,7 +145,7 @@ class Deployment:
         # A finaliser may call this on the supervisor's own thread.
         if not self._supervisor or self._supervisor is threading.current_thread():
             return
-        if self._closed.wait(TEARDOWN_SECONDS) and self._ends_supervisor:
+        if self._closed.wait(self.grace + _UNLOAD_SECONDS) and self._ends_supervisor:
             self._supervisor.join()
 
     def wake_supervisor(self) -> None:
@@ -181,7 +185,7 @@ class Deployment:
             if (link.writer, link.reader) == (DRIVER, party):
                 self.suspect_link(number, reason)
         self.submitter.stopped = True
-        self.settled.wait(TEARDOWN_SECONDS)
+        self.settled.wait(self.grace + _UNLOAD_SECONDS)
 
     def messages_each(self, link: int) -> int:
         return self.plan.links[link].capacity // self.plan.depth
@@ -218,21 +222,33 @@ class Deployment:
 
     def _collect(self) -> int:
         """Takes in what has arrived. Returns the number of unfinished executions."""
-        budget = Deadline(_DRAIN_SECONDS)
+        budget, finished = Deadline(_DRAIN_SECONDS), self.finished()
         for link, queue in self.results.items():
             drain(queue, budget)
             if queue.end.error:
                 self.suspect_link(link, queue.end.error)
-            tokens = []
+            if tokens := self._tend_slots(queue):
+                borrowing.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
+        if self.state is State.RUNNING:  # or else the rounds are too quick for late notices
+            self.failures.tend(finished)
+        return self.sender.count - self.finished()
+
+    def _tend_slots(self, queue: ResultQueue) -> list[Any]:
+        """Ties failures and handles to their slots. Returns the tokens of the handles."""
+        tokens, unfit = [], []
+        while queue.to_tend:
+            slot = queue.to_tend.pop()
+            if slot.value.kind & layout.FAILURE:
+                slot.kept = self.failures.entry(slot.number, Failure.received(slot.value))
             # While Ray shuts down, making or dropping an ObjectRef on this thread ends the process.
-            while queue.with_handles and ray.is_initialized():
-                slot = queue.with_handles.pop()
+            elif not ray.is_initialized():
+                unfit.append(slot)
+            else:
                 with contextlib.suppress(Exception):  # `get` will fail likewise, and say why
                     slot.kept = values.decode_handles(slot.value.kind, slot.value)
                     tokens.append(slot.kept.token)
-            if tokens:
-                borrowing.claim(self.sessions[self.plan.links[link].writer].actor, self.key, tokens)
-        return self.sender.count - self.finished()
+        queue.to_tend.extend(unfit)
+        return tokens
 
     def tend(self) -> int:
         """The supervisor's housekeeping. Returns the number of unfinished executions."""
@@ -253,13 +269,14 @@ class Deployment:
     def wind_down(self, release: Callable[[Session, int], bool]) -> Iterator[None]:
         """Yields whenever it has to wait, so that one thread can wind down many graphs."""
         yield from _until(lambda: self.state is State.DRAINING, None)
-        yield from _until(lambda: bool(self.cause) or not self.tend(), protocol.GRACE_SECONDS)
+        yield from _until(lambda: bool(self.cause) or not self.tend(), self.grace)
         had_grace = not self.cause
         self._settle()
 
         patience = 0 if had_grace else protocol.GRACE_SECONDS
         replies = {s: s.unload(self.tag, patience) for s in self.sessions if s.connection}
         yield from _until(lambda: all(s.closed or r.done() for s, r in replies.items()))
+        self.failures.close(self.finished())  # as each actor's notices came before its reply
         for session, reply in replies.items():
             if not session.closed and (not reply.done() or reply.result()):
                 borrowing.claim(session.actor, self.key, None)
@@ -285,7 +302,7 @@ class Deployment:
             self.abandoned = unfinished
             self.cause = _TornDown(
                 "The graph was torn down before this execution finished, and it did not finish "
-                f"within {protocol.GRACE_SECONDS:g} s. Get results before calling teardown()."
+                f"within {self.grace:g} s. Get results before calling teardown()."
             )
             level = logging.WARNING if unfinished else logging.DEBUG
             logger.log(level, "A graph was torn down with %d executions unfinished.", unfinished)

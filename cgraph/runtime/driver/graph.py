@@ -14,14 +14,15 @@ import ray
 
 from cgraph.channels import Closed
 from cgraph.codec import values
+from cgraph.compat import handles
 from cgraph.compiler.graph import Graph
 from cgraph.errors import TooManyResultsError
 from cgraph.insight import pictures
+from cgraph.insight.edges import edges
 from cgraph.insight.explain import explain
 from cgraph.insight.profile import Profile
 from cgraph.insight.status import Status
 from cgraph.ir import plan
-from cgraph.runtime import protocol
 from cgraph.runtime.driver import inspection
 from cgraph.runtime.driver.deployment import Deployment
 from cgraph.runtime.driver.options import Options
@@ -62,7 +63,13 @@ class CompiledGraph:
             s for s in deployment.plan.driver.steps if isinstance(s, plan.Read)
         ):
             slots[step.value].append(index)
-        self._reports = tuple(slots[plan.STATUS])
+        reads = range(len(deployment.submitter.results))
+        has_others = options.fail_fast and (len(reads) > 1 or len(graph.outputs) > 1)
+        self._awaited = (
+            *(reads if has_others and options.awaits_all_outputs else slots[plan.STATUS]),
+        )
+        self._watches = has_others
+        alone = not (self._awaited or self._watches)
         self._outputs: list[tuple[Output, int]] = []
         self._echoed: list[int] = []  # inputs that are outputs, whose slots go at the end
         for value in graph.outputs:
@@ -74,15 +81,15 @@ class CompiledGraph:
             else:
                 name, index = "the input", len(deployment.submitter.results) + len(self._echoed)
                 self._echoed.append(value)
-            self._outputs.append(
-                (Output(deployment, name, options.get_timeout, bool(self._reports)), index)
-            )
+            self._outputs.append((Output(deployment, name, options, alone), index))
 
         selectors = graph.signature.selectors
         # What `execute` needs for its shortest path.
-        self._refs_are_bare = not (self._reports or self._echoed or self._most_unread)
+        self._sends_at_once = not (self._echoed or self._most_unread)
+        self._refs_are_bare = alone and self._sends_at_once
         self._positional_count = len(selectors) if selectors == tuple(range(len(selectors))) else -1
         self._sole_output = None if graph.returns_list else self._outputs[0][0]
+        self._settings, deployment.grace = options.settings, options.settings.grace()
         self._try_send = deployment.submitter.try_send
         weakref.finalize(self, deployment.stop).atexit = False
         deployment.end_loading()
@@ -94,14 +101,14 @@ class CompiledGraph:
         """
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         try:
-            slots = self._try_send(*inputs) if self._refs_are_bare else None
+            slots = self._try_send(*inputs) if self._sends_at_once else None
         except Closed:
             slots = None
         if slots is None:
             echoes = self._prepare(inputs)
-            slots = Submission(self._inputs, inputs).submit()
-            if not self._refs_are_bare:
-                return self._refs(slots, echoes)
+            return self._refs(Submission(self._inputs, inputs).submit(), echoes)
+        if not self._refs_are_bare:
+            return self._refs(slots, [])
         if sole := self._sole_output:
             return GraphRef(sole, slots[0], self)
         return [GraphRef(output, slots[index], self) for output, index in self._outputs]
@@ -112,7 +119,7 @@ class CompiledGraph:
         loop, turn = asyncio.get_running_loop(), getattr(self._per_thread, "turn", None)
         if not turn or turn[0] is not loop:
             turn = self._per_thread.turn = loop, asyncio.Lock()
-        echoes = [] if self._refs_are_bare else self._prepare(inputs)
+        echoes = [] if self._sends_at_once else self._prepare(inputs)
         try:
             slots = None if turn[1].locked() else self._try_send(*inputs)
         except Closed:
@@ -158,9 +165,12 @@ class CompiledGraph:
         if self._most_unread:
             self._unread.add(keeps := _Unread(self))
         refs = [GraphRef(output, slots[index], keeps) for output, index in self._outputs]
-        reports = tuple(slots[index] for index in self._reports)
+        awaited, watched = (
+            (*map(slots.__getitem__, self._awaited),),
+            slots if self._watches else None,
+        )
         for ref in refs:
-            ref.reports = reports
+            ref.awaited, ref.watched = awaited, watched
         return refs if self._returns_list else refs[0]
 
     @property
@@ -171,6 +181,8 @@ class CompiledGraph:
     def teardown(self, kill_actors: bool = False) -> None:
         """Gives submitted executions up to 5 s to finish, then frees the graph on every actor."""
         deployment, was_running = self._deployment, not self._deployment.is_stopping
+        if was_running:
+            deployment.grace = self._settings.grace()
         deployment.stop()
         deployment.await_closed()
         if kill_actors and ray.is_initialized():
@@ -179,7 +191,7 @@ class CompiledGraph:
         if was_running and deployment.abandoned:
             warnings.warn(
                 f"{deployment.abandoned} executions did not finish within "
-                f"{protocol.GRACE_SECONDS:g} s of teardown(). Their refs raise RayChannelError.",
+                f"{deployment.grace:g} s of teardown(). Their refs raise RayChannelError.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -204,6 +216,21 @@ class CompiledGraph:
         """
         drawing = pictures.draw(self._deployment.plan, self._signature.selectors, channel_details)
         return pictures.render(drawing, filename, format, view)
+
+    def get_id(self) -> str:
+        """A text that no other graph has."""
+        return "{}-{}".format(*self._deployment.key)
+
+    def get_channel_details(self, channel: object, downstream_actor_id: str) -> str:
+        """The transport of each edge into the actor with this id. There are no channel objects."""
+        ids = [*map(handles.actor_id, self._actors)]
+        if downstream_actor_id not in ids:
+            raise ValueError(f"No actor of this graph has the id {downstream_actor_id!r}.")
+        reader, made = ids.index(downstream_actor_id), self._deployment.plan
+        return "\n".join(edge.transport for edge in edges(made) if edge.reader == reader)
+
+    def __str__(self) -> str:
+        return f"CompiledGraph({self.get_id()})"
 
     def status(self) -> Status:
         """What each actor is running or waiting for, and how full each channel is. Print it."""

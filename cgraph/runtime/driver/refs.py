@@ -7,13 +7,17 @@ from cgraph.channels import Buffer
 from cgraph.codec.failure import Failure
 from cgraph.codec.layout import PACKED
 from cgraph.codec.packing import unpack
-from cgraph.codec.receiver import Receiver
+from cgraph.codec.receiver import Receiver, lacks_value
 from cgraph.compat.refs import GraphRefBase
 from cgraph.errors import GraphTimeoutError
 from cgraph.process.deadline import Deadline
-from cgraph.runtime.driver import inspection, options
+from cgraph.runtime.driver import inspection
 from cgraph.runtime.driver.deployment import Deployment
+from cgraph.runtime.driver.options import Options, seconds
 
+LOOK_SECONDS = 0.05  # how often a wait for one result looks for a failure elsewhere
+
+_LONG_SECONDS = 1  # a timeout that may well start one look late
 _UNREAD: Any = object()
 
 
@@ -30,17 +34,20 @@ def _holdup(deployment: Deployment, deadline: Deadline) -> str:
 class Output:
     """What the refs of one of a graph's outputs share."""
 
-    def __init__(
-        self, deployment: Deployment, name: str, timeout: float | None, has_reports: bool
-    ) -> None:
+    def __init__(self, deployment: Deployment, name: str, options: Options, alone: bool) -> None:
+        """`alone` says that no other slot bears on what a ref gives."""
         self.deployment = deployment
         self.name = name
-        self.timeout = timeout
-        self.simple = timeout is None and not has_reports
+        self.timeout = timeout = options.get_timeout
+        self.fails_fast = options.fail_fast
+        self.pace = LOOK_SECONDS if options.fail_fast else None
+        self.simple = alone and (timeout is None or timeout > _LONG_SECONDS)
+        # How long a simple ref waits before it reads a clock.
+        self.patience = LOOK_SECONDS if timeout else self.pace
 
 
 class Filled:
-    """Stands in for the slot of an output that is one of the inputs."""
+    """Stands in for the slot of a value that is already here."""
 
     queue = None
 
@@ -58,7 +65,9 @@ class GraphRef(GraphRefBase):
     # Ray's class has a finaliser, and ours needs none. `int()` is the cheapest no-op.
     __del__ = int
 
-    reports: tuple[Any, ...] = ()  # slots from calls that lead to no output
+    # Until it is read, it has other slots of its execution, and raises any failure in them.
+    awaited: tuple[Any, ...] = ()
+    watched: list[Any] | None = None  # one list for all its refs, which do not wait for these
     _value: Any = _UNREAD
 
     def __init__(self, output: Output, slot: Any, keeps: Any) -> None:
@@ -68,8 +77,14 @@ class GraphRef(GraphRefBase):
 
     def get(self, timeout: float | None = None) -> Any:
         """Waits for the result. A timeout of 0 polls, and -1 waits whatever the default is."""
-        slot = self._slot
-        if timeout is None and self._output.simple and slot.wait(None):
+        slot, output = self._slot, self._output
+        if output.simple and (
+            slot.wait(output.patience)
+            if timeout is None
+            else type(timeout) in (int, float)
+            and timeout > _LONG_SECONDS
+            and slot.wait(LOOK_SECONDS)
+        ):
             value = slot.value
             if type(value) is not Buffer:
                 self._keeps = None
@@ -77,9 +92,9 @@ class GraphRef(GraphRefBase):
             if value.kind == PACKED and self._value is _UNREAD:
                 return self._unpack(value)
         elif timeout is None:
-            self.settle(Deadline(self._output.timeout))
+            self.settle(self.default_deadline())
         else:
-            self.settle(Deadline(options.seconds("timeout", timeout)))
+            self.settle(Deadline(seconds("timeout", timeout)))
         return self.result()
 
     def _unpack(self, message: Buffer) -> Any:
@@ -93,51 +108,107 @@ class GraphRef(GraphRefBase):
             self._value = value
         return self.result() if type(value := self._value) is Failure else value
 
+    def default_deadline(self) -> Deadline:
+        return Deadline(self._output.timeout)
+
+    def arrives_within(self, timeout: float | None) -> bool:
+        """True only if `get` will not wait."""
+        return self._slot.wait(timeout) and not self.awaited
+
     def pending(self) -> list[Any]:
-        """The slots that are still to be filled, after a look at their links."""
-        slots = [slot for slot in (self._slot, *self.reports) if not slot.wait(0)]
-        return [] if self._output.deployment.settled.is_set() else slots
+        """The slots that it still waits for, after a look at their links."""
+        slots = [slot for slot in (self._slot, *self.awaited) if not slot.wait(0)]
+        return [] if not slots or self._is_decided() else slots
 
     @property
     def deployment(self) -> Deployment:
         return self._output.deployment
 
+    @property
+    def fails_fast(self) -> bool:
+        return self._output.fails_fast
+
+    def _is_decided(self) -> bool:
+        """Whether `result` can answer without the slots that are missing."""
+        return (
+            self._value is not _UNREAD
+            or self._output.deployment.settled.is_set()
+            or bool(self._failure_so_far())
+        )
+
+    def _failure_so_far(self) -> Failure | None:
+        output = self._output
+        if not output.fails_fast and self._slot.queue:
+            return None
+        for slot in (self._slot, *self.awaited, *(self.watched or ())):
+            if slot.wait(0) and (type(slot.value) is Failure or lacks_value(slot.value)):
+                return self._open(slot.value)  # type: ignore[no-any-return]
+        return output.deployment.failures.first_in(self._slot.number) if output.fails_fast else None
+
     def settle(self, deadline: Deadline) -> None:
         """Waits until `result` can answer."""
-        deployment = self._output.deployment
-        for slot in (self._slot, *self.reports):
-            if queue := slot.queue:
-                deployment.await_count(queue, slot.index, deadline.remaining())
-            if not slot.wait(0) and not (slot.queue is None or deployment.settled.is_set()):
-                raise GraphTimeoutError(
-                    f"{self._output.name} gave no result for execution {slot.number} within "
-                    f"{deadline.timeout:g} s. {_holdup(deployment, deadline)}The graph is still "
-                    "running: get the ref again, or use a longer timeout."
-                )
+        deployment, pace = self._output.deployment, self._output.pace
+        for slot in (self._slot, *self.awaited):
+            while (queue := slot.queue) and not self._is_decided():
+                came = deployment.await_count(queue, slot.index, deadline.remaining(pace))
+                if not came and deadline.passed() and self.pending():
+                    raise self._timeout_error(deadline)
+
+    def _timeout_error(self, deadline: Deadline) -> Exception:
+        deployment, number = self._output.deployment, self._slot.number
+        text = (
+            f"{self._output.name} gave no result for execution {number} within "
+            f"{deadline.timeout:g} s. {_holdup(deployment, deadline)}The graph is still running: "
+            "get the ref again, or use a longer timeout."
+        )
+        if failure := deployment.failures.first_in(number):
+            text += f" This may be why: in the same execution, {failure.summary()}"
+        return GraphTimeoutError(text)
 
     def result(self, as_cause: bool = True) -> Any:
         self._keeps = None
-        if not self._slot.wait(0):
-            raise self._output.deployment.error()
         if self._value is _UNREAD:
-            value = self._open(message := self._slot.value)
-            if self._value is _UNREAD:  # still, as another thread may be here too
-                self._value = value
-            if type(message) is Buffer:
-                message.slices = None  # or a small part of the value would keep those blocks
+            if self.awaited or self.watched or not self._slot.wait(0):
+                self._conclude()
+            else:
+                self._read()
         if type(self._value) is Failure:
-            raise self._exception(self._value, as_cause)
-        for report in self.reports:
-            if not report.wait(0):
-                raise self._output.deployment.error()
-            if report.value is not None:
-                raise self._exception(self._open(report.value), as_cause)
+            self._acknowledge(self._value)
+            raise self._value.exception(as_cause)
         return self._value
 
-    def _exception(self, failure: Failure, as_cause: bool) -> BaseException:
+    def _read(self) -> None:
+        value = self._open(message := self._slot.value)
+        if self._value is _UNREAD:  # still, as another thread may be here too
+            self._value = value
+        if type(message) is Buffer:
+            message.slices = None  # or a small part of the value would keep those blocks
+
+    def _conclude(self) -> None:
+        """Fixes the value in view of the other slots, and lets go of them."""
+        deployment, watched = self._output.deployment, self.watched
+        needed = [self._slot, *self.awaited]
+        if watched and deployment.settled.is_set() and not deployment.abandoned:
+            needed += watched  # which a death may have left empty
+        if failure := self._failure_so_far():
+            if self._value is _UNREAD:
+                self._value = failure
+        elif all(slot.wait(0) for slot in needed):
+            self._read()
+        elif self._value is _UNREAD:
+            del needed, watched  # whoever keeps the error keeps this frame
+            raise deployment.error()
+        if type(self._value) is Failure:
+            self._acknowledge(self._value)
+            if watched:
+                watched.append(Filled(self._value, self._slot.number))
+        self.awaited, self.watched = (), None
+
+    def _acknowledge(self, failure: Failure) -> None:
+        deployment = self._output.deployment
+        deployment.failures.entry(self._slot.number, failure).is_read = True
         if failure.fatal:
-            self._output.deployment.break_promise(failure)
-        return failure.exception(as_cause)
+            deployment.break_promise(failure)
 
     def _open(self, message: Any) -> Any:
         try:
@@ -149,9 +220,10 @@ class GraphRef(GraphRefBase):
         return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
 
     def __await__(self) -> Generator[Any, None, Any]:
-        for slot in (self._slot, *self.reports):
-            if queue := slot.queue:
-                yield from self._output.deployment.watchers[queue].arrival(slot.index).__await__()
+        watchers, pace = self._output.deployment.watchers, self._output.pace
+        for slot in (self._slot, *self.awaited):
+            while (queue := slot.queue) and not self._is_decided():
+                yield from watchers[queue].arrival(slot.index, pace).__await__()
         try:
             return self.result()
         except StopIteration:  # which cannot leave a coroutine

@@ -62,7 +62,7 @@ class Watcher:
             with self._changed:
                 callbacks.discard(callback)
 
-    async def arrival(self, count: int) -> None:
+    async def arrival(self, count: int, timeout: float | None = None) -> None:
         if self._queue.collect(count, _BRIEF_SECONDS):
             return
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
@@ -71,7 +71,9 @@ class Watcher:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.set)
 
-        with self.watching(count, wake):
+        with self.watching(count, wake), contextlib.ExitStack() as stack:
+            if timeout:
+                stack.callback(loop.call_later(timeout, arrived.set).cancel)
             await arrived.wait()
 
     def wake(self) -> None:

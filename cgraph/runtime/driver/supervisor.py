@@ -146,6 +146,8 @@ class Supervisor(state.ProcessLocal):
                         deployment.suspect_a_death(message.text)
                     case protocol.LoopFailed() if deployment:
                         deployment.fail(message.text)
+                    case protocol.ExecutionFailed() if deployment:
+                        deployment.failures.hear(message.number, message.failure)
                     case protocol.PromiseBroken() if deployment:
                         deployment.break_promise(message.failure)
         except Closed as closed:

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import ray
@@ -10,8 +11,9 @@ import ray
 from cgraph.process.deadline import Deadline
 from cgraph.rdt.request import Request
 from cgraph.runtime.driver import options
-from cgraph.runtime.driver.refs import GraphRef
+from cgraph.runtime.driver.refs import LOOK_SECONDS, GraphRef
 
+_PROMPT_SECONDS = 0.01  # a ref that comes this soon spares a list a look at its later ones
 _MIXED_POLL_SECONDS = 0.002  # no one call waits for both kinds of ref
 
 
@@ -29,25 +31,49 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
     if not isinstance(refs, list | tuple) or not any(type(ref) is GraphRef for ref in refs):
         return Request(options.seconds("timeout", timeout)).get(refs, **ray_options)
     deadline = Deadline(options.seconds("timeout", timeout))
-    request = Request(deadline.timeout)
+    request, results = Request(deadline.timeout), []
+    early: dict[Any, Any] = {}
 
-    def one(ref: Any) -> Any:
+    def one(ref: Any, limit: Deadline) -> Any:
         if type(ref) is not GraphRef:
             return request.get(ref, **ray_options)
-        if timeout is None:
-            return ref.get()
-        ref.settle(deadline)
+        ref.settle(limit)
         return ref.result()
 
-    results = []
     try:
         for ref in refs:
-            results.append(one(ref))
+            is_ours = type(ref) is GraphRef
+            if is_ours and ref.arrives_within(deadline.remaining(_PROMPT_SECONDS)):
+                results.append(ref.get())
+            elif not is_ours and not isinstance(ref, ray.ObjectRef):
+                results.append(one(ref, deadline))  # which Ray refuses
+            elif ref in early:
+                results.append(early[ref])
+            else:
+                limit = ref.default_deadline() if is_ours and timeout is None else deadline
+                for other in _ready_before(ref, islice(refs, len(results) + 1, None), limit):
+                    if other not in early:
+                        early[other] = one(other, limit)
+                results.append(one(ref, limit))
     except BaseException:
         request.pulled.clear()
-        del refs, results  # whoever keeps the error keeps this frame
+        refs = ref = other = None  # whoever keeps the error keeps this frame
+        del results, early
         raise
     return results
+
+
+def _ready_before(ref: Any, later: Iterable[Any], deadline: Deadline) -> Iterator[Any]:
+    """Waits for a ref. If that takes long, yields later ones as they come: they may have failed."""
+    others = None
+    while not wait([ref], timeout=deadline.remaining(LOOK_SECONDS))[0]:
+        if others is None:
+            others = [*dict.fromkeys(r for r in later if isinstance(r, GraphRef | ray.ObjectRef))]
+        if others:
+            ready, others = wait(others, num_returns=len(others), timeout=0)
+            yield from ready
+        if deadline.passed():
+            return
 
 
 def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
@@ -104,7 +130,8 @@ def wait(
         if missing <= 0 or deadline.passed():
             break
         if ours:
-            _await_progress(ours, deadline.remaining(_MIXED_POLL_SECONDS if rays else None))
+            pace = LOOK_SECONDS if any(ref.fails_fast for ref in ours) else None
+            _await_progress(ours, deadline.remaining(_MIXED_POLL_SECONDS if rays else pace))
         else:
             ray.wait(
                 rays, num_returns=missing, timeout=deadline.remaining(), fetch_local=fetch_local

@@ -23,8 +23,8 @@ static void deliver(ResultQueue *self, PyObject *value) {
     ResultSlot *slot = dequeue(self);
     slot->value = value;
     self->count++;
-    bool has_handles = Py_IS_TYPE(value, &Buffer_Type) && ((Buffer *)value)->kind & KIND_HANDLES;
-    if (has_handles && PyList_Append(self->with_handles, (PyObject *)slot)) PyErr_Clear();
+    bool needs_tending = Py_IS_TYPE(value, &Buffer_Type) && ((Buffer *)value)->kind & (KIND_HANDLES | KIND_FAILURE);
+    if (needs_tending && PyList_Append(self->to_tend, (PyObject *)slot)) PyErr_Clear();
     Py_DECREF(slot);
 }
 
@@ -62,12 +62,12 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     ResultQueue *self = (ResultQueue *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->receiver = (Receiver *)Py_NewRef(receiver);
-    if (!(self->with_handles = PyList_New(0))) Py_CLEAR(self);
+    if (!(self->to_tend = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void queue_dealloc(ResultQueue *self) {
-    Py_XDECREF(self->with_handles);
+    Py_XDECREF(self->to_tend);
     Py_DECREF(self->receiver);
     PyObject_Free(self);
 }
@@ -85,7 +85,7 @@ PyTypeObject ResultQueue_Type = {
     .tp_members = (PyMemberDef[]){
         {"count", T_LONGLONG, offsetof(ResultQueue, count), READONLY, NULL},
         {"expected", T_LONGLONG, offsetof(ResultQueue, expected), READONLY, NULL},
-        {"with_handles", T_OBJECT, offsetof(ResultQueue, with_handles), READONLY, NULL},
+        {"to_tend", T_OBJECT, offsetof(ResultQueue, to_tend), READONLY, NULL},
         {NULL},
     },
 };

@@ -20,7 +20,7 @@ typedef struct ResultQueue {
     Receiver *receiver;
     ResultSlot *first, *last;
     long long count, expected; /* slots filled, and made */
-    PyObject *with_handles;
+    PyObject *to_tend;         /* filled slots that hold handles, or a failure */
 } ResultQueue;
 
 extern PyTypeObject ResultSlot_Type, ResultQueue_Type;
