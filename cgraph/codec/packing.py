@@ -21,13 +21,13 @@ _OBSTACLES = {
 }
 
 
-def _rebuild_tensor(buffer: Any, spec: Any) -> Any:
-    values.tensor_codec()  # which tells the C about torch
-    return native.tensor_over(buffer, spec)
-
-
 native.set_packing_hooks(
-    forms.forms, forms.form_of, definitions.define, definitions.load, arrays.unpack, _rebuild_tensor
+    forms.forms,
+    forms.form_of,
+    definitions.define,
+    definitions.load,
+    arrays.unpack,
+    values.tensor_codec,
 )
 pack, unpack = native.pack, native.unpack
 

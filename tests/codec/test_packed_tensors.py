@@ -23,6 +23,7 @@ def test_just_the_usual_kinds_are_packed_and_each_arrives_whole():
     for name in usual:
         assert_same(received := packing.unpack(packed[name]), sent[name])
         assert received.is_contiguous()
+        assert received.data_ptr() % 64 == 0
 
 
 def test_a_lazily_negated_tensor_is_not_taken_for_its_bytes():

@@ -4,8 +4,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define ALIGNMENT 64 /* what torch gives its own tensors */
-
 static void *by_address; /* a tree of buffers */
 
 static LIST_HEAD(, Buffer) gapped; /* blocks that have lost half of their parts' bytes */
@@ -45,7 +43,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
 
 Buffer *buffer_new_copy(const char *data, size_t size, unsigned kind) {
     void *copy;
-    if (posix_memalign(&copy, ALIGNMENT, size ? size : 1)) return (Buffer *)PyErr_NoMemory();
+    if (posix_memalign(&copy, BUFFER_ALIGNMENT, size ? size : 1)) return (Buffer *)PyErr_NoMemory();
     Buffer *self = buffer_new(data ? memcpy(copy, data, size) : copy, size, kind);
     if (!self) free(copy);
     return self;

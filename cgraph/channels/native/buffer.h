@@ -12,6 +12,8 @@
 #include "pool.h"
 #include "ring.h"
 
+#define BUFFER_ALIGNMENT 64 /* what torch gives its own tensors */
+
 #define TYPE_HEAD(name, flags)                                                                    \
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "cgraph._native." #name, .tp_basicsize = sizeof(name), \
                                 .tp_flags = Py_TPFLAGS_DEFAULT | (flags)

@@ -298,7 +298,7 @@ PyObject *find_obstacle(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *set_packing_hooks(PyObject *Py_UNUSED(module), PyObject *args) {
     packing_hooks h;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load, &h.rebuild_array, &h.rebuild_tensor))
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load, &h.rebuild_array, &h.import_torch))
         return NULL;
     hooks = h;
     Py_INCREF(args); /* for good */

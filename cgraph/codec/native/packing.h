@@ -32,7 +32,7 @@ enum {
 
 /* What `packing.py` supplies. */
 typedef struct {
-    PyObject *forms, *form_of, *define, *load, *rebuild_array, *rebuild_tensor;
+    PyObject *forms, *form_of, *define, *load, *rebuild_array, *import_torch;
 } packing_hooks;
 
 extern packing_hooks hooks;

@@ -42,6 +42,8 @@ PyObject *set_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+bool torch_is_set(void) { return torch.dtypes; }
+
 /* These three take over a reference, which is NULL after an error. */
 static bool is(PyObject *found, PyObject *expected) {
     Py_XDECREF(found);
@@ -135,7 +137,7 @@ PyObject *export_tensor(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
 
 /* torch frees a tensor on any thread, and without the GIL. */
 static void release(managed *self) {
-    if (Py_IsInitialized()) {
+    if (self->owner && Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();
         Py_DECREF(self->owner);
         PyGILState_Release(state);
@@ -148,12 +150,14 @@ static void release_if_unused(PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, "dltensor")) release(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
-static PyObject *wrap(PyObject *owner, void *data, PyObject *entry, int dimensions, int64_t *sizes) {
-    managed *self = malloc(sizeof *self + dimensions * sizeof *sizes);
+/* With no owner, the data is copied to behind the shape. */
+static PyObject *wrap(PyObject *owner, const void *data, Py_ssize_t size, PyObject *entry, int dimensions, int64_t *sizes) {
+    managed *self = malloc(sizeof *self + dimensions * sizeof *sizes + (owner ? 0 : BUFFER_ALIGNMENT + size));
     if (!self) return PyErr_NoMemory();
-    *self = (managed){.data = data, .device_type = DLPACK_CPU, .dimensions = dimensions, .lanes = 1,
+    if (!owner) data = memcpy((void *)(((uintptr_t)(self->sizes + dimensions) + BUFFER_ALIGNMENT - 1) & -BUFFER_ALIGNMENT), data, size);
+    *self = (managed){.data = (void *)data, .device_type = DLPACK_CPU, .dimensions = dimensions, .lanes = 1,
                       .code = field(entry, DTYPE_CODE), .bits = 8 * field(entry, DTYPE_SIZE),
-                      .shape = self->sizes, .owner = Py_NewRef(owner), .deleter = release};
+                      .shape = self->sizes, .owner = Py_XNewRef(owner), .deleter = release};
     memcpy(self->sizes, sizes, dimensions * sizeof *sizes);
     PyObject *capsule = PyCapsule_New(self, "dltensor", release_if_unused);
     if (!capsule) return release(self), NULL;
@@ -161,17 +165,22 @@ static PyObject *wrap(PyObject *owner, void *data, PyObject *entry, int dimensio
     return capsule;
 }
 
-PyObject *tensor_over(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!torch.dtypes || count != 2 || !PyTuple_Check(args[1]) || Py_SIZE(args[1]) != 3)
-        return PyErr_Format(PyExc_TypeError, "expected a buffer and a tensor's spec");
-    PyObject **spec = PySequence_Fast_ITEMS(args[1]), *entry = entry_of(Py_NewRef(spec[0]));
+PyObject *tensor_new(PyObject *owner, const void *data, Py_ssize_t size, PyObject *spec) {
+    if (!torch.dtypes || !PyTuple_Check(spec) || Py_SIZE(spec) != 3) return PyErr_Format(PyExc_TypeError, "expected a tensor's spec");
+    PyObject *entry = entry_of(Py_NewRef(PyTuple_GET_ITEM(spec, 0))), *shape = PyTuple_GET_ITEM(spec, 1);
     int64_t sizes[MOST_DIMENSIONS];
-    Py_ssize_t size = entry ? bytes_for(entry, spec[1], sizes) : -1;
+    if (size != (entry ? bytes_for(entry, shape, sizes) : -1))
+        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "a tensor's spec does not fit its bytes");
+    PyObject *tensor = wrap(owner, data, size, entry, Py_SIZE(shape), sizes);
+    if (tensor && PyTuple_GET_ITEM(spec, 2) == Py_True) Py_SETREF(tensor, PyObject_CallMethodNoArgs(tensor, names.requires_grad_));
+    return tensor;
+}
+
+PyObject *tensor_over(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a buffer and a tensor's spec");
     Py_buffer view;
-    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &view, PyBUF_SIMPLE)) return NULL;
-    PyObject *tensor = size == view.len ? wrap(args[0], view.buf, entry, Py_SIZE(spec[1]), sizes)
-                                        : PyErr_Format(PyExc_ValueError, "a tensor's spec does not fit its bytes");
+    if (PyObject_GetBuffer(args[0], &view, PyBUF_SIMPLE)) return NULL;
+    PyObject *tensor = tensor_new(args[0], view.buf, view.len, args[1]);
     PyBuffer_Release(&view);
-    if (tensor && spec[2] == Py_True) Py_SETREF(tensor, PyObject_CallMethodNoArgs(tensor, names.requires_grad_));
     return tensor;
 }

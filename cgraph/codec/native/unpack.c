@@ -1,5 +1,6 @@
 /* Each function returns NULL for malformed input, with or without an exception. */
 #include "packing.h"
+#include "tensor.h"
 #include "watch.h"
 
 typedef struct {
@@ -97,14 +98,23 @@ static PyObject *read_instance(reader *r, const char *letter, char form, int dep
 }
 
 /* Each gets memory of its own, so keeping one keeps no more. */
-static PyObject *read_memory(reader *r, PyObject *rebuild, int size, int depth) {
-    if (!r->is_deferred) return NULL;
-    PyObject *buffer = (PyObject *)buffer_new_copy((r->next += size) - size, size, KIND_PLAIN);
-    PyObject *spec = buffer ? read_value(r, depth) : NULL;
-    PyObject *made = spec ? PyObject_Vectorcall(rebuild, (PyObject *[]){buffer, spec}, 2, NULL) : NULL;
+static PyObject *copy_array(const char *data, int size, PyObject *spec) {
+    PyObject *buffer = (PyObject *)buffer_new_copy(data, size, KIND_PLAIN);
+    PyObject *made = buffer ? PyObject_Vectorcall(hooks.rebuild_array, (PyObject *[]){buffer, spec}, 2, NULL) : NULL;
     Py_XDECREF(buffer);
-    Py_XDECREF(spec);
     return made;
+}
+
+static PyObject *copy_tensor(const char *data, int size, PyObject *spec) {
+    if (!torch_is_set()) Py_XDECREF(PyObject_CallNoArgs(hooks.import_torch));
+    return PyErr_Occurred() ? NULL : tensor_new(NULL, data, size, spec);
+}
+
+static PyObject *read_memory(reader *r, char form, int size, int depth) {
+    const char *data = (r->next += size) - size;
+    PyObject *spec = r->is_deferred ? read_value(r, depth) : NULL;
+    if (spec) Py_SETREF(spec, (form == FORM_ARRAY ? copy_array : copy_tensor)(data, size, spec));
+    return spec;
 }
 
 static PyObject *read_value(reader *r, int depth) {
@@ -135,8 +145,8 @@ static PyObject *read_value(reader *r, int depth) {
     case '(': return remember(r, letter, read_tuple(r, count, depth));
     case '[': return read_list(r, letter, count, depth);
     case '{': return read_items(r, remember(r, letter, PyDict_New()), count, PyDict_SetItem, depth);
-    case FORM_ARRAY: return remember(r, letter, read_memory(r, hooks.rebuild_array, count, depth));
-    case FORM_TENSOR: return remember(r, letter, read_memory(r, hooks.rebuild_tensor, count, depth));
+    case FORM_ARRAY:
+    case FORM_TENSOR: return remember(r, letter, read_memory(r, kind, count, depth));
     }
     return NULL;
 }
