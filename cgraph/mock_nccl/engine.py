@@ -13,7 +13,7 @@ from collections.abc import Generator
 from concurrent.futures import wait
 from typing import Any
 
-from cgraph.channels import Closed
+from cgraph.channels import Closed, links
 from cgraph.mock_nccl.operations import Operation
 from cgraph.mock_nccl.streams import Work
 from cgraph.process.connection import Connection
@@ -98,6 +98,19 @@ class Engine:
             yield
         return self._inbox[peer, topic].popleft()
 
+    def _send_data(self, peer: int, lane: str, data: bytes) -> None:
+        """In pieces, since NCCL knows nothing of the limit on a socket's messages."""
+        step = links.size_limit() // 2
+        for start in range(0, len(data) or 1, step):
+            self._peers[peer].send((lane, (data[start : start + step], start + step < len(data))))
+
+    def _take_data(self, peer: int, lane: str) -> Generator[None, None, bytes]:
+        pieces, has_more = [], True
+        while has_more:
+            piece, has_more = yield from self._take(peer, lane)
+            pieces.append(piece)
+        return b"".join(pieces)
+
     def _serve(self) -> None:
         while job := self._batches.get():
             batch, after, work = job
@@ -153,11 +166,11 @@ class Engine:
             )
             for operation in self._match(peer, mine, theirs):
                 if operation.name != "recv":
-                    self._peers[peer].send((operation.lane, operation.read(self._rank, self._size)))
+                    self._send_data(peer, operation.lane, operation.read(self._rank, self._size))
                 if operation.name != "send":
                     expected.append(operation)
         for operation in expected:
-            data = yield from self._take(peer, operation.counterpart().lane)
+            data = yield from self._take_data(peer, operation.counterpart().lane)
             inputs.append(data) if operation.peer is None else operation.write(data)
 
     def _match(self, peer: int, mine: list[Operation], theirs: list[Operation]) -> list[Operation]:

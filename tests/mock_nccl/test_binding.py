@@ -52,6 +52,19 @@ def pair(cold):
     return cold
 
 
+@pytest.fixture
+def small_messages(monkeypatch):
+    monkeypatch.setenv("CGRAPH_MAX_MESSAGE_BYTES", "100000")
+
+
+@pytest.mark.parametrize("count", [0, 25_000, 100_001])
+def test_a_transfer_may_exceed_the_limit_on_a_sockets_messages(small_messages, pair, count):
+    sent, received = torch.arange(count, dtype=torch.float32), torch.zeros(count)
+    pair[0].move("send", sent)
+    pair[1].move("recv", received).synchronize()
+    assert torch.equal(received, sent)
+
+
 def test_signatures_and_constants_are_cupys():
     from cupy.cuda import nccl as real
 
