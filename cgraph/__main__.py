@@ -4,7 +4,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 from cgraph.takeover import install
 
@@ -24,12 +24,29 @@ def _run_module(name: str) -> None:
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
+def _run_folder(name: str) -> None:
+    _search_first(Path(name).absolute())
+    runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+
+
 def _run_script(script: str) -> None:
     """`runpy.run_path` would take `__main__` away before the script's threads have ended."""
     path, namespace = Path(script).absolute(), vars(sys.modules["__main__"])
     _search_first(path.resolve().parent)
     namespace["__file__"] = str(path)
     exec(compile(path.read_bytes(), path, "exec"), namespace)
+
+
+def _hide_own_frames() -> None:
+    """From a crash's traceback, where they would suggest that cgraph had failed."""
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
+            frames = frames.tb_next
+        report(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = hook
 
 
 def main() -> None:
@@ -41,8 +58,12 @@ def main() -> None:
             run: Callable[[str], None] = _run_module
         case [name, *arguments] if Path(name).is_file():
             run = _run_script
+        case [name, *arguments] if Path(name).is_dir():
+            run = _run_folder
         case [name, *_] if not name.startswith("-"):
             sys.exit(f"cgraph: there is no file {name!r}. For a module, put -m before its name.")
+        case [name, *_] if name != "-m":
+            sys.exit(f"cgraph: {name} is no option. Python's own go before `-m cgraph`.\n{_USAGE}")
         case _:
             sys.exit(_USAGE)
     try:
@@ -51,6 +72,7 @@ def main() -> None:
         sys.exit(f"cgraph: {error}")
     sys.argv[:] = [name, *arguments]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    _hide_own_frames()
     run(name)
 
 

@@ -63,7 +63,7 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
             maker.send(_Join(size, service.address))
             joins: list[_Join] = hear(maker)
         if len({*(sizes := tuple(join.size for join in joins))}) > 1:
-            raise ValueError(f"the ranks disagree about their number: {sizes}")
+            raise ValueError(f"the ranks disagree about world_size: {sizes}")
         give_up = Deadline(PATIENCE_SECONDS).passed
         peers = {peer: join.address for peer, join in enumerate(joins) if peer != rank}
         return [service.connect_ranks(rank, peers, (1, n), network, give_up) for n in range(each)]

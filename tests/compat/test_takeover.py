@@ -266,7 +266,9 @@ def test_a_program_sees_what_python_would_show_it(tmp_path):
         )
         return done.returncode, done.stdout, done.stderr.split()
 
-    for depth, program in (("2", ["package/program.py"]), ("0", ["-m", "package.program"])):
+    (folder / "__main__.py").write_text(textwrap.dedent(code))
+    programs = ("2", ["package/program.py"]), ("0", ["-m", "package.program"]), ("0", ["package"])
+    for depth, program in programs:
         code, output, _ = outcome(*program, "0", "-m", "--help")
         output = output.replace("'0'", repr(depth))
         found = outcome("-m", "cgraph", *program, depth, "-m", "--help")
@@ -274,11 +276,22 @@ def test_a_program_sees_what_python_would_show_it(tmp_path):
         assert code == 3
 
 
+@pytest.mark.parametrize("code", ["1 / 0", "def ("])
+def test_a_crash_is_reported_as_python_reports_it(tmp_path, code):
+    (script := tmp_path / "program.py").write_text(code)
+    ours, pythons = (
+        subprocess.run([sys.executable, *command, script], capture_output=True, timeout=100)
+        for command in (["-m", "cgraph"], [])
+    )
+    assert (ours.returncode, ours.stderr) == (1, pythons.stderr)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "usage"),
         (["-m"], "usage"),
+        (["-u", "script.py"], "-u is no option"),
         (["gone.py"], "no file 'gone.py'"),
         (["-m", "gone"], "gone"),
     ],

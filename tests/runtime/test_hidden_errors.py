@@ -249,6 +249,7 @@ def test_a_flood_of_unread_errors_is_counted(a, log):
     counted = sum(map(int, re.findall(r"Nobody read (\d+) more", "\n".join(log()))))
     assert shown + counted == 200
     assert 3 <= shown < 50  # three in each ten seconds, within the test's timeout
+    assert re.findall(r"error of execution (\d+)", "\n".join(log()))[:3] == ["0", "1", "2"]
 
 
 def test_errors_that_are_unread_at_exit_are_logged_by_that_process_alone(cluster):

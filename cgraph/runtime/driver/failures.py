@@ -104,8 +104,9 @@ class Failures:
     def _end(self, executions: float) -> None:
         with self._lock:
             self._over = max(self._over, executions)
-            ended = [self._open.pop(number) for number in [*self._open] if number < executions]
-        ended.clear()  # outside the lock, as logging may wait
+            ended = deque(self._open.pop(n) for n in sorted(self._open) if n < executions)
+        while ended:  # outside the lock, as logging may wait; and the oldest may be the cause
+            ended.popleft()
 
     def disown(self) -> None:
         """In the child of a fork."""
