@@ -10,6 +10,7 @@ import pytest
 import ray
 
 import cgraph
+from cgraph.runtime.driver import session
 from tests.support import ROOT, Worker, compiled, is_clean, wait_until
 
 STEPS = ("runtime/driver/", "process/", "channels/")
@@ -81,4 +82,23 @@ def test_an_actor_that_restarts_during_a_compile_takes_the_next_one(layout, latc
     with pytest.raises(cgraph.ActorDiedError):
         compiled(actor.echo.bind)
     with compiled(actor.echo.bind) as graph:
+        assert graph.execute(1).get() == 1
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_refused_connection_is_a_death_only_if_ray_gets_no_answer_either(
+    a, latch, monkeypatch, is_silent
+):
+    def refuse(*_):
+        if is_silent:  # as is an actor whose node has gone, until Ray misses that
+            a.wait_for.remote(latch)
+        raise ConnectionError("refused")
+
+    with monkeypatch.context() as patch, pytest.raises(cgraph.RayChannelError) as caught:
+        patch.setattr(session, "dial", refuse)
+        compiled(a.echo.bind)
+    latch.touch()
+    assert "refused" in str(caught.value)
+    assert isinstance(caught.value, cgraph.ActorDiedError) == is_silent
+    with compiled(a.echo.bind) as graph:
         assert graph.execute(1).get() == 1

@@ -82,9 +82,12 @@ def explain(deployment: Deployment, error: BaseException) -> BaseException:
     if not isinstance(error, OSError):
         return error
     deadline = Deadline(_SECONDS)
-    probes = [
-        actor.__ray_call__.remote(agent.identify) for s in deployment.sessions if (actor := s.actor)
-    ]
+    asked = {
+        actor.__ray_call__.remote(agent.identify): party
+        for party, session in enumerate(deployment.sessions)
+        if (actor := session.actor)
+    }
+    probes = [*asked]
     while probes and not deployment.cause and not deadline.passed():
         answered, probes = ray.wait(probes, timeout=0.05)
         try:
@@ -95,4 +98,12 @@ def explain(deployment: Deployment, error: BaseException) -> BaseException:
             )
     if deployment.cause:
         return deployment.error()
-    return GraphClosedError(f"The graph could not be set up. {getattr(error, 'cause', error)}")
+    text = f"The graph could not be set up. {getattr(error, 'cause', error)}"
+    for party in map(asked.__getitem__, probes):  # Ray takes longer to miss a whole node
+        if (session := deployment.sessions[party]).is_out_of_reach:
+            return ClosedByDeathError(
+                f"The actor {deployment.names[party]} (id {session.actor_id}) has stopped "
+                f"answering Ray, so it has died or cannot be reached. {text}",
+                session.actor_id,
+            )
+    return GraphClosedError(text)

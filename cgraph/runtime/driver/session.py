@@ -36,16 +36,22 @@ class Session:
         self.closed = False
         self._lock = threading.Lock()
         self._submitted: Callable[[], int] | None = None  # counts that graph's executions
-        self._has_loaded = False
+        self._was_dialled = self._has_loaded = False
 
     @property
     def is_lost(self) -> bool:
         return bool(self.connection and self.connection.fate is not Fate.ALIVE)
 
+    @property
+    def is_out_of_reach(self) -> bool:
+        """It has answered Ray, but has no working connection."""
+        return self.is_lost if self.connection else self._was_dialled
+
     def connect(self, welcome: Welcome, messages: int, network: Network, nearby: bool) -> None:
         with self._lock, contextlib.ExitStack() as on_failure:
             if self.connection:
                 return
+            self._was_dialled = True
 
             def call(key: Key) -> socket.socket:
                 return dial(welcome.address, self.secret, key, network, nearby)
