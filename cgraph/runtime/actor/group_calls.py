@@ -1,5 +1,6 @@
 """Which of a graph's methods call a group, and so leave other ranks waiting if they fail."""
 
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,9 @@ class GroupCalls:
         self._callers: set[int] = set()  # these two are by position in the program
         self._failures: Counter[int] = Counter()
         self._unreported = -1
+
+    def watch(self, program: Any) -> None:
+        self.program = weakref.ref(program)
 
     def note_call(self) -> Execution | None:
         if not (program := self.program()):

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import traceback
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -69,7 +68,6 @@ class Part:
     # The inbox, once it may outlive this graph. Blocks that a killed reader had would stay in it.
     withheld: tuple[End, ...] = ()
     _lifecycle: Lifecycle[State] = field(default_factory=lambda: Lifecycle(State.CONNECTING))
-    _program: Callable[[], Any] = lambda: None
 
     def __post_init__(self) -> None:
         self.group_calls = GroupCalls(self.graph)
@@ -91,12 +89,9 @@ class Part:
     def start_running(self) -> bool:
         return self._lifecycle.advance(_RUN)
 
-    def watch(self, program: Any) -> None:
-        self._program = self.group_calls.program = weakref.ref(program)
-
     def capture(self, error: BaseException, where: str, unseen: bool = False) -> Failure:
         """Fails the present execution, and tells the driver at once."""
-        failure, program = Failure.capture(error, where, unseen), self._program()
+        failure, program = Failure.capture(error, where, unseen), self.group_calls.program()
         room = min(_MOST_IN_A_NOTICE, links.size_limit() // 2)
         with contextlib.suppress(MemoryError):
             brief = failure if len(failure.payload) <= room else failure.abridged(error)

@@ -25,7 +25,7 @@ class Program(_native.Program):
     def __init__(self, part: Part, ops: dict[int, Sequence[Op]], initial: Sequence[Any]) -> None:
         """`ops` is by the index of the program's step."""
         self.part = part
-        part.watch(self)
+        part.group_calls.watch(self)
         self._indices = [index for index, some in ops.items() for _ in some]  # by position
         super().__init__(
             tuple(op for some in ops.values() for op in some),
