@@ -14,12 +14,14 @@ from cgraph.errors import (
     RayChannelError,
     RayChannelTimeoutError,
     RayTaskError,
+    TaskCancelledError,
 )
 from cgraph.nodes import InputNode, MultiOutputNode, compile
 from cgraph.rdt.calls import put
 from cgraph.rdt.store import wait_tensor_freed
 from cgraph.runtime.actor.allocation import empty
 from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.driver.ref import Ref
 from cgraph.runtime.driver.waiting import get, wait
 from cgraph.takeover import install, uninstall
 
@@ -37,6 +39,8 @@ __all__ = [
     "RayChannelError",
     "RayChannelTimeoutError",
     "RayTaskError",
+    "Ref",
+    "TaskCancelledError",
     "adopt",
     "collective",
     "compile",

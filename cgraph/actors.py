@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import ray
 
@@ -11,31 +11,41 @@ from cgraph.compat import handles
 from cgraph.ir.dag import caller_site
 from cgraph.process import gate
 from cgraph.rdt import calls
+from cgraph.runtime.caller.route import Route
+from cgraph.runtime.driver.ref import Ref
+from cgraph.runtime.protocol import STREAM
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _REF_OPTIONS = ("tensor_transport", "snapshot")
 
 
 class ActorMethod:
     def __init__(
-        self, handle: "ActorHandle", name: str, ray_method: Any, options: dict[str, Any]
+        self, actor: Any, enabled: bool, name: str, ray_method: Any, options: dict[str, Any]
     ) -> None:
-        self._handle = handle
-        self._actor = handle.ray_handle
+        self._actor, self._enabled = actor, enabled
         self._name = name
         self._ray_method = ray_method
         self._options = options
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_method, (ActorHandle(self._actor, self._enabled), self._name, self._options)
+
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             f"An actor's method cannot be called directly. Use {self._name}.remote() for an "
-            f"ordinary call, or {self._name}.bind() for a node of a graph."
+            f"ordinary call, {self._name}.submit() for a direct one, or "
+            f"{self._name}.bind() for a node of a graph."
         )
 
     def options(self, **options: Any) -> "ActorMethod":
-        """Takes the options of Ray's. In a graph, only `num_returns` has an effect."""
+        """Takes the options of Ray's. `bind` and `submit` heed only `num_returns`."""
         if options.get("tensor_transport") is not None:
             calls.parse_transport(options["tensor_transport"])
-        return ActorMethod(self._handle, self._name, self._ray_method, self._options | options)
+        return ActorMethod(
+            self._actor, self._enabled, self._name, self._ray_method, self._options | options
+        )
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Makes an ordinary Ray call. With a `tensor_transport`, the result is a tensor ref."""
@@ -45,7 +55,7 @@ class ActorMethod:
         transport, snapshot = (options.pop(name, None) for name in _REF_OPTIONS)
         if transport is not None:
             transport = calls.parse_transport(transport)
-            if not (enabled or self._handle._enabled):
+            if not (enabled or self._enabled):
                 raise ValueError(
                     f'Currently, methods with .options(tensor_transport="{transport}") are not '
                     "supported when enable_tensor_transport=False. Please set "
@@ -59,40 +69,65 @@ class ActorMethod:
         target = self._ray_method.options(**options) if options else self._ray_method
         return target.remote(*args, **kwargs)
 
-    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Returns a node for this call's result, or a tuple of them if `num_returns` is over 1."""
-        site = caller_site()
-        call = f"{handles.class_name(self._actor)}.{self._name}.bind() at {site}"
+    def _returns(self, call: str) -> int:
+        """The number of results, or STREAM."""
         facts = handles.method_facts(self._actor, self._name)
         returns = self._options.get("num_returns", facts.num_returns)
         if unknown := self._options.keys() - handles.CALL_OPTIONS:
             raise TypeError(f"{call} got unknown options: {', '.join(sorted(unknown))}.")
-        if facts.is_generator or returns in ("streaming", "dynamic"):
-            raise ValueError(f"{call}: a generator cannot be in a graph. Return a list instead.")
+        if returns in ("streaming", "dynamic") or (facts.is_generator and returns is None):
+            return STREAM
         if returns is not None and (not isinstance(returns, int) or returns < 1):
             raise ValueError(f"{call}: num_returns must be 1 or more, not {returns!r}.")
+        return STREAM if facts.is_generator and returns == 1 else returns or 1
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Ref[Any]:
+        """Makes a direct call, over cgraph's own links, and returns its ref at once.
+
+        A generator's ref is a stream. With `num_returns` over 1, this returns a list of refs.
+        """
+        call = f"{handles.class_name(self._actor)}.{self._name}.submit()"
+        route = Route(self._actor, self._name, self._returns(call))
+        vars(self)["submit"] = route.submit  # which later calls go straight to
+        return route.submit(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> nodes.ValueNode:
+        """Returns a node for this call's result, or a tuple of them if `num_returns` is over 1."""
+        site = caller_site()
+        call = f"{handles.class_name(self._actor)}.{self._name}.bind() at {site}"
+        facts, returns = handles.method_facts(self._actor, self._name), self._returns(call)
+        if facts.is_generator or returns == STREAM:
+            raise ValueError(
+                f"{call}: a generator cannot be in a graph. Return a list instead, or submit() it."
+            )
         try:
             facts.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{call}: {error}. The method takes {facts.signature}.") from None
-        results = nodes.bind(self._actor, self._name, args, kwargs, returns or 1, site)
-        return results if len(results) > 1 else results[0]
+        results = nodes.bind(self._actor, self._name, args, kwargs, returns, site)
+        return results if len(results) > 1 else results[0]  # type: ignore[return-value]
+
+
+def _find_method(handle: "ActorHandle", name: str, options: dict[str, Any]) -> ActorMethod:
+    return handle.__getattr__(name).options(**options)
 
 
 class ActorHandle:
-    """A Ray handle whose methods also `bind`."""
+    """A Ray handle whose methods also `bind` and `submit`."""
 
     def __init__(self, ray_handle: Any, enabled: bool = False) -> None:
         self.ray_handle = ray_handle
         self._enabled = enabled  # tensor refs, by an option of this actor rather than its class
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> ActorMethod:
         if name == "ray_handle":
             raise AttributeError(name)
         member = getattr(self.ray_handle, name)
-        if not isinstance(member, ray.actor.ActorMethod):
-            return member
-        return ActorMethod(self, name, member, {})
+        if isinstance(member, ray.actor.ActorMethod):
+            member = vars(self)[name] = ActorMethod(
+                self.ray_handle, self._enabled, name, member, {}
+            )
+        return member  # type: ignore[no-any-return]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -200,6 +235,19 @@ def _refuse_function(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+class _Remote(Protocol):
+    @overload
+    def __call__(self, target: type, /) -> ActorClass: ...
+    @overload
+    def __call__(self, target: Callable[..., Any], /) -> Any: ...
+
+
+@overload
+def remote(target: type, /, **options: Any) -> ActorClass: ...
+@overload
+def remote(target: Callable[..., Any], /, **options: Any) -> Any: ...
+@overload
+def remote(**options: Any) -> _Remote: ...
 def remote(*args: Any, **options: Any) -> Any:
     """Decorates a class or function as `ray.remote` does, with the same options."""
 
@@ -218,6 +266,12 @@ def remote(*args: Any, **options: Any) -> Any:
     return _as_decorator("remote", decorate, args)
 
 
+@overload
+def method(function: F, /) -> F: ...
+@overload
+def method(
+    *, tensor_transport: str | None = None, snapshot: bool = False, **options: Any
+) -> Callable[[F], F]: ...
 def method(
     *args: Any, tensor_transport: str | None = None, snapshot: bool = False, **options: Any
 ) -> Any:

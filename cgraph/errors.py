@@ -3,7 +3,13 @@
 from typing import Any
 
 from ray import exceptions
-from ray.exceptions import ActorDiedError, GetTimeoutError, RaySystemError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    GetTimeoutError,
+    RaySystemError,
+    RayTaskError,
+    TaskCancelledError,
+)
 
 __all__ = [
     "ActorDiedError",
@@ -12,6 +18,7 @@ __all__ = [
     "RayChannelError",
     "RayChannelTimeoutError",
     "RayTaskError",
+    "TaskCancelledError",
 ]
 
 
@@ -43,6 +50,10 @@ class GraphClosedError(_PlainMessage, RayChannelError):
     """The graph has been torn down, or cannot be set up."""
 
 
+class StuckCallError(GraphClosedError):
+    """An actor is still in a call of a graph that has ended."""
+
+
 class GraphTimeoutError(_PlainMessage, GetTimeoutError, RayChannelTimeoutError):
     """A result did not come in time."""
 
@@ -66,6 +77,16 @@ class GraphActorDiedError(_PlainMessage, ActorDiedError):
 
 class ClosedByDeathError(GraphActorDiedError, GraphClosedError):
     """From `execute`, which may race with a death: either `except` clause catches it."""
+
+
+class CallCancelledError(_PlainMessage, TaskCancelledError):
+    """A ref was cancelled, or one that its call needed."""
+
+    task_id = None
+
+
+def cancelled_error(what: str) -> Exception:
+    return CallCancelledError(f"{what} was cancelled.")
 
 
 def task_error(where: str, text: str, cause: BaseException, pid: int, address: str) -> Any:

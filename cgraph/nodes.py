@@ -5,9 +5,9 @@ never point at their component, so there are no reference cycles, and an actor i
 as the last node goes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from cgraph import accelerators
 from cgraph.compat import communicators, ray_dag
@@ -26,7 +26,15 @@ from cgraph.ir.dag import (
 from cgraph.ir.reduce_op import ReduceOp
 from cgraph.runtime.driver.compile import compile_dag
 from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.driver.options import CompileOptions
 from cgraph.runtime.driver.options import parse as parse_options
+from cgraph.runtime.driver.ref import Ref
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Graph = CompiledGraph[Ref[Any]]
+MultiOutputGraph = CompiledGraph[list[Ref[Any]]]
 
 _open_inputs: ContextVar[tuple["InputNode", ...]] = ContextVar("open_inputs", default=())
 
@@ -59,15 +67,13 @@ class Node:
     _component: Component
     _values: tuple[Value, ...]
 
-    def experimental_compile(self, **options: Any) -> CompiledGraph:
-        """Compiles the graph whose output is this node. See `cgraph.compile`."""
-        return compile(self, **options)
+    if not TYPE_CHECKING:  # to which it would say that a node has every attribute
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"A node has no {name!r}: it only stands for a value. Compile it with "
-            "experimental_compile(), and then execute the graph."
-        )
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"A node has no {name!r}: it only stands for a value. Compile it with "
+                "experimental_compile(), and then execute the graph."
+            )
 
     def __reduce__(self) -> NoReturn:
         raise HiddenNodeError(
@@ -85,6 +91,10 @@ class ValueNode(Node):
         self._component = component
         self._value = value
         self._values = (value,)
+
+    def experimental_compile(self, **options: "Unpack[CompileOptions]") -> Graph:
+        """Compiles the graph whose output is this node. See `cgraph.compile`."""
+        return compile(self, **options)
 
     def with_tensor_transport(
         self,
@@ -104,7 +114,7 @@ class ValueNode(Node):
             "or give its own method several results with num_returns."
         )
 
-    def __iter__(self) -> NoReturn:
+    def __iter__(self) -> Iterator["ValueNode"]:
         raise TypeError(
             "A node is one value, and cannot be unpacked. Give a method several results with "
             "num_returns, and select inputs with inp[0], inp[1] and so on."
@@ -167,6 +177,10 @@ class MultiOutputNode(Node):
         self._component = Component.merge(outputs)
         self._values = tuple(output._value for output in outputs)
 
+    def experimental_compile(self, **options: "Unpack[CompileOptions]") -> MultiOutputGraph:
+        """Compiles the graph whose outputs are these nodes. See `cgraph.compile`."""
+        return compile(self, **options)
+
 
 def bind(
     actor: Any, method: str, args: Sequence[Any], kwargs: dict[str, Any], returns: int, site: str
@@ -227,6 +241,12 @@ def as_dag(node: Any) -> Dag:
     return Dag(node._component.current().records, node._values, isinstance(node, MultiOutputNode))
 
 
+@overload
+def compile(node: ValueNode, /, **options: "Unpack[CompileOptions]") -> Graph: ...
+@overload
+def compile(node: MultiOutputNode, /, **options: "Unpack[CompileOptions]") -> MultiOutputGraph: ...
+@overload
+def compile(node: object, /, **options: "Unpack[CompileOptions]") -> CompiledGraph: ...
 def compile(node: Any, /, **options: Any) -> CompiledGraph:
     """Compiles the graph whose output is `node`, and loads it on its actors.
 

@@ -3,6 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, final
 
+from typing_extensions import Self
+
+BUCKET_BITS: int
+BUCKETS: int
 HANDOVER_BYTES: int
 HEADER_SIZE: int
 INLINE_LIMIT: int
@@ -10,15 +14,18 @@ KIND_DROPPED: int
 KIND_FAILURE: int
 KIND_HANDLES: int
 KIND_HANDOVER: int
+KIND_HELD: int
 KIND_PACKED: int
 RING_ALIGN: int
 RING_OVERHEAD: int
+STEP_AWAIT: int
 STEP_CALL: int
 STEP_DROP: int
 STEP_OTHER: int
 STEP_READ: int
 STEP_RELAY: int
 STEP_WRITE: int
+TAG_FOR_ALL: int
 
 # channels/native
 
@@ -62,8 +69,6 @@ class End:
     def loan(self, size: int, /) -> Buffer:
         """Takes a block of a shared pool, to fill and then write."""
     def trim(self, age: float, /) -> None: ...
-    def poke(self) -> None:
-        """Makes a loop that waits on this end look again soon."""
     def check_silence(self) -> bool:
         """Call a few times a second. Fails a link, once, that is silent beyond its patience."""
     def traffic(self) -> tuple[int, int]:
@@ -155,6 +160,9 @@ class Sender:
 
         A third item is the slices that `offer_blocks` picked, whose blocks now pass to the reader.
         """
+    def try_send_as(self, value: object, number: int, tag: int, /) -> bool | None:
+        """For answers, which come in any order. So is the next."""
+    def try_write_as(self, staged: list[Any], number: int, tag: int, /) -> bool | None: ...
     def wait_room(self, timeout: float | None, /) -> None:
         """Waits a while for the ring that was full at the last write."""
 
@@ -163,6 +171,7 @@ class Receiver:
 
     end: End
     number: int  # of the last message read
+    keeps_packed: bool  # a plain value that may be mutable comes as a Buffer too
     def __init__(self, end: End, /) -> None: ...
     def read(self, timeout: float | None, /) -> Any:
         """Raises TimeoutError or Closed."""
@@ -171,25 +180,50 @@ class Receiver:
 
 # runtime/native
 
+def ticks() -> int:
+    """A cheap clock, with a unit of its own."""
+
+def intercept_calls_while(owner: dict[str, Any], key: str, /) -> None:
+    """While that entry is True, all programs act as if `intercepts` were."""
+
 @final
 class ResultSlot:
     value: Any  # unset until the result comes
     kept: Any  # anything that must live as long as the slot
+    needs: Any  # anything that must live until the result comes
     queue: ResultQueue | None  # None once the slot is filled, or its queue has closed
-    index: int  # `queue.count` when it is filled
+    index: int  # its place among all that its queue has had, from 1
     number: int
+    weight: int  # the tag of a stream's item, which is never 0
+    following: ResultSlot | None  # for the message after such an item
+    is_watched: bool
     def wait(self, timeout: float | None, /) -> bool:
-        """Collects up to this slot. False means a timeout or a dead link."""
+        """Collects until this slot is filled. False means a timeout or a dead link."""
+    def preempt(self, failure: bytes, /) -> bool:
+        """Fills it now, unless it has left its queue. The result will be dropped as it comes."""
 
 @final
 class ResultQueue:
+    """Fills its slots in order, or with `any_order` by their numbers.
+
+    `latencies` counts whole executions by their ticks, in BUCKETS numbers of 64 bits. Bucket
+    `(s << BUCKET_BITS) + m` starts at `m << s`, where m has BUCKET_BITS + 1 bits, or s is 0.
+    """
+
     end: End
-    count: int  # slots filled
+    count: int  # slots filled. Neither this nor the next counts a stream's later ones
     expected: int  # slots made
-    to_tend: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES or KIND_FAILURE
-    def __init__(self, receiver: Receiver, /) -> None: ...
+    taken: int  # messages
+    first: ResultSlot | None  # the oldest that waits
+    to_tend: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES, _FAILURE or _HELD
+    to_announce: list[ResultSlot]  # watched slots that have left the queue
+    def __init__(
+        self, receiver: Receiver, any_order: bool = False, latencies: bytearray = ..., /
+    ) -> None: ...
     def collect(self, count: int, timeout: float | None, /) -> bool:
-        """Fills slots in order, until `count` are filled in all."""
+        """Fills slots until `count` has reached this."""
+    def take(self, taken: int, timeout: float | None, /) -> bool:
+        """Fills slots until `taken` has reached this."""
     def close(self) -> None: ...
 
 @final
@@ -226,6 +260,8 @@ class Program:
     position: int  # of the op under way, or -1
     recorder: Callable[[int, int], None] | None  # told each finished position, and the number
     stopped: bool  # no further op runs
+    intercepts: bool  # calls go through a subclass's `intercept(function, *arguments)`
+    busy: int  # the ticks that its calls have taken
     def __init__(
         self,
         ops: tuple[Any, ...],
@@ -238,12 +274,27 @@ class Program:
         /,
     ) -> None: ...
 
-class Loop:
-    """From execution 1 until `follow_until`, a message on `lead` starts `follower`, unticketed."""
+class Lane:
+    """An inbox, each of whose messages starts the program of its tag, once the last has ended.
 
-    current: Any  # the program that is running, or that has just raised
+    From execution 1 until `follow_until`, a message on `lead` starts `follower`, unticketed.
+    """
+
+    inbox: Any
+    programs: dict[int, Any]
+    current: Any  # the program that is running, or is paused at a read, or has just raised
     follower: Any
     lead: Receiver | None
     follow_until: int
-    def serve(self, inbox: Receiver, programs: dict[int, Any], /) -> None:
-        """Runs the program of each message's tag, until the inbox closes or a program raises."""
+    def __new__(cls, inbox: Receiver, for_subclass: Any = ..., /) -> Self: ...
+
+class Loop:
+    """Serves its lanes in turn, and a chore after each round. Call `wake` after any change."""
+
+    lanes: tuple[Any, ...]
+    chores: list[Callable[[], Any]]  # each is taken out and called
+    running: Any  # the lane whose program is running, or has just raised
+    def serve(self) -> Any:
+        """Returns a lane whose inbox has closed, or None once there are no lanes or chores."""
+    def wake(self) -> None: ...
+    def close(self) -> None: ...

@@ -7,17 +7,22 @@
 #include "comm/native/sum.h"
 #include "runtime/native/program.h"
 #include "runtime/native/results.h"
+#include "runtime/native/ticks.h"
 
 #include <pthread.h>
 
 #define NAMED(constant) {#constant, constant}
 
-extern PyTypeObject Submitter_Type, Loop_Type;
+extern PyTypeObject Submitter_Type, Loop_Type, Lane_Type;
 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (count < 2) return PyErr_Format(PyExc_TypeError, "expected a value and a limit");
     Py_ssize_t limit = PyLong_AsSsize_t(args[1]);
     return PyErr_Occurred() ? NULL : pack_value(args[0], limit, count == 2 || args[2] == Py_True);
+}
+
+static PyObject *read_ticks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromUnsignedLongLong(ticks());
 }
 
 /* A child that is forked without the GIL can run no Python, so it needs no values. */
@@ -46,6 +51,8 @@ static PyModuleDef definition = {
         {"export_tensor", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL, NULL},
         {"tensor_over", (PyCFunction)(void (*)(void))tensor_over, METH_FASTCALL, NULL},
         {"sum_into", sum_into, METH_VARARGS, NULL},
+        {"ticks", read_ticks, METH_NOARGS, NULL},
+        {"intercept_calls_while", intercept_calls_while, METH_VARARGS, NULL},
         {"unpack", unpack_any, METH_O, NULL},
         {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
         {NULL},
@@ -58,14 +65,15 @@ PyMODINIT_FUNC PyInit_extension(void) {
     Closed = PyErr_NewException("cgraph._native.Closed", NULL, NULL);
     PyTypeObject *types[] = {
         &Pool_Type, &Buffer_Type, &End_Type, &RingEnd_Type, &StreamEnd_Type, &Sender_Type, &Receiver_Type,
-        &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type, &Program_Type, &Loop_Type,
+        &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type, &Program_Type, &Loop_Type, &Lane_Type,
     };
     struct {
         const char *name;
         long value;
     } constants[] = {
         NAMED(INLINE_LIMIT), NAMED(KIND_HANDLES), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
-        NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_OTHER),
+        NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_AWAIT), NAMED(STEP_OTHER),
+        NAMED(KIND_HELD), NAMED(TAG_FOR_ALL), NAMED(BUCKETS), NAMED(BUCKET_BITS),
         NAMED(KIND_HANDOVER), NAMED(KIND_DROPPED), NAMED(KIND_PACKED), NAMED(KIND_FAILURE), NAMED(HANDOVER_BYTES),
         {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
     };

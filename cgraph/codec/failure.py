@@ -14,7 +14,7 @@ from ray import cloudpickle
 from cgraph.channels import Buffer
 from cgraph.codec.frames import Frame
 from cgraph.codec.layout import FAILURE
-from cgraph.errors import RayTaskError, task_error
+from cgraph.errors import RayTaskError, cancelled_error, task_error
 from cgraph.process import cluster
 
 _UNSEEN = 0x08
@@ -123,6 +123,10 @@ class Failure:
         unseen = bool(kind & _UNSEEN or (unseen and kind & _UNSENT))
         return Failure(bytes(message), unseen, bool(kind & _FATAL))
 
+    @property
+    def is_cancellation(self) -> bool:
+        return self.payload == CANCELLED.payload
+
     def frame(self, unsent: bool = False) -> Frame:
         """`unsent` says that the value exists, and only its readers go without."""
         kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent | _FATAL * self.fatal
@@ -146,6 +150,8 @@ class Failure:
 
     def exception(self, as_cause: bool = True) -> BaseException:
         """A new RayTaskError, which is also an instance of the original exception's class."""
+        if self.is_cancellation:
+            return cancelled_error("The call, or one that it needed,")
         where, text, pid, address, pickled = pickle.loads(self.payload)
         try:
             cause = pickle.loads(pickled)
@@ -160,7 +166,10 @@ class Failure:
         return raised
 
 
+CANCELLED = Failure(pickle.dumps(("A call", "It was cancelled.", 0, "", b""), 5))
+
+
 def first_failure(values: Iterable[Any]) -> Failure | None:
-    """One that no output would show goes first, as it must reach a report."""
+    """One that no output would show goes first, as it must reach a report. CANCELLED is last."""
     failures = [value for value in values if type(value) is Failure]
-    return max(failures, key=lambda failure: failure.unseen) if failures else None
+    return max(failures, key=lambda f: (f.unseen, not f.is_cancellation)) if failures else None

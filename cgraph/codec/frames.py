@@ -44,5 +44,8 @@ class Frame(NamedTuple):
         self.copy_to(memoryview(whole))
         return whole
 
+    def snapshot(self) -> "Frame":
+        return self._replace(parts=[self.joined()])
+
     def flat(self) -> Flat:
         return self.kind, self.joined()

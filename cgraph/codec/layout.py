@@ -12,13 +12,21 @@ from typing import Any
 
 from cgraph.channels import INLINE_LIMIT, Buffer
 from cgraph.codec.frames import Frame, Part
-from cgraph.codec.native import KIND_DROPPED, KIND_FAILURE, KIND_HANDLES, KIND_HANDOVER, KIND_PACKED
+from cgraph.codec.native import (
+    KIND_DROPPED,
+    KIND_FAILURE,
+    KIND_HANDLES,
+    KIND_HANDOVER,
+    KIND_HELD,
+    KIND_PACKED,
+)
 
 PICKLE = 0x01
 BUFFERS = 0x02
 FAILURE = KIND_FAILURE  # not a value, and the flags 0x08 to 0x20 are the failure's own
 FOR_GPU = 0x08  # the last buffer but for the handles says which others go to a GPU, and as what
 PACKED = KIND_PACKED  # no frame, but a packed value that needs Python code to unpack it
+HELD = KIND_HELD  # the value is a descriptor of a result that waits at its producer
 TENSOR = 0x40  # one tensor, in a layout of its own
 HANDLES = KIND_HANDLES  # the last buffer is a pickle of the Ray refs and handles in the value
 HANDOVER = KIND_HANDOVER  # some buffers are not in the frame, but in blocks that came with it

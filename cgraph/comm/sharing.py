@@ -4,20 +4,30 @@ Exports of a live storage pile up, so a reader can keep its mapping until it hea
 storage has been freed. Exports are numbered in the order in which they are sent.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from cgraph import accelerators
-from cgraph.comm.snapshots import users
 from cgraph.process.state import ProcessLocal
+
+if TYPE_CHECKING:  # a process without torch has none of these, but asks whether it has any
+    import torch
+    from torch import Tensor
+
+
+def _users(memory: Tensor) -> tuple[int, int]:
+    from cgraph.comm.snapshots import users
+
+    return users(memory)
 
 
 def _bytes_of(storage: Any) -> Tensor:
+    import torch
+
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -88,7 +98,7 @@ class _Mapping:
         assert self.memory is not None
         accelerators.current.ignore_captures()
         if self.lent_to is not None:
-            if users(self.memory) > self.idle_users:
+            if _users(self.memory) > self.idle_users:
                 return False
             self.last_use = self.last_use or self.lent_to.record_event()
             if not self.last_use.query():
@@ -130,7 +140,7 @@ class Imports:
         """The storage's bytes. The caller must know that the producer has written them."""
         if number not in self._mappings:
             memory = accelerators.current.open_export(self._unopened[number], device)
-            self._mappings[number] = _Mapping(memory, users(memory))
+            self._mappings[number] = _Mapping(memory, _users(memory))
             del self._unopened[number]
         mapping = self._mappings[number]
         if lent_to is not None:

@@ -32,3 +32,9 @@ def need_torch_release(purpose: str, first: str) -> None:
 def tensor_class() -> Any:
     """Another thread may still be importing torch, and then there are no tensors yet."""
     return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
+def profiler_switch() -> tuple[dict[str, Any], str] | None:
+    """A dict, and the key whose value is True while a torch profiler runs in this process."""
+    module = sys.modules.get("torch.autograd.profiler")
+    return (vars(module), "_is_profiler_enabled") if module else None

@@ -98,6 +98,10 @@ def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoo
         anything = ray._raylet.PythonFunctionDescriptor("", "", "")
         loop: asyncio.AbstractEventLoop = worker.get_event_loop(anything, concurrency_group)[0]
         return loop
+    return running_event_loop()
+
+
+def running_event_loop() -> asyncio.AbstractEventLoop | None:
     with contextlib.suppress(RuntimeError):
         return asyncio.get_running_loop()
     return None

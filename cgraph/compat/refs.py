@@ -10,7 +10,7 @@ def _find_graph_ref_base() -> Any:
     try:
         from ray.experimental.compiled_dag_ref import CompiledDAGRef
     except ImportError:
-        return object
+        return type("NoBase", (), {})
     return CompiledDAGRef
 
 

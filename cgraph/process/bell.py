@@ -8,8 +8,9 @@ from typing import Any
 class Bell:
     """Closes when the last reference goes, so that a late ring can't hit a reused descriptor."""
 
+    _fd = -1  # in case its making fails
+
     def __init__(self) -> None:
-        self._fd = -1
         self._fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def fileno(self) -> int:

@@ -4,10 +4,11 @@ An actor has its process to itself, so a process has one gate. Only the thread o
 calls passes through it. The actor's own threads, and graph methods, call its methods freely.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from cgraph.process.state import ProcessLocal
@@ -43,6 +44,16 @@ class Gate(ProcessLocal):
         with self._changed:
             self.flags[SHUT] = False
             self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def shut(self, is_gated: bool) -> Iterator[None]:
+        """For the loop, outside a program."""
+        if is_gated:
+            self.wait_and_shut(bool)
+        try:
+            yield
+        finally:
+            self.open()
 
 
 def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 import ray
 
 from cgraph.channels import links
+from cgraph.codec import layout
 from cgraph.codec.receiver import Receiver
 from cgraph.comm.sharing import Imports, Lingering
 from cgraph.process import cluster
@@ -64,18 +65,27 @@ class Client:
         expired, self._expired = self._expired, []
         self.imports.drop(expired, later=True)
 
-    def hear(self) -> Any:
+    def _read(self) -> Any:
         while True:
             try:
-                message = self._receiver.read(self.deadline.remaining(TICK_SECONDS))
-                break
+                return self._receiver.read(self.deadline.remaining(TICK_SECONDS))
             except TimeoutError:
                 self._tend()
                 if self.deadline.passed():
                     raise
+
+    def _open(self, message: Any) -> Any:
         if isinstance(answer := self._receiver.decode(message), Exception):
             raise answer
         return answer
+
+    def hear(self) -> Any:
+        return self._open(self._read())
+
+    def hear_block(self) -> Any:
+        """Bare bytes come under the kind that no other answer has."""
+        message = self._read()
+        return message if message.kind == layout.TENSOR else self._open(message)
 
     def close(self) -> None:
         self.unfinished.clear()

@@ -24,11 +24,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Descriptor:
-    token: Any  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
+    key: bytes  # in the store
     name: str  # of what made it
     source: Source
     transport: str
     groups: dict[bytes, int]  # the producer's rank in each of its NCCL groups, by their ids
     tensors: list[TensorInfo]
-    rest: tuple[int, bytes]  # the value's frame, with the tensors left out
+    rest: tuple[int, bytes]  # the value's frame, with the tensors left out. Empty if it is large
     handles: Any  # the refs in that frame, which Ray must see
+    token: Any = (
+        None  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
+    )

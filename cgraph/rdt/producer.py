@@ -26,12 +26,8 @@ class Published:
         return reader.materialise, (self._descriptor,)
 
 
-def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
-    seen: list[Tensor] = []
-    frame = values.encode(value, None, lambda tensor: True, seen)
-    tensors = [tensor.detach().clone() if snapshot else tensor for tensor in frame.diverted]
-    if not tensors:
-        return value
+def describe(tensors: list[Tensor]) -> tuple[list[TensorInfo], dict[Any, Any], dict[bytes, int]]:
+    """Also returns the events that say when they are ready, and this process's NCCL ranks."""
     gpu = accelerators.current
     infos = [
         TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t)) for t in tensors
@@ -39,12 +35,22 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     devices = {tensor.device for tensor, info in zip(tensors, infos, strict=True) if info.gpu}
     ready = {device: gpu.current_stream(device).record_event() for device in devices}
     members = Registry.get().members.copy().values()
-    groups = {m.identifier: m.rank for m in members if m.backend == "NCCL"}
+    return infos, ready, {m.identifier: m.rank for m in members if m.backend == "NCCL"}
 
+
+def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
+    seen: list[Tensor] = []
+    frame = values.encode(value, None, lambda tensor: True, seen)
+    tensors = [tensor.detach().clone() if snapshot else tensor for tensor in frame.diverted]
+    if not tensors:
+        return value
+    infos, ready, groups = describe(tensors)
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
     wrappers = [] if snapshot else [*filter(is_wrapper, seen)]
     shared = transport == "CUDA_IPC" and bool(ready)
-    store.add(token.binary(), Entry(tensors, wrappers, ready, shared))
+    store.add(key := token.binary(), Entry(tensors, wrappers, ready, shared))
     source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
-    return Published(Descriptor(token, name, source, transport, groups, infos, rest, frame.handles))
+    return Published(
+        Descriptor(key, name, source, transport, groups, infos, rest, frame.handles, token)
+    )

@@ -26,6 +26,10 @@ class ReadPieces(PullRequest):
     pieces: list[Piece]
 
 
+class ReadBlock(PullRequest):
+    """Answered with the bytes of a held result's frame. It is a whole pull."""
+
+
 @dataclass(frozen=True)
 class Export(PullRequest):
     """Answered with a Shared, or an error, for each."""
@@ -60,6 +64,10 @@ class Expired:
 
 class Changed(Exception):
     """A ref's tensors had been changed in place before its pull began."""
+
+
+class Freed(LookupError):
+    """The producer no longer has it."""
 
 
 class Shared(NamedTuple):

@@ -67,7 +67,7 @@ def _view(memory: Tensor, shared: Shared, info: TensorInfo) -> Tensor:
 class Pull:
     def __init__(self, descriptor: Descriptor, client: Client, targets: Targets | None) -> None:
         self._descriptor, self._client, self._targets = descriptor, client, targets
-        self._gpu, self._key = accelerators.current, descriptor.token.binary()
+        self._gpu, self._key = accelerators.current, descriptor.key
         self._wanted = dict(enumerate(descriptor.tensors))
         self._arrived: dict[int, Tensor] = {}
         self._lends = descriptor.transport == "CUDA_IPC" and targets is None  # the memory itself

@@ -40,35 +40,35 @@ def _match(descriptor: Descriptor, target: Any) -> Targets:
     return targets
 
 
-def _pull(
+def pull(
     descriptor: Descriptor, targets: Targets | None, deadline: Deadline
 ) -> list[Tensor] | None:
-    key = descriptor.token.binary()
+    key = descriptor.key
     with Clients.get().of(descriptor.source, key if targets is None else None, deadline) as client:
-        pull: Pull = client.unfinished.pop(key, None) or Pull(descriptor, client, targets)
+        attempt: Pull = client.unfinished.pop(key, None) or Pull(descriptor, client, targets)
         try:
-            return pull.run()
+            return attempt.run()
         except TimeoutError:
-            if pull.is_resumable():
-                client.unfinished[key] = pull
+            if attempt.is_resumable():
+                client.unfinished[key] = attempt
             raise
 
 
 def _fetch(
     descriptor: Descriptor, targets: Targets | None, request: Request
 ) -> list[Tensor] | None:
-    if entry := Store.get().entries.get(descriptor.token.binary()):  # this process made it
+    if entry := Store.get().entries.get(descriptor.key):  # this process made it
         for index, places in (targets or {}).items():
             for place in places:
                 overwrite(entry.tensors[index], place)
         return entry.tensors
-    deadline, key = request.deadline(), descriptor.token.binary()
+    deadline, key = request.deadline(), descriptor.key
     try:
         if request.has_timed_out:  # and Ray goes on through the list
             raise TimeoutError
         if targets is not None:
-            return _pull(descriptor, targets, deadline)
-        tensors = Clients.get().claim(key) or _pull(descriptor, None, deadline)
+            return pull(descriptor, targets, deadline)
+        tensors = Clients.get().claim(key) or pull(descriptor, None, deadline)
         request.pulled[key] = tensors
         return tensors
     except Changed:
@@ -127,7 +127,7 @@ def _start(descriptor: Descriptor) -> "Future[Any]":
     gpu = accelerators.current
     device = gpu.chosen_device() if any(info.gpu for info in descriptor.tensors) else None
 
-    def pull() -> None:
+    def rebuild() -> None:
         if value.cancelled():
             return
         request = Request(None)
@@ -142,7 +142,7 @@ def _start(descriptor: Descriptor) -> "Future[Any]":
         except InvalidStateError:  # its await has been cancelled meanwhile
             Clients.get().keep(request.pulled)
 
-    Background.get().run(descriptor.source, pull)
+    Background.get().run(descriptor.source, rebuild)
     return value
 
 

@@ -24,11 +24,14 @@ class Request:
 
     def deadline(self) -> Deadline:
         """One for all of its pulls."""
-        if not self._pulls:
-            least = _POLL_SECONDS if self.timeout == 0 else _LEAST_SECONDS
-            left = self._whole.remaining()
-            self._pulls = Deadline(None if left is None else max(left, least))
+        self._pulls = self._pulls or self.for_pulls(self._whole)
         return self._pulls
+
+    @staticmethod
+    def for_pulls(whole: Deadline | None) -> Deadline:
+        if not whole or (left := whole.remaining()) is None:
+            return Deadline(None)
+        return Deadline(max(left, _POLL_SECONDS if whole.timeout == 0 else _LEAST_SECONDS))
 
     def get(self, refs: Any, **options: Any) -> Any:
         reset = current_request.set(self)

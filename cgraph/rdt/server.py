@@ -12,9 +12,9 @@ import ray
 
 from cgraph import accelerators
 from cgraph.channels import Closed, End, links
-from cgraph.codec import memory
+from cgraph.codec import layout, memory
+from cgraph.codec.frames import Frame
 from cgraph.codec.sender import Sender
-from cgraph.comm.nccl import NcclGroup
 from cgraph.comm.queue import TransferQueue
 from cgraph.comm.registry import Registry
 from cgraph.comm.sharing import Exports
@@ -115,7 +115,10 @@ class _Session:
     def _obey(self, request: protocol.PullRequest) -> None:
         try:
             if not (entry := Store.get().entries.get(request.key)):
-                raise LookupError("its tensors have been freed")
+                return self._answer(protocol.Freed("it has been freed"))
+            if isinstance(request, protocol.ReadBlock):
+                frame = Frame(layout.TENSOR, [entry.block], len(entry.block))
+                return self._sender.write(self._sender.stage(frame))
             if not self._is_pulling and entry.has_changed():  # so no target is touched
                 return self._answer(Changed())
             self._is_pulling = not isinstance(request, protocol.EndPull)
@@ -171,6 +174,8 @@ class _Session:
             self._answer([self._share(entry.tensors[index], reader) for index in indices])
 
     def _send(self, entry: Entry, indices: list[int], identifier: bytes, peer: int) -> None:
+        from cgraph.comm.nccl import NcclGroup
+
         member = Registry.get().member_with(identifier)
         outgoing = [entry.tensors[index] for index in indices]
         for tensor in outgoing:

@@ -27,7 +27,8 @@ class Entry:
     tensors: list[Any]
     wrappers: list[Any]  # such as DTensors, which count writes in place of the tensors inside
     ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
-    shared: bool  # readers see the memory itself, so a change is no fault
+    shared: bool  # readers see the memory itself, or nobody else does, so no change is a fault
+    block: Any = None  # the rest of a large result
     is_stepped: bool = False  # by an optimiser, which may leave every counter alone
 
     def __post_init__(self) -> None:
@@ -45,7 +46,7 @@ class Entry:
 class Store(ProcessLocal):
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.entries: dict[bytes, Entry] = {}  # by the id of the token that keeps each alive
+        self.entries: dict[bytes, Entry] = {}  # by their descriptors' keys
         self._hook: Any = None
 
     def add(self, key: bytes, entry: Entry) -> None:

@@ -23,6 +23,25 @@ INBOX_KEY = (0, 1)
 
 GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 
+# Direct calls are loaded as a graph is, with these two links.
+CALLS_LINK, ANSWERS_LINK = range(2)
+MOST_TAGS = 2**31 - 1
+STREAM = 0  # in place of a call's number of results
+WINDOW = 32  # a stream's credit. Each item spends 1, and its reader grants it back
+HEAVY = WINDOW // 2  # what an item spends that is large, or on a device
+
+CallKey = str | tuple[str, int]  # a method, and its number of results unless that is 1
+CallMessage = tuple[CallKey, tuple[Any, ...], dict[str, Any]]
+
+
+def parse_key(key: CallKey) -> tuple[str, int]:
+    return (key, 1) if isinstance(key, str) else key
+
+
+def credit_tag(tag: int) -> int:
+    """Of the inbox's messages that grant a stream credit: its call's number, and how much."""
+    return tag + MOST_TAGS
+
 
 @dataclass(frozen=True)
 class Invitation:
@@ -30,13 +49,15 @@ class Invitation:
 
     driver: str
     session: int
+    lane: int  # 0, or the tag of an unordered graph, which has the session to itself
     secret: bytes = field(repr=False)
     network: Network
     tag: int
-    peers: dict[int, Any]  # by party: the Ray handles of the actors that this one writes to
-    kept: Any  # the refs and handles among the constants, which Ray must see us pass
-    uses_devices: bool
     stand_in: StandIn
+    is_graph: bool = False  # or else it is for direct calls, which need none of the rest
+    peers: dict[int, Any] = field(default_factory=dict)  # the actors that it writes to, by party
+    kept: Any = None  # the refs and handles among the constants, which Ray must see us pass
+    uses_devices: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +131,39 @@ class AskStatus(Request[tuple[ActorStatus, dict[int, int]] | None]):
     busy_seconds: float
 
 
+@dataclass
+class AskBusy(Request[float | None]):
+    """The reply is the seconds that the graph's methods have taken."""
+
+    tag: int
+
+
+@dataclass
+class Cancel(Request[frozenset[int]]):
+    """A graph's calls in this execution wait for a Verdict. The reply has those that have started.
+
+    Calls go by their first result. A direct call needs no verdict.
+    """
+
+    tag: int
+    number: int
+
+
+@dataclass
+class Verdict:
+    tag: int
+    number: int
+    spared: frozenset[int]
+
+
+@dataclass
+class Release:
+    """Nothing will read this held result again."""
+
+    tag: int
+    key: bytes
+
+
 class AskClock(Request[int]):
     pass
 
@@ -158,6 +212,13 @@ class ExecutionFailed:
     tag: int
     number: int
     failure: Failure
+
+
+@dataclass(frozen=True)
+class Holding:
+    """An answer has been written whose result waits at the actor."""
+
+    tag: int
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def test_under_overlap_each_stage_receives_its_next_input_while_it_computes(rank
 def _is_between_executions(count):
     from cgraph.runtime.actor import agent
 
-    return [each.number for each in agent.Current.get().agent.loop.programs.values()] == [count]
+    return [each.number for each in agent.Agents.get().all[-1].lane.programs.values()] == [count]
 
 
 def test_a_prefetch_never_goes_ahead_of_a_send_that_its_sender_is_waiting_for(ranks, latch):
@@ -262,7 +262,7 @@ def close_groups():
     """As this actor would if it alone had seen its driver go."""
     from cgraph.runtime.actor import agent
 
-    for part in [*agent.Current.get().agent.parts.values()]:
+    for part in [*agent.Agents.get().all[-1].parts.values()]:
         for group in part.groups.values():
             group.close()
 

@@ -48,7 +48,7 @@ def start_nodes(enter):
 def listens_on():
     from cgraph.runtime.actor import agent
 
-    port = agent.Current.get().agent.service.address.port
+    port = agent.Agents.get().all[-1].service.address.port
     return {c.laddr.ip for c in psutil.Process().net_connections() if c.laddr.port == port}
 
 

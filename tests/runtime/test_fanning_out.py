@@ -20,7 +20,7 @@ def from_sockets():
     """The messages that this actor has read from other nodes."""
     from cgraph.runtime.actor import agent
 
-    [part] = agent.Current.get().agent.parts.values()
+    [part] = agent.Agents.get().all[-1].parts.values()
     return sum(end.count for end in set(part.links.ends.values()) if not end.shared)
 
 

@@ -41,7 +41,7 @@ def test_a_child_has_none_of_the_sockets_that_a_graph_opened(a, b):
 
         from cgraph.runtime.actor import agent
 
-        port = agent.Current.get().agent.service.address.port
+        port = agent.Agents.get().all[-1].service.address.port
         found = psutil.Process().net_connections("all")
         ours = [c for c in found if "cgraph" in str(c.laddr) or c.laddr[1:] == (port,)]
         return {descriptors()[connection.fd] for connection in ours}

@@ -1,8 +1,10 @@
 """The path of an execution through the C alone: one process, real links, and no Ray."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -39,7 +41,8 @@ def actor(request):
     pairs = [request.param() for _ in range(3)]
     (inbox, _), (lead, _), (results, _) = pairs
     receivers = [Receiver(reader) for _, reader in pairs]
-    loop, programs, queue = _native.Loop(), {}, _native.ResultQueue(receivers[2])
+    loop, lane = _native.Loop(), _native.Lane(receivers[0])
+    loop.lanes, programs, queue = (lane,), lane.programs, _native.ResultQueue(receivers[2])
     out, gate = Sender([results], 1000), bytearray(2)
 
     def load(function, source=None, unticketed=None):
@@ -62,9 +65,10 @@ def actor(request):
 
     def serve():
         with contextlib.suppress(Closed):
-            loop.serve(receivers[0], programs)
+            loop.serve()
 
     found = SimpleNamespace(load=load, loop=loop, programs=programs, queue=queue, gate=gate)
+    found.lane = lane
     found.sender, found.at_gate = Sender([inbox], 1000, TAG), []
     found.upstream, found.lead = Sender([lead], 1000), receivers[1]
     (thread := threading.Thread(target=serve)).start()
@@ -75,7 +79,7 @@ def actor(request):
     thread.join()
     programs.clear()  # their cycles pass through C, where no collector looks
     vars(found).clear()
-    loop.follower = loop.current = None
+    lane.follower = lane.current = None
 
 
 def result(slots):
@@ -124,13 +128,12 @@ def test_a_lead_starts_executions_until_tickets_resume(actor):
         return result(slots)
 
     submitter = actor.load(lambda value: -value, actor.lead, unticketed := {TAG})
-    actor.loop.follower, actor.loop.lead = actor.programs[TAG], actor.lead
-    actor.loop.follow_until = 2**64 - 1
+    actor.lane.follower, actor.lane.lead = actor.programs[TAG], actor.lead
     assert [*map(execute, range(5))] == [0, -1, -2, -3, -4]
     assert actor.sender.ends[0].sent == 1
     unticketed.clear()
-    actor.loop.follow_until = actor.sender.count
-    actor.lead.end.poke()
+    actor.lane.follow_until = actor.sender.count
+    actor.loop.wake()
     assert [*map(execute, (5, 6))] == [-5, -6]
     assert actor.sender.ends[0].sent == 3
 
@@ -152,6 +155,26 @@ def test_the_gate_is_shut_for_a_call_and_python_runs_only_if_another_wants_it(ac
     actor.gate[WANTED] = True
     result(submitter.try_send(0))
     wait_until(lambda: actor.at_gate == ["waited", "waited", "opened"])
+
+
+@pytest.mark.parametrize("link", [ring, stream])
+def test_a_lane_that_waits_for_a_message_holds_up_no_other(actor, link):
+    paused = actor.load(lambda value: value, actor.lead).try_send()
+    wait_until(lambda: actor.lane.current)
+    (writer, reader), heard = link(), queue.SimpleQueue()
+    other, sender = _native.Lane(Receiver(reader)), Sender([writer], 1000, TAG)
+    ops = (Op(_native.STEP_RELAY, heard.put, other.inbox),)
+    other.programs[TAG] = _native.Program(ops, (None,), Failed, print, None, print, print)
+    actor.loop.lanes += (other,)
+    actor.loop.wake()
+    for index in range(20):
+        sender.send(index)
+        assert heard.get(timeout=30) == index
+        time.sleep(0.002 * (index % 2))  # so that the loop falls asleep
+    actor.upstream.send("at last")
+    assert result(paused) == "at last"
+    writer.close()
+    reader.close()
 
 
 def test_closing_the_queue_abandons_its_slots(actor):

@@ -200,8 +200,9 @@ def test_plain_graphs_need_neither_torch_nor_rays_compiled_graph(cluster, layout
         ray.get(actor.__ray_call__.remote(install))
         with compiled(cgraph.adopt(actor).echo.bind) as graph:
             ref = graph.execute(np.arange(3))
-            assert type(ref).__bases__ == (object,)
+            assert not any(base.__module__.startswith("ray") for base in type(ref).__mro__)
             print(cgraph.get(ref))
+        assert len(cgraph.adopt(actor).echo.submit(np.ones(1 << 20)).get()) == 1 << 20
         heavy = lambda _: {{"torch", "cupy"}} & set(sys.modules)
         assert not heavy(0) and not ray.get(actor.__ray_call__.remote(heavy))
         try:

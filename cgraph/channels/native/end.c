@@ -30,7 +30,7 @@ End *end_new(PyTypeObject *type, const transport *transport, int socket) {
     return self;
 }
 
-static void leave(End *self) {
+void end_leave(End *self) {
     if (--self->busy || !self->closed) return;
     self->transport->release(self);
     if (self->pool) pool_object_close(self->pool);
@@ -47,7 +47,7 @@ void end_close(End *self) {
     self->closed = true;
     self->busy++;
     self->transport->shut(self);
-    leave(self);
+    end_leave(self);
 }
 
 void ends_disown(void) {
@@ -94,7 +94,7 @@ bool end_take(End *self, incoming *message) {
 int end_wait(End *self, int64_t deadline, bool sliced) {
     self->busy++;
     bool came = self->transport->wait(self, deadline, sliced);
-    leave(self);
+    end_leave(self);
     if (came || !deadline) return came;
     return PyErr_CheckSignals() ? -1 : now_ns() < deadline;
 }
@@ -114,7 +114,7 @@ bool end_write(End *self, outgoing *message) {
     self->sent++;
     self->busy++;
     bool written = self->transport->write(self, message);
-    leave(self);
+    end_leave(self);
     return written;
 }
 
@@ -142,7 +142,7 @@ void end_wait_room(End *self, uint64_t wanted, int64_t deadline) {
     if (self->closed || !self->transport->wait_room) return;
     self->busy++;
     self->transport->wait_room(self, wanted, next_slice(deadline));
-    leave(self);
+    end_leave(self);
 }
 
 static PyObject *read_method(End *self, PyObject *timeout) {
@@ -171,11 +171,6 @@ static PyObject *loan_method(End *self, PyObject *size) {
 
 static PyObject *trim_method(End *self, PyObject *age) {
     return self->pool ? pool_object_trim(self->pool, age) : Py_NewRef(Py_None);
-}
-
-static PyObject *poke_method(End *self, PyObject *Py_UNUSED(ignored)) {
-    if (end_is_usable(self) && self->transport->poke) self->transport->poke(self);
-    Py_RETURN_NONE;
 }
 
 static PyObject *check_silence_method(End *self, PyObject *Py_UNUSED(ignored)) {
@@ -227,7 +222,6 @@ PyTypeObject End_Type = {
         {"write", (PyCFunction)write_method, METH_O, NULL},
         {"loan", (PyCFunction)loan_method, METH_O, NULL},
         {"trim", (PyCFunction)trim_method, METH_O, NULL},
-        {"poke", (PyCFunction)poke_method, METH_NOARGS, NULL},
         {"check_silence", (PyCFunction)check_silence_method, METH_NOARGS, NULL},
         {"traffic", (PyCFunction)traffic_method, METH_NOARGS, NULL},
         {"backlog", (PyCFunction)backlog_method, METH_NOARGS, NULL},

@@ -45,6 +45,11 @@ typedef struct {
     bool (*wait)(End *end, int64_t deadline, bool sliced);
     void (*poke)(End *end);
 
+    /* For a selector. A transport without the first two has news when its socket is readable. */
+    bool (*has_data)(End *end);               /* needs no GIL, and nor does the next */
+    int (*want_knock)(End *end, bool wanted); /* returns a descriptor that will be readable, or -1 */
+    void (*absorb)(End *end);                 /* takes in what made that so, without waiting */
+
     /* Whether all of these messages could be written now. If so, `write` fails only with the link. */
     room (*has_room)(End *end, const outgoing *messages, size_t count, uint64_t *wanted);
     void (*wait_room)(End *end, uint64_t wanted, int64_t deadline);
@@ -59,7 +64,7 @@ typedef struct {
 } transport;
 
 /* A transport's own state follows this. Operations that it has no use for may be NULL: poke,
-   wait_room, backlog and check_silence. */
+   has_data, want_knock, wait_room, backlog and check_silence. */
 struct End {
     PyObject_HEAD
     const transport *transport;
@@ -80,6 +85,7 @@ extern PyTypeObject End_Type, RingEnd_Type, StreamEnd_Type;
 
 End *end_new(PyTypeObject *type, const transport *transport, int socket); /* takes it over */
 void end_close(End *end);
+void end_leave(End *end); /* ends a call that added itself to `busy` */
 void ends_disown(void); /* in the child of a fork, whose sockets would hide the parent's death */
 
 static inline bool end_is_usable(End *end) { return !end->closed && !end->error; }

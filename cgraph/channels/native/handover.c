@@ -107,20 +107,34 @@ void handover_give_up(PyObject *moved) {
     }
 }
 
+void handover_knock(handover *h) { send(h->socket, "k", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
+static void open_next_pool(handover *h, one_descriptor *control) {
+    int fd = -1;
+    if (control->header.cmsg_len == CMSG_LEN(sizeof(int))) memcpy(&fd, CMSG_DATA(&control->header), sizeof fd);
+    Pool **next = h->received;
+    while (next < h->received + MOST_FOREIGN_POOLS && *next) next++;
+    if (fd < 0) h->error = h->error ? h->error : EMFILE;
+    else if (h->error || next == h->received + MOST_FOREIGN_POOLS) close(fd);
+    else if (!(*next = pool_object_open(fd, 0, 0))) h->error = errno;
+}
+
+void handover_listen(handover *h) {
+    while (!h->is_silent) {
+        char knock;
+        one_descriptor control = {0};
+        struct msghdr message = {.msg_iov = &(struct iovec){&knock, 1}, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+        ssize_t got = recvmsg(h->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+        if (got < 0 && errno == EAGAIN) return;
+        if (got == 1 && !knock) open_next_pool(h, &control);
+        h->is_silent = got != 1;
+    }
+}
+
 /* Returns a borrowed reference, or NULL with errno set. */
 static Pool *find_pool(handover *h, uint64_t number) {
-    for (uint64_t next = 0; number < MOST_FOREIGN_POOLS && !h->received[number]; next++) {
-        if (h->received[next]) continue;
-        one_descriptor control = {0};
-        struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-        if (recvmsg(h->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) != 1) break;
-        errno = EMFILE;
-        if (control.header.cmsg_len != CMSG_LEN(sizeof(int))) return NULL;
-        int fd;
-        memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
-        if (!(h->received[next] = pool_object_open(fd, 0, 0))) return NULL;
-    }
-    errno = EBADMSG;
+    if (number < MOST_FOREIGN_POOLS && !h->received[number]) handover_listen(h);
+    errno = h->error ? h->error : EBADMSG;
     return number < MOST_FOREIGN_POOLS ? h->received[number] : NULL;
 }
 

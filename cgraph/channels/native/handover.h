@@ -13,6 +13,8 @@ typedef struct {
     int socket;
     uint64_t sent[MOST_FOREIGN_POOLS];   /* the writer's: each pool's inode */
     Pool *received[MOST_FOREIGN_POOLS];  /* the reader's */
+    int error;                           /* why the next of those could not be opened */
+    bool is_silent;                      /* the socket will bring no more */
 } handover;
 
 PyObject *slice_blocks(PyObject *module, PyObject *parts);
@@ -24,5 +26,9 @@ void handover_give_up(PyObject *moved);
 /* Takes the manifest off the end of the message, and gives it its slices. Returns 0 or an errno
    value. After ENOMEM the link is still sound. */
 int handover_claim(handover *h, Buffer *message);
+
+/* The socket also carries knocks, which only wake the reader. Listening takes in both kinds. */
+void handover_knock(handover *h);
+void handover_listen(handover *h);
 
 void handover_close(handover *h);

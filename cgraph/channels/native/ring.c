@@ -99,6 +99,10 @@ bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline) {
     return wait_for_bell(&r->waiter, &r->memory->room_bell, room_came, &g, deadline);
 }
 
+bool ring_has_data(ring *r) { return r->memory->written != ring_position(r) || ring_is_closed(r); }
+
+bool ring_needs_knock(ring *r) { return r->memory->wants_knock && atomic_exchange(&r->memory->wants_knock, 0); }
+
 void ring_poke(ring *r) {
     r->poked = true;
     bell_ring(&r->memory->data_bell);

@@ -17,6 +17,7 @@ typedef struct {
     alignas(128) _Atomic uint64_t read;
     alignas(128) bell data_bell;
     bell room_bell;
+    _Atomic uint32_t wants_knock; /* the reader sleeps on the link's socket, and not on the bell */
     _Atomic uint32_t closed;
     _Atomic uint32_t writer_left; /* and will touch no block of the pool again */
     alignas(128) _Atomic uint64_t returned; /* the pool's list of returned blocks */
@@ -57,6 +58,11 @@ uint64_t ring_position(ring *r);
 /* Waits for a write beyond `position`, a poke or a close. Any number of threads may wait. */
 bool ring_wait_data(ring *r, uint64_t position, int64_t deadline);
 bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline);
+
+bool ring_has_data(ring *r); /* or is closed */
+
+/* For the writer, after a write or a close. It says yes once for each time that the reader asks. */
+bool ring_needs_knock(ring *r);
 
 void ring_poke(ring *r);
 void ring_close(ring *r);

@@ -48,6 +48,19 @@ static bool wait_data(End *end, int64_t deadline, bool sliced) {
 
 static void poke(End *end) { ring_poke(ring_of(end)); }
 
+static bool has_data(End *end) { return ring_has_data(ring_of(end)); }
+
+static int want_knock(End *end, bool wanted) {
+    ring_of(end)->memory->wants_knock = wanted;
+    return wanted && !((RingEnd *)end)->handover.is_silent ? end->socket : -1;
+}
+
+static void absorb(End *end) { handover_listen(&((RingEnd *)end)->handover); }
+
+static void knock_if_wanted(End *end) {
+    if (ring_needs_knock(ring_of(end))) handover_knock(&((RingEnd *)end)->handover);
+}
+
 static room has_room(End *end, const outgoing *messages, size_t count, uint64_t *wanted) {
     for (*wanted = 0; count--;) *wanted += ring_record_size(messages++->header.size);
     if (ring_is_closed(ring_of(end))) return READER_GONE;
@@ -63,6 +76,7 @@ static void wait_room(End *end, uint64_t wanted, int64_t deadline) {
 
 static bool write_message(End *end, outgoing *message) {
     ring_write(ring_of(end), &message->header, message->parts + 1, message->count);
+    knock_if_wanted(end);
     if (message->loan) message->loan->owned = false;
     if (message->moved) handover_give_up(message->moved);
     return true;
@@ -73,7 +87,10 @@ static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
     *waiting = ring_of(end)->memory->written - *taken;
 }
 
-static void shut(End *end) { ring_close(ring_of(end)); }
+static void shut(End *end) {
+    ring_close(ring_of(end));
+    if (end->pool->role == POOL_TAKES) knock_if_wanted(end);
+}
 
 static void release(End *end) {
     PyObject *type, *error, *traceback;
@@ -89,6 +106,9 @@ static const transport ring_transport = {
     .take = take,
     .wait = wait_data,
     .poke = poke,
+    .has_data = has_data,
+    .want_knock = want_knock,
+    .absorb = absorb,
     .has_room = has_room,
     .wait_room = wait_room,
     .write = write_message,

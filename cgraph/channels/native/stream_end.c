@@ -147,6 +147,8 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
 }
 
+static void absorb(End *end) { wait_data(end, 0, false); }
+
 static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages), size_t Py_UNUSED(count),
                      uint64_t *Py_UNUSED(wanted)) {
     return ROOM; /* the backlog takes what the socket won't */
@@ -200,6 +202,7 @@ static void release(End *end) {
 static const transport stream_transport = {
     .take = take,
     .wait = wait_data,
+    .absorb = absorb,
     .has_room = has_room,
     .write = write_message,
     .backlog = backlog,

@@ -11,6 +11,7 @@
 enum {
     KIND_FAILURE = 0x04, /* flag: an exception, in place of a value */
     KIND_PACKED = 0x10,  /* a deferred message, once it is in a buffer */
+    KIND_HELD = 0x20,    /* flag: the message only says where its value waits */
     KIND_HANDLES = 0x80, /* flag: the message holds Ray refs or handles */
 };
 
@@ -47,6 +48,9 @@ PyObject *unpack_plain(const char *data, Py_ssize_t size);
 PyObject *unpack_any(PyObject *module, PyObject *data);
 
 static inline bool is_deferred(const char *data, size_t size) { return size >= DEFERRED_HEADER && *data == DEFERRED; }
+
+/* For a plain value: whether its reader could change it, or something in it. */
+static inline bool may_be_mutable(const char *data, size_t size) { return size && strchr("y([{", *data & ~REFERRED_TO); }
 
 static inline size_t definition_start(const char *deferred) {
     uint16_t place;

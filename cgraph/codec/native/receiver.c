@@ -7,9 +7,11 @@ static PyObject *decode(Receiver *self, incoming *message) {
     self->tag = message->header.tag;
     self->number = message->header.number;
     size_t size = message->header.size;
-    PyObject *value = message->buffer                     ? (PyObject *)message->buffer
-                      : is_deferred(message->bytes, size) ? (PyObject *)carried_restore(self->end, message->bytes, size)
-                                                          : unpack_plain(message->bytes, size);
+    PyObject *value = (PyObject *)message->buffer;
+    if (value) return value;
+    if (is_deferred(message->bytes, size)) value = (PyObject *)carried_restore(self->end, message->bytes, size);
+    else if (self->keeps_packed && may_be_mutable(message->bytes, size)) value = (PyObject *)buffer_new_copy(message->bytes, size, KIND_PACKED);
+    else value = unpack_plain(message->bytes, size);
     if (!value) end_fail(self->end, "it carried a malformed value");
     return value;
 }
@@ -24,7 +26,7 @@ PyObject *receiver_take(Receiver *self) {
 PyObject *receiver_read(Receiver *self, int64_t deadline) {
     incoming message;
     bool is_held = self->held;
-    if (!is_held && !end_read(self->end, deadline, self->sliced, &message)) return NULL;
+    if (!is_held && !end_read(self->end, deadline, true, &message)) return NULL;
     PyObject *value = is_held ? receiver_take(self) : decode(self, &message);
     return value ? value : end_raise_closed(self->end);
 }
@@ -41,10 +43,9 @@ PyObject *receiver_expect(Receiver *self, uint64_t number) {
     return end_raise_closed(self->end);
 }
 
-int receiver_peek(Receiver *self) {
+bool receiver_is_ready(Receiver *self) {
     if (!self->held) self->held = receiver_take(self);
-    if (!end_is_usable(self->end)) return end_raise_closed(self->end), -1;
-    return self->held ? 1 : end_wait(self->end, FOREVER, self->sliced) < 0 ? -1 : 0;
+    return self->held || !end_is_usable(self->end);
 }
 
 static PyObject *read_method(Receiver *self, PyObject *timeout) {
@@ -62,7 +63,6 @@ static PyObject *receiver_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     Receiver *self = PyArg_ParseTuple(args, "O!", &End_Type, &end) ? (Receiver *)type->tp_alloc(type, 0) : NULL;
     if (!self) return NULL;
     self->end = (End *)Py_NewRef(end);
-    self->sliced = true;
     return (PyObject *)self;
 }
 
@@ -83,6 +83,7 @@ PyTypeObject Receiver_Type = {
     },
     .tp_members = (PyMemberDef[]){
         {"end", T_OBJECT, offsetof(Receiver, end), READONLY, NULL},
+        {"keeps_packed", T_BOOL, offsetof(Receiver, keeps_packed), 0, NULL},
         {"number", T_ULONGLONG, offsetof(Receiver, number), READONLY, NULL},
         {NULL},
     },

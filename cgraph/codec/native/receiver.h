@@ -9,7 +9,7 @@ typedef struct {
     unsigned tag; /* these two are of the last message taken */
     unsigned long long number;
     PyObject *held; /* taken from the link, and the next to be read */
-    bool sliced;    /* false for a thread that need not look for signals */
+    char keeps_packed; /* a plain value that may be mutable comes in a buffer too */
 } Receiver;
 
 extern PyTypeObject Receiver_Type;
@@ -21,8 +21,8 @@ PyObject *receiver_take(Receiver *receiver);
 PyObject *receiver_read(Receiver *receiver, int64_t deadline);
 PyObject *receiver_expect(Receiver *receiver, uint64_t number);
 
-/* Returns 1 if the next message is here already. Else waits once and returns 0, or raises Closed. */
-int receiver_peek(Receiver *receiver);
+/* Whether a read would end at once, with a message or with Closed. */
+bool receiver_is_ready(Receiver *receiver);
 
 /* Drops the message, and fails the link. */
 void receiver_reject(Receiver *receiver, PyObject *message);

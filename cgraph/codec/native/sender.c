@@ -155,6 +155,36 @@ static PyObject *try_write(Sender *self, PyObject *staged) {
     return sender_with_staged(self, staged, commit_if_room, self);
 }
 
+typedef struct {
+    Sender *sender;
+    long long number;
+    unsigned tag;
+} answer;
+
+static PyObject *commit_answer(void *context, outgoing *messages) {
+    answer *a = context;
+    a->sender->count = a->number;
+    a->sender->tag = a->tag;
+    return commit_if_room(a->sender, messages);
+}
+
+static bool parse_answer(answer *a, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected a message, a number and a tag");
+    a->number = PyLong_AsLongLong(args[1]);
+    a->tag = PyErr_Occurred() ? 0 : PyLong_AsUnsignedLong(args[2]);
+    return !PyErr_Occurred();
+}
+
+static PyObject *try_send_as(Sender *self, PyObject *const *args, Py_ssize_t count) {
+    answer a = {.sender = self};
+    return parse_answer(&a, args, count) ? sender_with_plain(self, args, 1, NULL, commit_answer, &a) : NULL;
+}
+
+static PyObject *try_write_as(Sender *self, PyObject *const *args, Py_ssize_t count) {
+    answer a = {.sender = self};
+    return parse_answer(&a, args, count) ? sender_with_staged(self, args[0], commit_answer, &a) : NULL;
+}
+
 static PyObject *wait_room(Sender *self, PyObject *timeout) {
     int64_t deadline;
     if (!parse_deadline(timeout, &deadline)) return NULL;
@@ -188,6 +218,8 @@ PyTypeObject Sender_Type = {
     .tp_methods = (PyMethodDef[]){
         {"try_send", (PyCFunction)sender_try_send, METH_O, NULL},
         {"try_write", (PyCFunction)try_write, METH_O, NULL},
+        {"try_send_as", (PyCFunction)(void (*)(void))try_send_as, METH_FASTCALL, NULL},
+        {"try_write_as", (PyCFunction)(void (*)(void))try_write_as, METH_FASTCALL, NULL},
         {"wait_room", (PyCFunction)wait_room, METH_O, NULL},
         {NULL},
     },

@@ -1,4 +1,4 @@
-"""cgraph's agent in an actor. It loads and unloads one driver's graphs, and cleans up after it."""
+"""cgraph's agents in an actor. Each loads and unloads one session's work, and cleans up after."""
 
 import contextlib
 import os
@@ -17,10 +17,12 @@ from cgraph.process.deadline import Deadline
 from cgraph.process.service import Service
 from cgraph.process.state import ProcessLocal, spawn
 from cgraph.runtime import protocol
+from cgraph.runtime.actor import ranges
 from cgraph.runtime.actor.allocation import Allocator
+from cgraph.runtime.actor.calls import CallProgram
 from cgraph.runtime.actor.links import Links
 from cgraph.runtime.actor.loader import Loader
-from cgraph.runtime.actor.loop import Loop
+from cgraph.runtime.actor.loop import Lane, Loops
 from cgraph.runtime.actor.methods import Methods
 from cgraph.runtime.actor.part import Part
 from cgraph.runtime.actor.reports import Reporter
@@ -28,36 +30,34 @@ from cgraph.runtime.borrowing import Borrowed
 from cgraph.runtime.protocol import Invitation, Occupied, Welcome
 
 
-class Current(ProcessLocal):
-    """An actor has one agent at a time."""
+class Agents(ProcessLocal):
+    """Any process may make direct calls, but only one at a time may have graphs here."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.agent: Agent | None = None
+        self.all: list[Agent] = []
 
 
 def attach(instance: Any, invitation: Invitation) -> Welcome | Occupied:
-    """The first step of compiling, run by `__ray_call__`. It never waits."""
-    place, current = _place(invitation), Current.get()  # first, as importing torch may take long
-    with current.lock:
-        if not (agent := current.agent) or agent.is_gone():
-            agent = current.agent = Agent(instance, invitation)
-        elif agent.ending or (agent.driver, agent.session) != (
-            invitation.driver,
-            invitation.session,
-        ):
-            if agent.driver == invitation.driver and agent.session < invitation.session:
-                agent.ending = True  # its connection may never close, if Ctrl-C cut it short
-            return agent.occupied(invitation.driver)
-        agent.invitations[invitation.tag] = invitation
-        return Welcome(agent.service.address, place, os.getpid())
+    """The first step of compiling or calling, run by `__ray_call__`. It never waits."""
+    place, agents = _place(invitation), Agents.get()  # first, as importing torch may take long
+    with agents.lock:
+        agents.all = [agent for agent in agents.all if not agent.is_gone()]
+        for agent in agents.all:
+            if occupied := agent.objection(invitation):
+                return occupied
+        if not (mine := next((agent for agent in agents.all if agent.serves(invitation)), None)):
+            agents.all.append(mine := Agent(instance, invitation))
+        mine.invitations[invitation.tag] = invitation
+        return Welcome(mine.service.address, place, os.getpid())
 
 
 def withdraw(instance: Any, driver: str, tag: int) -> None:
     """Undoes `attach`, for a compile that failed before it could say so on the connection."""
-    with (current := Current.get()).lock:
-        if current.agent and current.agent.driver == driver:
-            current.agent.invitations.pop(tag, None)
+    with (agents := Agents.get()).lock:
+        for agent in agents.all:
+            if agent.driver == driver:
+                agent.invitations.pop(tag, None)
 
 
 def identify(instance: Any) -> int:
@@ -82,22 +82,40 @@ def _place(invitation: Invitation) -> Place:
 class Agent:
     def __init__(self, instance: Any, invitation: Invitation) -> None:
         self.driver, self.session = invitation.driver, invitation.session
+        self._lane_number = invitation.lane
         self.invitations = {invitation.tag: invitation}
         self.ending = False
         self.service = Service(invitation.secret, cluster.network_here(invitation.network))
         self._methods = Methods(instance)
         self.parts: dict[int, Part] = {}
-        self.loop: Loop | None = None
+        self.lane: Lane | None = None
         self._overdue: tuple[Part, Deadline] | None = None  # an unloaded graph's call
         self._stuck: str | None = None
         self._thread = spawn("agent", self._live, invitation.network.timeout)
 
     def is_gone(self) -> bool:
-        return not self._thread.is_alive() and not (self.loop and self.loop.thread.is_alive())
+        return not self._thread.is_alive() and not (self.lane and not self.lane.is_over.is_set())
 
-    def occupied(self, driver: str) -> Occupied:
-        call = self._abandoned_call() if self.ending else None
-        return Occupied(driver != self.driver and not self.ending, call, bool(self._stuck_call()))
+    def serves(self, invitation: Invitation) -> bool:
+        return (self.driver, self.session) == (invitation.driver, invitation.session)
+
+    def objection(self, invitation: Invitation) -> Occupied | None:
+        is_same_driver = self.driver == invitation.driver
+        is_same_lane = is_same_driver and self._lane_number == invitation.lane
+        if is_same_lane and self.session < invitation.session:
+            self.ending = True  # its connection may never close, if Ctrl-C cut it short
+        if self.serves(invitation):
+            objects, call = self.ending, self._abandoned_call()
+        elif invitation.is_graph:
+            call = self._abandoned_call()
+            objects = bool(call) or (self._has_graphs() and (self.ending or not is_same_driver))
+        else:
+            return None
+        is_in_use = self._has_graphs() and not (is_same_driver or self.ending)
+        return Occupied(is_in_use, call, bool(self._stuck_call())) if objects else None
+
+    def _has_graphs(self) -> bool:
+        return any(each.is_graph for each in self.invitations.copy().values())
 
     def _live(self, timeout: float) -> None:
         deadline = Deadline(timeout)  # for a driver that died before it connected
@@ -115,73 +133,93 @@ class Agent:
             try:
                 proven = self.service.take(protocol.INBOX_KEY, give_up)
                 inbox = Receiver(links.accept(proven, reads=True, timeout=timeout, give_up=give_up))
-                self.loop = loop = Loop(inbox, self._methods)
-                stack.callback(self._clear_out, loop)
-                self._serve(loop)
+                self.lane = lane = Loops.get().open_lane(inbox, self._methods)
+                stack.callback(self._clear_out, lane)
+                self._serve(lane)
             except Exception as error:  # lest the driver take the hang-up for a death
                 reason = error.args[0] if isinstance(error, Closed) else repr(error)
                 self._connection.say_goodbye(reason)
         self.ending = True
         del self._methods
 
-    def _serve(self, loop: Loop) -> None:
-        connection, reporter, inbox = self._connection, Reporter(loop), loop.inbox.end
+    def _serve(self, lane: Lane) -> None:
+        connection, reporter, inbox = self._connection, Reporter(lane), lane.inbox.end
         while True:
-            match request := connection.receive(TICK_SECONDS):
-                case protocol.Load():
-                    self._begin_loading(loop, request)
-                case protocol.ResumeTickets():
-                    loop.expect_tickets_from(request.number)
-                case protocol.Unload():
-                    unclaimed = self._unload(loop, request.tag, request.patience, driver_lives=True)
-                    self._watch_for_stuck_call()
-                    connection.reply(request, unclaimed)
-                case protocol.AskStatus():
-                    part = self.parts.get(request.tag)
-                    connection.reply(request, reporter.status(part, request) if part else None)
-                case protocol.AskClock():
-                    connection.reply(request, reporter.clock())
-                case protocol.Record():
-                    connection.reply(request, reporter.record(request))
+            self._obey(connection.receive(TICK_SECONDS), lane, reporter)
             if connection.fate is Fate.LEFT or self.ending:
                 return
             self._watch_for_stuck_call()
             reporter.look()
+            ranges.look_for_profilers()
             Allocator.get().tend()
             if links.tend(inbox) or inbox.error:
                 raise Closed(inbox.error, inbox)
             for each in self.parts.copy().values():
                 each.tend()
 
-    def _begin_loading(self, loop: Loop, request: protocol.Load) -> None:
+    def _obey(self, request: Any, lane: Lane, reporter: Reporter) -> None:
+        reply, program = self._connection.reply, lane.programs.get(getattr(request, "tag", 0))
+        match request:
+            case protocol.Load():
+                self._begin_loading(lane, request)
+            case protocol.ResumeTickets():
+                lane.expect_tickets_from(request.number)
+            case protocol.Unload():
+                unclaimed = self._unload(lane, request.tag, request.patience, driver_lives=True)
+                self._watch_for_stuck_call()
+                reply(request, unclaimed)
+            case protocol.Cancel() if isinstance(program, CallProgram):
+                program.calls.cancel(request.number)
+                reply(request, frozenset())
+            case protocol.Cancel():
+                reply(request, program.freeze(request.number) if program else frozenset())
+            case protocol.Verdict() if program:
+                program.verdicts.hear(request.number, request.spared)
+            case protocol.Release() if isinstance(program, CallProgram):
+                program.calls.answers.release(request.key)
+            case protocol.AskStatus():
+                part = self.parts.get(request.tag)
+                reply(request, reporter.status(part, request) if part else None)
+            case protocol.AskBusy():
+                reply(request, reporter.busy_seconds(request.tag))
+            case protocol.AskClock():
+                reply(request, reporter.clock())
+            case protocol.Record():
+                reply(request, reporter.record(request))
+
+    def _begin_loading(self, lane: Lane, request: protocol.Load) -> None:
         if invitation := self.invitations.get(request.tag):
             graph, assignment = (self.driver, request.tag), request.assignment
-            ends, tell_driver = Links(assignment, loop.inbox), self._connection.send
+            ends, tell_driver = Links(assignment, lane.inbox), self._connection.send
             part = Part(graph, assignment, ends, self._methods, invitation.peers, tell_driver)
             self.parts[request.tag] = part
             for each in self.parts.values() if len(self.parts) > 1 else ():
-                each.withheld = (loop.inbox.end,)
-            Allocator.get().begin(request.tag)
+                each.withheld = (lane.inbox.end,)
+            Allocator.get().begin(graph)
             Borrowed.get().begin(graph)
-            spawn("load", Loader(request, part, loop, self.service, self._connection).load)
+            ranges.look_for_profilers()
+            loader = Loader(
+                request, part, lane, self.service, self._connection, invitation.is_graph
+            )
+            spawn("load", loader.load)
 
-    def _unload(self, loop: Loop, tag: int, patience: float, driver_lives: bool) -> bool:
+    def _unload(self, lane: Lane, tag: int, patience: float, driver_lives: bool) -> bool:
         self.invitations.pop(tag, None)
         self.service.discard(lambda key: key[0] == tag)
         if part := self.parts.pop(tag, None):
-            loop.remove(tag)  # first, so that no method starts once the graph counts as unloaded
+            lane.remove(tag)  # first, so that no method starts once the graph counts as unloaded
             part.unload()
-            Allocator.get().end(tag)
-            if (current := loop.current) and current.part is part:
+            Allocator.get().end(part.graph)
+            if (current := lane.current) and current.part is part:
                 self._overdue = part, Deadline(patience)
         return Borrowed.get().end((self.driver, tag), driver_lives)
 
     def _abandoned_call(self) -> str | None:
-        current = self.loop.current if self.loop else None
+        current = self.lane.running() if self.lane else None
         return current.current_call() if current and current.part.is_unloaded() else None
 
     def _stuck_call(self) -> str | None:
-        current, overdue = self.loop.current if self.loop else None, self._overdue
+        current, overdue = self.lane.running() if self.lane else None, self._overdue
         if overdue and current and current.part is overdue[0]:
             return current.current_call() if overdue[1].passed() else None
         self._overdue = None
@@ -192,10 +230,13 @@ class Agent:
             self._stuck = stuck
             self._connection.send(protocol.Stuck(stuck))
 
-    def _clear_out(self, loop: Loop) -> None:
+    def _clear_out(self, lane: Lane) -> None:
         self.ending = True
         for tag in list(self.parts):
-            self._unload(loop, tag, protocol.GRACE_SECONDS, driver_lives=False)
-        loop.inbox.end.close()
-        loop.thread.join(0 if self._stuck else 0.2)
+            self._unload(lane, tag, protocol.GRACE_SECONDS, driver_lives=False)
+        lane.inbox.end.close()
+        lane.loop.wake()
+        if lane.is_over.wait(0 if self._stuck else 0.2) and not lane.loop.lanes:
+            assert lane.loop.thread
+            lane.loop.thread.join(0.2)
         self._connection.send(protocol.Stuck(self._abandoned_call()))

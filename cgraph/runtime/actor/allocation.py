@@ -11,43 +11,45 @@ from cgraph.channels import HANDOVER_BYTES, Closed, Pool, links
 from cgraph.codec import values
 from cgraph.compat.extras import need_torch
 from cgraph.process.state import ProcessLocal
+from cgraph.runtime.borrowing import Graph
 
 
 class Allocator(ProcessLocal):
     """Each graph has a pool, which ends with it. So do the blocks that a killed reader had."""
 
     def __init__(self) -> None:
-        self._running: Callable[[], int | None] | None = None
-        self._pools: dict[int, Pool | None] = {}  # by tag
+        self._running: Callable[[], Graph | None] | None = None
+        self._pools: dict[Graph, Pool | None] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def serving(self, running: Callable[[], int | None]) -> Iterator[None]:
-        """`running` gives the tag of the graph that the loop is in."""
+    def serving(self, running: Callable[[], Graph | None]) -> Iterator[None]:
+        """`running` gives the graph that the loop is in."""
         self._running = running
         try:
             yield
         finally:
-            self._running = None
+            if self._running is running:  # or the next loop has started
+                self._running = None
 
-    def begin(self, tag: int) -> None:
-        self._pools[tag] = None
+    def begin(self, graph: Graph) -> None:
+        self._pools[graph] = None
 
-    def pool(self) -> Pool | None:
+    def pool(self, graph: Graph | None = None) -> Pool | None:
         running = self._running
-        tag = (running and running()) or next(iter(self._pools.copy()), 0)
+        graph = graph or (running and running()) or next(iter(self._pools.copy()), ("", 0))
         with self._lock:
-            if tag in self._pools and not self._pools[tag]:
-                self._pools[tag] = Pool()
-            return self._pools.get(tag)
+            if graph in self._pools and not self._pools[graph]:
+                self._pools[graph] = Pool()
+            return self._pools.get(graph)
 
     def tend(self) -> None:
         for pool in filter(None, self._pools.copy().values()):
             pool.trim(links.SPARE_SECONDS)
 
-    def end(self, tag: int) -> None:
+    def end(self, graph: Graph) -> None:
         with self._lock:
-            if pool := self._pools.pop(tag, None):
+            if pool := self._pools.pop(graph, None):
                 pool.close()
 
 

@@ -50,7 +50,7 @@ class _Outgoing:
             if type(header) is not Frame:
                 header = self._narrowest.encode(header)
             elif snapshot:
-                header = header._replace(parts=[header.joined()])
+                header = header.snapshot()
             send = self.group.prepare(tensors, snapshot)
             staged = self._stage(header)
         except Closed:

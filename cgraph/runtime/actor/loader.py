@@ -14,7 +14,8 @@ from cgraph.process.connection import Connection, Request
 from cgraph.process.network import Network
 from cgraph.process.service import Service
 from cgraph.runtime import protocol
-from cgraph.runtime.actor.loop import Loop
+from cgraph.runtime.actor.calls import CallProgram, CreditProgram
+from cgraph.runtime.actor.loop import Lane
 from cgraph.runtime.actor.part import Part
 from cgraph.runtime.actor.program import Joining, Program
 
@@ -23,9 +24,10 @@ from cgraph.runtime.actor.program import Joining, Program
 class Loader:
     request: protocol.Load
     part: Part
-    loop: Loop
+    lane: Lane
     service: Service
     driver: Connection
+    is_graph: bool
 
     def load(self) -> None:
         self._answer(self.request, self._load)
@@ -37,7 +39,7 @@ class Loader:
             answer = Failure.capture(error, f"{self.part.name}, loading the graph,")
         if self.part.is_unloaded():  # the agent may have missed what was added since
             self.part.unload()
-            self.loop.remove(self.part.tag)
+            self.lane.remove(self.part.tag)
         self.driver.reply(request, answer)
 
     def _load(self) -> Flat | None:
@@ -64,14 +66,18 @@ class Loader:
 
         ids = values.encode(joining.make_ids(part)).flat()
         if part.start_joining():
-            self.loop.add(Joining(part, self.loop.inbox, join))
+            self.lane.add(Joining(part, self.lane.inbox, join))
         return ids
 
     def _install(self) -> None:
         part, lead = self.part, self.request.lead
+        if not self.is_graph:
+            part.start_running()
+            self.lane.add(calls := CallProgram(part, self.lane))
+            return self.lane.add(CreditProgram(calls, self.lane))
         program = Program.of(part)
         if part.start_running():
-            self.loop.add(program, None if lead is None else part.links.receiver(lead))
+            self.lane.add(program, None if lead is None else part.links.receiver(lead))
 
     def _connect_abort_signals(self, network: Network) -> None:
         part, assignment = self.part, self.part.assignment

@@ -1,6 +1,7 @@
 """Reads and writes the values that are not plain, and fails one execution for a bad one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from cgraph.channels import Buffer, Closed
@@ -11,6 +12,7 @@ from cgraph.codec.receiver import Receiver, check_whole
 from cgraph.codec.sender import Sender, Staged
 from cgraph.ir import plan
 from cgraph.runtime.actor.part import Action, Part, Slots
+from cgraph.runtime.passing import FailedArgument
 
 
 def reader(step: plan.Read, part: Part) -> Callable[[Buffer], Any]:
@@ -24,6 +26,8 @@ def reader(step: plan.Read, part: Part) -> Callable[[Buffer], Any]:
         kind = message.kind
         try:
             return unpack(message) if kind == layout.PACKED else Receiver.decode(message, unseen)
+        except FailedArgument as failed:
+            return replace(failed.failure, unseen=unseen)
         except BaseException as error:
             return part.capture(error, where, unseen)
         finally:

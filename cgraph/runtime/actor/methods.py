@@ -36,17 +36,27 @@ class Methods:
         found = asyncio.run_coroutine_threadsafe(look(), self._event_loop).result()
         return found.applied()
 
-    def find(self, name: str) -> Callable[..., Any]:
-        """Looks on the class, as Ray does, and beneath Ray's wrappers and the gate's."""
+    def look_up(self, name: str) -> tuple[Callable[..., Any], asyncio.AbstractEventLoop | None]:
+        """Looks on the class, as Ray does, and beneath Ray's wrappers and the gate's.
+
+        An async method comes with its event loop.
+        """
         instance = self._instance
         owner = self._class if hasattr(self._class, name) else type(instance)
         member = inspect.getattr_static(owner, name)
         method: Callable[..., Any] = member.__get__(instance, type(instance))
-        if not inspect.iscoroutinefunction(method):
-            return method
+        if not (inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)):
+            return method, None
         group = getattr(method, "__ray_concurrency_group__", None)
         event_loop = (group and handles.event_loop(group)) or self._event_loop
         assert event_loop, "Ray gives every actor with an async method an event loop"
+        return method, event_loop
+
+    def find(self, name: str) -> Callable[..., Any]:
+        """The method as a plain function, which waits for an async one to end."""
+        method, event_loop = self.look_up(name)
+        if not event_loop:
+            return method
 
         async def outcome(args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:
             finders = [find_execution.get()]  # tasks that outlive the method are in no execution

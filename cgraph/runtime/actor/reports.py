@@ -6,9 +6,10 @@ from typing import Any
 from cgraph.insight.status import ActorStatus
 from cgraph.ir import plan
 from cgraph.process.gate import Gate
-from cgraph.runtime import protocol
-from cgraph.runtime.actor.loop import Loop
+from cgraph.runtime import clock, protocol
+from cgraph.runtime.actor.loop import Lane
 from cgraph.runtime.actor.part import Part
+from cgraph.runtime.actor.program import Program
 
 
 def _describe(step: plan.Step | None, part: Part) -> tuple[str, str]:
@@ -16,6 +17,8 @@ def _describe(step: plan.Step | None, part: Part) -> tuple[str, str]:
     match step:
         case plan.Call() if part.at_gate:
             return "waiting", f"for an ordinary call to end, to run {step.method}"
+        case plan.Call() if not step.site:
+            return "running", f"{step.method}, for a direct call"
         case plan.Call():
             return "running", f"{step.method} (bound at {step.site})"
         case plan.Read() | plan.Receive():
@@ -33,24 +36,27 @@ def _describe(step: plan.Step | None, part: Part) -> tuple[str, str]:
 class Reporter:
     """Learns how long a step has taken by looking now and then, so the loop reads no clock."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
         self._seen: Any = None
         self._since = 0.0
 
+    def _program(self) -> Program | None:
+        return self._lane.loop.program() or self._lane.current
+
     def look(self) -> None:
-        loop = self._loop
-        program = loop.current or loop.follower
-        seen = loop.inbox.end.count, program and (program.number, program.position)
+        lane = self._lane
+        program = self._program() or lane.follower
+        seen = lane.inbox.end.count, program and (program.number, program.position)
         if seen != self._seen:
             self._seen, self._since = seen, monotonic()
 
     def status(self, part: Part, request: protocol.AskStatus) -> tuple[ActorStatus, dict[int, int]]:
         submitted, busy_seconds = request.submitted, request.busy_seconds
         self.look()
-        program, seconds = self._loop.current, monotonic() - self._since
+        program, seconds = self._program(), monotonic() - self._since
         passed = {number: end.count + end.sent for number, end in part.links.ends.copy().items()}
-        follower = self._loop.follower
+        follower = self._lane.follower
         if not program and follower and follower.part is part and follower.number < submitted:
             state, detail = _describe(part.assignment.program.lead(), part)
             seconds = min(seconds, busy_seconds)
@@ -66,9 +72,13 @@ class Reporter:
             status = ActorStatus(part.name, state, detail, program.number, seconds, blocks)
         return status, passed
 
+    def busy_seconds(self, tag: int) -> float | None:
+        program = self._lane.programs.get(tag)
+        return program.busy * clock.seconds_per_tick() if program else None
+
     def clock(self) -> int:
         return monotonic_ns()
 
     def record(self, request: protocol.Record) -> Any:
-        program = self._loop.programs.get(request.tag)
+        program = self._lane.programs.get(request.tag)
         return program.record(request.on) if program else None

@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cgraph import _native
 from cgraph.codec.failure import Failure
 from cgraph.ir import arguments, plan
 from cgraph.ir.arguments import Hole
+from cgraph.runtime import native
 from cgraph.runtime.actor import messages
 from cgraph.runtime.actor.part import Action, Part, Slots
 
@@ -24,6 +24,7 @@ class Op(NamedTuple):
     - CALL shuts the gate, and puts `target(*sources)` in `slot`, or else `helper(exception)`.
     - WRITE sends `slot` by the sender `target` if it is plain, and else runs the action `helper`.
     - DROP empties `sources`.
+    - AWAIT goes on once the receiver `target` has a message. Like a read, it lets other lanes run.
     - OTHER runs the action `helper`.
     """
 
@@ -50,7 +51,7 @@ def _bound(step: plan.Call, part: Part) -> Callable[..., Any]:
     return lambda *used: method(*[a(used) for a in args], **{k: a(used) for k, a in kwargs})
 
 
-def _split(result: Any, expected: int) -> Any:
+def split(result: Any, expected: int) -> Any:
     found = len(result) if hasattr(result, "__len__") else f"one {type(result).__name__}"
     if found != expected:
         raise ValueError(f"The method has num_returns={expected}, but returned {found}.")
@@ -71,11 +72,11 @@ def _call(step: plan.Call, part: Part) -> list[Op]:
             slots[result] = whole if type(whole) is Failure else whole[index]
 
     sources = part.slots(plan.uses(step))
-    call = Op(_native.STEP_CALL, capture, function, results[0], sources)
+    call = Op(native.STEP_CALL, capture, function, results[0], sources)
     if len(results) == 1:
         return [call]
-    splitting = call._replace(target=lambda *used: _split(function(*used), len(results)))
-    return [splitting, Op(_native.STEP_OTHER, spread)]
+    splitting = call._replace(target=lambda *used: split(function(*used), len(results)))
+    return [splitting, Op(native.STEP_OTHER, spread)]
 
 
 def _report(step: plan.Report, part: Part) -> Action:
@@ -141,24 +142,27 @@ def build(part: Part) -> dict[int, Sequence[Op]]:
             case plan.Read():
                 receiver, slot = part.links.receiver(step.link), part.slot[step.value]
                 if step.relays:
-                    return [Op(_native.STEP_RELAY, messages.relay(step, part), receiver, slot)]
-                return [Op(_native.STEP_READ, messages.reader(step, part), receiver, slot)]
+                    return [Op(native.STEP_RELAY, messages.relay(step, part), receiver, slot)]
+                return [Op(native.STEP_READ, messages.reader(step, part), receiver, slot)]
             case plan.Write():
                 sender, slot = part.links.sender(*step.links), part.slot[step.value]
                 call, sender.to_gpu = producers[step.value], step.device == "gpu"
                 spent = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
                 write = messages.writer(step, part, sender, call.method, part.slots(spent))
-                return [Op(_native.STEP_WRITE, write, sender, slot)]
+                return [Op(native.STEP_WRITE, write, sender, slot)]
             case plan.Call():
                 if index not in snapshots:
                     return _call(step, part)
-                snapshot = Op(_native.STEP_OTHER, on_devices.snapshot(step.results))
+                snapshot = Op(native.STEP_OTHER, on_devices.snapshot(step.results))
                 return [*_call(step, part), snapshot]
+            case plan.Receive() if plan.Prefetch(step.value, step.link) not in steps:
+                header = Op(native.STEP_AWAIT, target=part.links.receiver(step.link))
+                return [header, Op(native.STEP_OTHER, on_devices.action(step))]
             case plan.Report():
-                return [Op(_native.STEP_OTHER, _report(step, part))]
+                return [Op(native.STEP_OTHER, _report(step, part))]
             case plan.Drop():
-                return [Op(_native.STEP_DROP, sources=part.slots(step.values))]
-        return [Op(_native.STEP_OTHER, on_devices.action(step))]
+                return [Op(native.STEP_DROP, sources=part.slots(step.values))]
+        return [Op(native.STEP_OTHER, on_devices.action(step))]
 
     built = {index: ops(index, step) for index, step in enumerate(steps)}
     for index in openings:

@@ -5,7 +5,7 @@ import contextvars
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cgraph import accelerators
 
@@ -30,6 +30,39 @@ def _torch_modes(torch: Any) -> Iterator[Callable[[], Any]]:
             )
 
 
+class _Modes(NamedTuple):
+    inference: bool  # which only a guard can set
+    grad: bool
+    autocasts: dict[str, Any]  # the dtype for each kind of device, or None
+    nesting: int  # of autocast blocks. The last to end clears the cache of cast weights
+
+    @staticmethod
+    def read(torch: Any) -> "_Modes":
+        torch.autocast_increment_nesting()
+        nesting = torch.autocast_decrement_nesting()
+        kinds = ("cpu", accelerators.current.kind) if hasattr(torch, "get_autocast_dtype") else ()
+        autocasts = {
+            k: torch.get_autocast_dtype(k) if _autocasts(torch, k) else None for k in kinds
+        }
+        return _Modes(
+            torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocasts, nesting
+        )
+
+    def write(self, torch: Any) -> None:
+        if (found := _Modes.read(torch)) == self:
+            return
+        torch.set_grad_enabled(self.grad)
+        for kind, dtype in self.autocasts.items():
+            torch.set_autocast_enabled(kind, dtype is not None)
+            if dtype is not None:
+                torch.set_autocast_dtype(kind, dtype)
+        for _ in range(self.nesting - found.nesting):
+            torch.autocast_increment_nesting()
+        for _ in range(found.nesting - self.nesting):
+            torch.autocast_decrement_nesting()
+            torch.clear_autocast_cache()
+
+
 class ThreadState:
     """The current thread's context variables, GPU, grad mode, default device and autocast."""
 
@@ -49,3 +82,31 @@ class ThreadState:
             for mode in self._modes:
                 stack.enter_context(mode())
             yield
+
+
+class OwnModes:
+    """A generator's grad mode, inference mode and autocast, which hold only while it runs.
+
+    One that yields inside `with torch.no_grad():` would otherwise leave that to other methods.
+    """
+
+    def __init__(self) -> None:
+        self._own: _Modes | None = None
+        self._outer: _Modes | None = None
+        self._guard: Any = None
+
+    def __enter__(self) -> None:
+        if torch := sys.modules.get("torch"):
+            self._outer = _Modes.read(torch)
+            own = self._own or self._outer
+            self._guard = torch.inference_mode(own.inference)
+            self._guard.__enter__()
+            own.write(torch)
+
+    def __exit__(self, *exception: object) -> None:
+        if guard := self._guard:
+            torch, outer, self._guard = sys.modules["torch"], self._outer, None
+            self._own = _Modes.read(torch)
+            guard.__exit__(None, None, None)
+            assert outer
+            outer.write(torch)

@@ -1,7 +1,10 @@
-"""The first contact with a graph's actors, by Ray calls."""
+"""The first contact with actors, by Ray calls."""
 
+import queue
 import time
 from collections import defaultdict
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,10 +15,12 @@ from cgraph.compat import handles
 from cgraph.compiler.graph import Graph
 from cgraph.errors import GraphClosedError
 from cgraph.process.deadline import Deadline
+from cgraph.process.network import Network
 from cgraph.runtime import protocol
 from cgraph.runtime.actor import agent
 from cgraph.runtime.driver.deployment import Deployment, stuck_error
 from cgraph.runtime.driver.options import Options
+from cgraph.runtime.driver.session import Session
 from cgraph.runtime.driver.supervisor import Supervisor
 from cgraph.runtime.protocol import Invitation, Occupied, Welcome
 
@@ -34,29 +39,36 @@ def check_actors(graph: Graph) -> None:
             )
 
 
-def _invitations(
+def invitation(
+    deployment: Deployment, session: Session, network: Network, stand_in: StandIn
+) -> Invitation:
+    """For direct calls."""
+    driver, tag = deployment.key
+    return Invitation(driver, session.serial, session.lane, session.secret, network, tag, stand_in)
+
+
+def attach_graph(
     deployment: Deployment, graph: Graph, constants: list[Frame], options: Options
-) -> list[Invitation]:
+) -> list[Welcome]:
     peers: dict[int, dict[int, Any]] = defaultdict(dict)
     for source, target in graph.flow.edges:
         writer, reader = graph.operations[source].actor, graph.operations[target].actor
         if writer != reader:
             peers[writer][reader] = graph.actors[reader]
     uses_devices = bool(graph.hints) or any(operation.collective for operation in graph.operations)
-    flags = uses_devices, StandIn().install()
-    return [
-        Invitation(
-            deployment.key[0],
-            session.serial,
-            session.secret,
-            options.network,
-            deployment.tag,
-            peers[party],
-            frame.handles,
-            *flags,
+    stand_in = StandIn().install()
+    invitations = [
+        replace(
+            invitation(deployment, session, options.network, stand_in),
+            is_graph=True,
+            peers=peers[party],
+            kept=frame.handles,
+            uses_devices=uses_devices,
         )
         for party, (session, frame) in enumerate(zip(deployment.sessions, constants, strict=True))
     ]
+    messages = options.depth * max(len(graph.signature.selectors), 1)
+    return attach(deployment, graph.actors, invitations, messages)
 
 
 def _check_occupied(name: str, answer: Occupied, waited: float) -> None:
@@ -77,40 +89,51 @@ def _call(actor: Any, *args: Any) -> Any:
 
 
 def attach(
-    deployment: Deployment, graph: Graph, constants: list[Frame], options: Options
+    deployment: Deployment, actors: tuple[Any, ...], invitations: list[Invitation], messages: int
 ) -> list[Welcome]:
-    invitations, actors = _invitations(deployment, graph, constants, options), graph.actors
+    """`messages` is the most that it may have in an inbox. No wait here is inside Ray."""
+    node = ray.get_runtime_context().get_node_id()
     welcomes: dict[int, Welcome] = {}
     occupied_since: dict[int, float] = {}
-    messages = options.depth * max(len(graph.signature.selectors), 1)
     patience, abandoned_calls = Deadline(protocol.GRACE_SECONDS), Supervisor.get().abandoned_calls
 
-    def invite(party: int) -> Any:
-        return _call(actors[party], agent.attach, invitations[party])
+    answers: queue.SimpleQueue[tuple[int, Future[Welcome | Occupied]]] = queue.SimpleQueue()
+
+    def invite(party: int) -> None:
+        deployment.check_health()
+        future = _call(actors[party], agent.attach, invitations[party]).future()
+        future.add_done_callback(lambda done: answers.put((party, done)))
 
     try:
-        pending = {invite(party): party for party in range(len(actors))}
-        while pending:
+        for party in range(len(actors)):
+            invite(party)
+        while len(welcomes) < len(actors):
             deployment.check_health()
-            for session in (deployment.sessions[party] for party in pending.values()):
-                # Our call may be queued behind an ordinary one that waits for the stuck call.
-                if patience.passed() and session.actor_id in abandoned_calls:
+            # Our call may be queued behind an ordinary one that waits for the stuck call.
+            for party, session in enumerate(deployment.sessions if patience.passed() else ()):
+                if (
+                    deployment.graph
+                    and party not in welcomes
+                    and session.actor_id in abandoned_calls
+                ):
                     raise stuck_error(abandoned_calls[session.actor_id])
-            for ref in ray.wait(list(pending), timeout=POLL_SECONDS)[0]:
-                party = pending.pop(ref)
-                if isinstance(answer := ray.get(ref), Occupied):
-                    now = time.monotonic()
-                    waited = now - occupied_since.setdefault(party, now)
-                    _check_occupied(graph.names[party], answer, waited)
-                    time.sleep(min(waited, POLL_SECONDS))
-                    pending[invite(party)] = party
-                    continue
-                abandoned_calls.pop(deployment.sessions[party].actor_id, None)
-                nearby = answer.place.node == ray.get_runtime_context().get_node_id()
-                deployment.sessions[party].connect(answer, messages, options.network, nearby)
-                deployment.wake_supervisor()
-                welcomes[party] = answer
+            try:
+                party, future = answers.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
+            if isinstance(answer := future.result(), Occupied):
+                now = time.monotonic()
+                waited = now - occupied_since.setdefault(party, now)
+                _check_occupied(deployment.names[party], answer, waited)
+                time.sleep(min(waited, POLL_SECONDS))
+                invite(party)
+                continue
+            abandoned_calls.pop(deployment.sessions[party].actor_id, None)
+            network, nearby = invitations[party].network, answer.place.node == node
+            deployment.sessions[party].connect(answer, messages, network, nearby)
+            deployment.wake_supervisor()
+            welcomes[party] = answer
     finally:
-        for party in set(range(len(actors))) - welcomes.keys():
+        for party in set(range(len(actors))) - welcomes.keys() if ray.is_initialized() else ():
             _call(actors[party], agent.withdraw, invitations[party].driver, invitations[party].tag)
     return [welcomes[party] for party in range(len(actors))]

@@ -3,33 +3,41 @@
 import contextlib
 import copy
 import enum
+import functools
 import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import ray
 
-from cgraph._native import Submitter
 from cgraph.channels import End, links
 from cgraph.codec import layout, values
 from cgraph.codec.failure import Failure
 from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
+from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Place
-from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError
+from cgraph.errors import ClosedByDeathError, GraphActorDiedError, GraphClosedError, StuckCallError
 from cgraph.ir.plan import DRIVER, Plan
 from cgraph.process.bell import Bell
 from cgraph.process.deadline import Deadline
+from cgraph.rdt.held import is_held
 from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.driver.cancelling import Cancellation
 from cgraph.runtime.driver.failures import Failures
-from cgraph.runtime.driver.results import ResultQueue, Watcher, drain
+from cgraph.runtime.driver.meter import Meter, Tally
+from cgraph.runtime.driver.results import Watcher, drain
 from cgraph.runtime.driver.session import Session
 from cgraph.runtime.lifecycle import Lifecycle
+from cgraph.runtime.native import ResultQueue, ResultSlot, Submitter
 
 logger = logging.getLogger("cgraph")
+
+MOST_BYTES = 256 << 20  # of the arguments that wait for one actor or graph, unless they are one
 
 _REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
 _VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
@@ -58,6 +66,20 @@ class Deployment:
 
     plan: Plan
     places: tuple[Place, ...]  # by party
+    graph: Graph | None = None  # until it is closed
+    lanes: tuple[Hashable, ...] = ()  # the orders that it is part of
+    pace: float | None = None  # how often a wait for one result looks for a failure elsewhere
+    on_close: Callable[["Deployment"], None] | None = None
+    is_dismissed = False  # somebody has asked it to stop
+    is_disowned = False  # in the child of a fork
+    is_own = False  # its actor is this process
+
+    what = "graph"
+    after_failure = "The graph was torn down; compile it again."
+    after_death = (
+        "The graph was torn down, and its other actors are alive. Restart or replace this one, and "
+        "compile again."
+    )
 
     def __init__(self, key: borrowing.Graph, names: tuple[str, ...]) -> None:
         self.key, self.tag, self.names = key, key[1], names
@@ -73,6 +95,10 @@ class Deployment:
         self.grace = protocol.GRACE_SECONDS
         self.abandoned = 0  # executions that teardown cut short
         self.kept: list[Any] = []  # refs and handles inside the communicators
+        self.remarks: list[str] = []  # for whoever executes it after its end
+        self._meter: Meter | None = None
+        self._tally = Tally()
+        self._cancellations: set[Cancellation] = set()
         self.settled = threading.Event()  # set from UNLOADING on
         self._closed = threading.Event()
         self._lifecycle = Lifecycle(State.LOADING)
@@ -85,18 +111,29 @@ class Deployment:
     def watch_by(self, supervisor: threading.Thread, bell: Bell) -> None:
         self._bell, self._supervisor = bell, supervisor
 
+    def new_queue(self, end: End) -> ResultQueue:
+        assert self._meter
+        return ResultQueue(Receiver(end), False, self._meter.latencies)
+
     def add_results(self, link: int, end: End) -> None:
-        queue = self.results[link] = ResultQueue(Receiver(end))
-        self.watchers[queue] = Watcher(queue, self.settled)
+        queue = self.results[link] = self.new_queue(end)
+        self.watchers[queue] = Watcher(queue, self.settled, self.pace)
 
     def submitter_to(
         self, feeds: list[tuple[int, int]], limit: int, links: list[int], arity: int = 1
     ) -> tuple[Sender, Submitter]:
         """Each feed is an actor and an input. Each of the links brings one result."""
         sender = Sender([self.sessions[party].inbox for party, _ in feeds], limit, self.tag)
-        sources = [(value, self.sessions[party].unticketed) for party, value in feeds]
+        return sender, self.submitter_for(sender, feeds, links, arity)
+
+    def submitter_for(
+        self, sender: Sender, feeds: list[tuple[int, int]], links: list[int], arity: int = 1
+    ) -> Submitter:
+        if not (sessions := self.sessions) and feeds:
+            raise self.refusal()
+        sources = [(value, sessions[party].unticketed) for party, value in feeds]
         results, depth = [self.results[link] for link in links], self.plan.depth if links else 1
-        return sender, Submitter(sender, sources, arity, results, depth)
+        return Submitter(sender, sources, arity, results, depth)
 
     @property
     def state(self) -> State:
@@ -122,6 +159,7 @@ class Deployment:
     def stop(self, cause: Exception | None = None) -> None:
         """Safe in a finaliser: it takes no lock and never waits."""
         self.cause = self.cause or cause
+        self.is_dismissed = self.is_dismissed or not cause
         self._advance(_STOP)
 
     def close(self, ends_supervisor: bool) -> None:
@@ -129,15 +167,20 @@ class Deployment:
         self._advance(_CLOSE)
         self.settled.set()
         self._closed.set()
+        on_close, self.on_close, self.graph = self.on_close, None, None
+        self._cancellations.clear()
+        if on_close:
+            on_close(self)
 
     def disown(self) -> None:
         """In the child of a fork. A thread of the parent's may hold any of the old locks."""
         self._bell, self.settled, self._closed = None, threading.Event(), threading.Event()
-        self.watchers = {queue: Watcher(queue, self.settled) for queue in self.watchers}
+        self.watchers = {queue: Watcher(queue, self.settled, None) for queue in self.watchers}
         self.failures.disown()
+        self.is_disowned = True
         self.cause = GraphClosedError(
-            "The graph belongs to the process that this one was forked from. Get results there "
-            "before forking, and execute it only there."
+            f"The {self.what} belongs to the process that this one was forked from. Get results "
+            "there before forking, and submit only there."
         )
         self.close(ends_supervisor=False)
 
@@ -156,12 +199,14 @@ class Deployment:
         """For the waits of `compile`."""
         if self.cause:
             raise self.error()
-        for session in self.sessions:
+        if self.is_stopping or not ray.is_initialized():
+            raise self.refusal()
+        for session in self.sessions if self.graph else ():
             if session.stuck:
                 raise stuck_error(session.stuck)
 
     def fail(self, reason: str) -> None:
-        self.stop(GraphClosedError(f"{reason} The graph was torn down; compile it again."))
+        self.stop(GraphClosedError(f"{reason} {self.after_failure}"))
 
     def break_promise(self, failure: Failure) -> None:
         """Submitted executions still finish, so that the one at fault raises its own error."""
@@ -178,7 +223,7 @@ class Deployment:
         """A lost peer has usually died, which is the better thing to report."""
         self._suspicion = self._suspicion or (text, Deadline(_VERDICT_SECONDS))
 
-    def lose(self, reason: str, end: End) -> None:
+    def lose(self, reason: str, end: End) -> Exception:
         """An inbox failed under `execute`. Waits for the supervisor to say why."""
         party = next((p for p, s in enumerate(self.sessions) if s.inbox is end), None)
         for number, link in enumerate(self.plan.links):
@@ -186,6 +231,7 @@ class Deployment:
                 self.suspect_link(number, reason)
         self.submitter.stopped = True
         self.settled.wait(self.grace + _UNLOAD_SECONDS)
+        return self.refusal()
 
     def messages_each(self, link: int) -> int:
         return self.plan.links[link].capacity // self.plan.depth
@@ -205,20 +251,66 @@ class Deployment:
         if isinstance(self.cause, GraphActorDiedError):
             return ClosedByDeathError(str(self.cause), self.cause.actor_id)
         reason = f" {self.cause}" if self.cause and not isinstance(self.cause, _TornDown) else ""
-        reason += "".join(f" {summary}" for summary in self._broken.copy())
+        reason += "".join(f" {summary}" for summary in (*self._broken.copy(), *self.remarks))
         return GraphClosedError(
             f"This graph has been torn down, so compile it again to execute it.{reason}"
         )
 
-    def await_count(self, queue: ResultQueue, messages: int, timeout: float | None) -> bool:
-        """Waits for messages, or, if their link is dead, for the supervisor to say why."""
-        deadline = Deadline(timeout)
-        if queue.collect(messages, timeout):
+    def await_slot(self, slot: ResultSlot, timeout: float | None) -> bool:
+        """Waits for a result, or, if its link is dead, for the supervisor to say why."""
+        deadline, queue = Deadline(timeout), slot.queue
+        if slot.wait(timeout):
             return True
-        if queue.end.closed or queue.end.error:
-            self.wake_supervisor()
+        if not queue or queue.end.closed or queue.end.error:
             self.settled.wait(deadline.remaining())
         return False
+
+    def holdup(self, size: int) -> tuple[Watcher, int] | None:
+        """The link whose results must come before the next submission, and its messages so far."""
+        if (must_be_done := self.sender.count - self.plan.depth + 1) > 0:
+            for link, queue in self.results.items():
+                if not queue.collect(needed := must_be_done * self.messages_each(link), 0):
+                    return self.watchers[queue], min(queue.taken, needed - 1)
+        return None
+
+    def admit(self, size: int) -> list[Any]:
+        """What must live for as long as a submission of so many bytes is unanswered."""
+        return []
+
+    def check_wait(self, blocks: bool) -> None:
+        """Raises if this thread holds up the actors that it would wait for."""
+
+    def cancel(self, number: int, waits: bool) -> None:
+        connections = [session.connection for session in self.sessions if session.connection]
+        if (graph := self.graph) and connections and not self.settled.is_set():
+            self._cancellations.add(each := Cancellation(graph, connections, self.tag, number))
+            each.start(waits)
+
+    def measure_with(self, meter: Meter) -> None:
+        self._meter = meter
+        meter.tallies.append(self._tally)
+
+    def count(self) -> None:
+        tally, is_over = self._tally, self.settled.is_set()
+        tally.executions, tally.failures = self.sender.count, self.failures.count
+        tally.depth = 0 if is_over else self.sender.count - self.finished()
+
+    def measure(self) -> "list[Future[Any]]":
+        """Brings its tally up to date, but for the actors' answers, which are returned."""
+        self.count()
+        tally = self._tally
+
+        def note(party: int, reply: "Future[float | None]", noted: "Future[None]") -> None:
+            tally.busy[party] = max(reply.result() or 0, tally.busy.get(party, 0))
+            noted.set_result(None)
+
+        answers: list[Future[None]] = []
+        for party, session in enumerate(self.sessions):
+            if session.connection and not (session.closed or session.is_lost):
+                answers.append(noted := Future[None]())
+                reply = session.connection.request(protocol.AskBusy(self.tag))
+                reply.add_done_callback(functools.partial(note, party, noted=noted))
+        return answers
 
     def _collect(self) -> int:
         """Takes in what has arrived. Returns the number of unfinished executions."""
@@ -238,17 +330,24 @@ class Deployment:
         tokens, unfit = [], []
         while queue.to_tend:
             slot = queue.to_tend.pop()
-            if slot.value.kind & layout.FAILURE:
+            if (kind := slot.value.kind) & layout.FAILURE:
                 slot.kept = self.failures.entry(slot.number, Failure.received(slot.value))
             # While Ray shuts down, making or dropping an ObjectRef on this thread ends the process.
             elif not ray.is_initialized():
                 unfit.append(slot)
             else:
                 with contextlib.suppress(Exception):  # `get` will fail likewise, and say why
-                    slot.kept = values.decode_handles(slot.value.kind, slot.value)
-                    tokens.append(slot.kept.token)
+                    if kind & layout.HANDLES:
+                        slot.kept = values.decode_handles(kind, slot.value)
+                        tokens.append(slot.kept.token)
+                    if is_held(kind):
+                        slot.kept = self.keep_held(slot, slot.kept)
         queue.to_tend.extend(unfit)
         return tokens
+
+    def keep_held(self, slot: ResultSlot, kept: Any) -> Any:
+        """Returns what keeps the slot's result at its producer, along with `kept`."""
+        raise NotImplementedError
 
     def tend(self) -> int:
         """The supervisor's housekeeping. Returns the number of unfinished executions."""
@@ -258,11 +357,15 @@ class Deployment:
             self.idle_at = time.monotonic()
         for queue in self.results.values():
             links.tend(queue.end)
+        self._cancellations -= {each for each in self._cancellations.copy() if each.decide()}
+        if self._meter and self._meter.next_export.passed() and ray.is_initialized():
+            self.measure()
+            self._meter.export()
         explained_soon = any(session.is_lost for session in self.sessions)
         if self._suspicion and self._suspicion[1].passed() and not explained_soon:
             self.fail(self._suspicion[0])
         for session in self.sessions:
-            if session.stuck and unfinished:
+            if session.stuck and unfinished and self.graph:
                 self.stop(stuck_error(session.stuck))
         return unfinished
 
@@ -273,10 +376,16 @@ class Deployment:
         had_grace = not self.cause
         self._settle()
 
+        if self._meter:
+            self.measure()
         patience = 0 if had_grace else protocol.GRACE_SECONDS
         replies = {s: s.unload(self.tag, patience) for s in self.sessions if s.connection}
         yield from _until(lambda: all(s.closed or r.done() for s, r in replies.items()))
-        self.failures.close(self.finished())  # as each actor's notices came before its reply
+        # Each actor's notices came before its reply.
+        self.failures.close(self.finished(), self.sender.count)
+        self.count()
+        if self._meter and ray.is_initialized():
+            self._meter.export(is_last=True)
         for session, reply in replies.items():
             if not session.closed and (not reply.done() or reply.result()):
                 borrowing.claim(session.actor, self.key, None)
@@ -292,20 +401,25 @@ class Deployment:
         if ray.is_initialized():
             self.kept.clear()
 
-    def _settle(self) -> None:
-        unfinished = self._collect()
-        if self.cause:
-            # ray.shutdown() ends the actors, which is no news.
-            level = logging.WARNING if ray.is_initialized() else logging.DEBUG
-            logger.log(level, "A graph was torn down. %s", self.cause)
-        else:
-            self.abandoned = unfinished
-            self.cause = _TornDown(
-                "The graph was torn down before this execution finished, and it did not finish "
-                f"within {self.grace:g} s. Get results before calling teardown()."
-            )
+    def cut_short(self) -> Exception:
+        return _TornDown(
+            "The graph was torn down before this execution finished, and it did not finish "
+            f"within {self.grace:g} s. Get results before calling teardown()."
+        )
+
+    def log_end(self, unfinished: int) -> None:
+        if isinstance(self.cause, _TornDown):
             level = logging.WARNING if unfinished else logging.DEBUG
             logger.log(level, "A graph was torn down with %d executions unfinished.", unfinished)
+        else:  # ray.shutdown() ends the actors, which is no news
+            level = logging.WARNING if ray.is_initialized() else logging.DEBUG
+            logger.log(level, "A graph was torn down. %s", self.cause)
+
+    def _settle(self) -> None:
+        unfinished = self._collect()
+        if not self.cause:
+            self.abandoned, self.cause = unfinished, self.cut_short()
+        self.log_end(unfinished)
         for queue in self.results.values():
             queue.close()
         self._collect()  # other threads may have collected slots with handles since
@@ -320,7 +434,7 @@ class _TornDown(GraphClosedError):
 
 
 def stuck_error(call: str) -> Exception:
-    return GraphClosedError(
+    return StuckCallError(
         f"An actor is still in {call}, from a graph that was torn down. No graph can use it "
         "until that call returns. Wait for it, or kill the actor."
     )

@@ -11,18 +11,14 @@ from cgraph.runtime.driver.session import Session
 
 _SECONDS = 1.5
 
-_DIED = (
-    "The actor {name} (id {id}) died, so the graph was torn down. Its other actors are alive. "
-    "Restart or replace this one, and compile again."
-)
+_DIED = "The actor {name} (id {id}) died. {after_death}"
 _CUT = (
-    "The connection to the actor {name} at {host} failed: {reason}. The actor is alive, and the "
-    "graph was torn down. Compile it again."
+    "The connection to the actor {name} at {host} failed: {reason}. The actor is alive. "
+    "{after_failure}"
 )
 _UNKNOWN = (
     "The connection to the actor {name} (id {id}) at {host} failed: {reason}. It does not answer "
-    "Ray either, so it has died or cannot be reached. The graph was torn down. Compile it again "
-    "once the actor is back."
+    "Ray either, so it has died or cannot be reached. {after_death}"
 )
 
 
@@ -63,12 +59,17 @@ class Diagnosis:
             self._verdict = (GraphClosedError, _CUT) if alive else (GraphActorDiedError, _DIED)
         return bool(self._verdict)
 
-    def error(self, name: str) -> Exception:
+    def error(self, name: str, deployment: Deployment) -> Exception:
         session = self._session
         assert self._verdict
         kind, text = self._verdict
         message = text.format(
-            name=name, id=session.actor_id, host=session.welcome.address.host, reason=self._reason
+            name=name,
+            id=session.actor_id,
+            host=session.welcome.address.host,
+            reason=self._reason,
+            after_death=deployment.after_death,
+            after_failure=deployment.after_failure,
         )
         return (
             GraphClosedError(message)
@@ -79,7 +80,7 @@ class Diagnosis:
 
 def explain(deployment: Deployment, error: BaseException) -> BaseException:
     """A connection that fails while compiling may only be the first sign of a death."""
-    if not isinstance(error, OSError):
+    if not isinstance(error, OSError) or not ray.is_initialized():
         return error
     deadline = Deadline(_SECONDS)
     asked = {
@@ -94,11 +95,11 @@ def explain(deployment: Deployment, error: BaseException) -> BaseException:
             ray.get(answered)
         except ray.exceptions.RayActorError as death:
             return GraphActorDiedError(
-                f"An actor died while its graph was compiled. {death}", death.actor_id
+                f"An actor died while its {deployment.what} was set up. {death}", death.actor_id
             )
     if deployment.cause:
         return deployment.error()
-    text = f"The graph could not be set up. {getattr(error, 'cause', error)}"
+    text = f"The {deployment.what} could not be set up. {getattr(error, 'cause', error)}"
     for party in map(asked.__getitem__, probes):  # Ray takes longer to miss a whole node
         if (session := deployment.sessions[party]).is_out_of_reach:
             return ClosedByDeathError(

@@ -17,10 +17,11 @@ _MOST_LOGGED, _WINDOW_SECONDS = 3, 10.0
 class _Log:
     """Finalisers write to it, so it takes no lock."""
 
+    _left_out = 0  # in case Ctrl-C cuts its making short
+
     def __init__(self) -> None:
-        self.is_muted = False
+        self.is_muted, self.unit = False, "execution"
         self._times = deque([-_WINDOW_SECONDS] * _MOST_LOGGED, _MOST_LOGGED)
-        self._left_out = 0
 
     def has_room(self) -> bool:
         return time.monotonic() - self._times[0] >= _WINDOW_SECONDS
@@ -32,12 +33,12 @@ class _Log:
             self._left_out += 1
             return
         self._times.append(time.monotonic())
-        logger.error("Nobody read an error of execution %d. %s", number, failure.summary())
+        logger.error("Nobody read an error of %s %d. %s", self.unit, number, failure.summary())
 
     def count_left_out(self) -> None:
         if (count := self._left_out) and not self.is_muted:
             self._left_out -= count
-            logger.error("Nobody read %d more errors of a graph, too many to show.", count)
+            logger.error("Nobody read %d more errors, too many to show.", count)
 
     __del__ = count_left_out
 
@@ -49,7 +50,7 @@ class Entry:
 
     def __init__(self, log: _Log, number: int, failure: Failure) -> None:
         self.failure, self._log, self._number = failure, log, number
-        self.is_read = failure.fatal  # which is printed as it ends the graph
+        self.is_read = failure.fatal or failure.is_cancellation  # the first is printed anyway
 
     def __del__(self) -> None:
         if not self.is_read:
@@ -69,13 +70,19 @@ class Failures:
         self._open: dict[int, dict[Entry, None]] = {}  # by execution, oldest first
         self._over: float = 0  # the executions before this one
         self._finished = 0
+        self.count = 0  # of the executions that have had any
         self._of_unfinished: dict[int, Failure | None] = {}  # once the graph has ended
+
+    def keep_none(self, unit: str) -> None:
+        """For results that come in any order, each of which keeps its own entry."""
+        self._over, self._log.unit = float("inf"), unit
 
     def entry(self, number: int, failure: Failure) -> Entry:
         with self._lock:
             if not (entry := self._entries.get(key := (number, failure.identity()))):
                 entry = self._entries[key] = Entry(self._log, number, failure)
-            if number >= self._over:
+            if number >= self._over and not failure.is_cancellation:
+                self.count += number not in self._open
                 self._open.setdefault(number, {})[entry] = None
             return entry
 
@@ -96,8 +103,9 @@ class Failures:
         if self._log.has_room():
             self._log.count_left_out()
 
-    def close(self, finished: int) -> None:
+    def close(self, finished: int, submitted: int = 0) -> None:
         self._of_unfinished = {n: self.first_in(n) for n in [*self._open] if n >= finished}
+        self.count += max(submitted - finished - len(self._of_unfinished), 0)
         self._end(float("inf"))
         self._log.count_left_out()
 

@@ -61,6 +61,13 @@ def status(deployment: Deployment, timeout: float = 1.0) -> Status:
     return Status(submitted, finished, tuple(actors), tuple(channels))
 
 
+def measure(deployment: Deployment, timeout: float = 1.0) -> None:
+    for queue in deployment.results.values():
+        queue.collect(queue.expected, 0)
+    wait(deployment.measure(), timeout)  # each answer follows its actor's notices of failures
+    deployment.count()
+
+
 def _clock_offset(deployment: Deployment, party: int) -> int:
     """The actor's clock less the driver's, good to half of the quickest round trip."""
     samples = []

@@ -147,7 +147,10 @@ def load(
             address, secret = welcomes[link.writer].address, sessions[link.writer].secret
             proven = dial(address, secret, (tag, number), network, link.transport == "shm")
             end = links.offer(proven, reads=True, messages=link.capacity, timeout=network.timeout)
-            deployment.add_results(number, end)
+            with contextlib.ExitStack() as on_ctrl_c:
+                on_ctrl_c.callback(end.close)
+                deployment.add_results(number, end)
+                on_ctrl_c.pop_all()
     ids = [values.decode(*answer) for answer in _answers(deployment, loading) if answer]
     if deployment.plan.groups:
         _join_groups(deployment, dict(ChainMap(*ids)))

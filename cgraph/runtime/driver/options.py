@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from cgraph import communicator
 from cgraph.compiler.placement import Preferences
@@ -87,10 +87,27 @@ class Options:
     get_timeout: float | None
     buffered_results: int | None
     fail_fast: bool
+    ordered: bool
+    recover: bool
     awaits_all_outputs: bool  # before a ref gives any one, as Ray does
     settings: Settings
     preferences: Preferences
     network: Network
+
+
+class CompileOptions(TypedDict, total=False):
+    """What `parse` takes, for type checkers."""
+
+    fail_fast: bool
+    ordered: bool
+    recover: bool
+    enable_asyncio: bool
+    _submit_timeout: float | None
+    _buffer_size_bytes: int | None
+    _max_inflight_executions: int | None
+    _max_buffered_results: int | None
+    _overlap_gpu_communication: bool | None
+    _default_communicator: Any
 
 
 def parse(
@@ -106,6 +123,8 @@ def parse(
     _overlap_gpu_communication: bool | None = None,
     _default_communicator: Any = "create",
     fail_fast: bool = False,
+    ordered: bool = True,
+    recover: bool = False,
     **unknown: Any,
 ) -> Options:
     """`context` is for a graph that takes the place of Ray's."""
@@ -120,8 +139,9 @@ def parse(
         raise ValueError(
             f'_default_communicator must be "create", None or a Communicator, not {default!r}.'
         )
-    if not isinstance(fail_fast, bool):
-        raise ValueError(f"fail_fast must be True or False, not {fail_fast!r}.")
+    for name, flag in {"fail_fast": fail_fast, "ordered": ordered, "recover": recover}.items():
+        if not isinstance(flag, bool):
+            raise ValueError(f"{name} must be True or False, not {flag!r}.")
     settings = Settings(context)
     settings.grace()  # so that a bad one is refused here
 
@@ -136,6 +156,8 @@ def parse(
         get_timeout=settings.read("get_timeout", seconds),
         buffered_results=chosen("max_buffered_results", _max_buffered_results, _count),
         fail_fast=fail_fast,
+        ordered=ordered,
+        recover=recover,
         awaits_all_outputs=fail_fast and context is not None,
         settings=settings,
         preferences=Preferences(default, communicator.registered or communicator_class, overlap),

@@ -1,24 +1,23 @@
 """The future that `execute` returns."""
 
-from collections.abc import Generator
-from typing import Any, NoReturn
+import copy
+from collections.abc import Callable
+from typing import Any
 
 from cgraph.channels import Buffer
-from cgraph.codec.failure import Failure
+from cgraph.codec.failure import CANCELLED, Failure
 from cgraph.codec.layout import PACKED
 from cgraph.codec.packing import unpack
 from cgraph.codec.receiver import Receiver, lacks_value
-from cgraph.compat.refs import GraphRefBase
-from cgraph.errors import GraphTimeoutError
+from cgraph.errors import GraphTimeoutError, cancelled_error
 from cgraph.process.deadline import Deadline
 from cgraph.runtime.driver import inspection
 from cgraph.runtime.driver.deployment import Deployment
-from cgraph.runtime.driver.options import Options, seconds
-
-LOOK_SECONDS = 0.05  # how often a wait for one result looks for a failure elsewhere
+from cgraph.runtime.driver.options import Options
+from cgraph.runtime.driver.ref import LOOK_SECONDS, UNREAD, Pending, Ref, failure_of
+from cgraph.runtime.passing import Passed
 
 _LONG_SECONDS = 1  # a timeout that may well start one look late
-_UNREAD: Any = object()
 
 
 def _holdup(deployment: Deployment, deadline: Deadline) -> str:
@@ -40,7 +39,7 @@ class Output:
         self.name = name
         self.timeout = timeout = options.get_timeout
         self.fails_fast = options.fail_fast
-        self.pace = LOOK_SECONDS if options.fail_fast else None
+        self.pace = deployment.pace
         self.simple = alone and (timeout is None or timeout > _LONG_SECONDS)
         # How long a simple ref waits before it reads a clock.
         self.patience = LOOK_SECONDS if timeout else self.pace
@@ -59,16 +58,15 @@ class Filled:
         return True
 
 
-class GraphRef(GraphRefBase):
-    """One result of one execution. Get it, or await it, as often as you like."""
+class GraphRef(Ref[Any]):
+    """One result of one execution."""
 
-    # Ray's class has a finaliser, and ours needs none. `int()` is the cheapest no-op.
-    __del__ = int
+    _is_cancelled = False
 
     # Until it is read, it has other slots of its execution, and raises any failure in them.
     awaited: tuple[Any, ...] = ()
     watched: list[Any] | None = None  # one list for all its refs, which do not wait for these
-    _value: Any = _UNREAD
+    _value: Any = UNREAD
 
     def __init__(self, output: Output, slot: Any, keeps: Any) -> None:
         self._output = output
@@ -76,7 +74,6 @@ class GraphRef(GraphRefBase):
         self._keeps = keeps  # the graph, which must not be collected before the result is read
 
     def get(self, timeout: float | None = None) -> Any:
-        """Waits for the result. A timeout of 0 polls, and -1 waits whatever the default is."""
         slot, output = self._slot, self._output
         if output.simple and (
             slot.wait(output.patience)
@@ -89,49 +86,40 @@ class GraphRef(GraphRefBase):
             if type(value) is not Buffer:
                 self._keeps = None
                 return value
-            if value.kind == PACKED and self._value is _UNREAD:
+            if value.kind == PACKED and self._value is UNREAD:
                 return self._unpack(value)
-        elif timeout is None:
-            self.settle(self.default_deadline())
         else:
-            self.settle(Deadline(seconds("timeout", timeout)))
-        return self.result()
+            self._settle(self._deadline(timeout))
+        return self._result(None)
 
     def _unpack(self, message: Buffer) -> Any:
-        """All that `result` would do for it."""
+        """All that `_result` would do for it."""
         try:
             value = unpack(message)
         except Exception as error:
             value = self._failure(error)
         self._keeps = None
-        if self._value is _UNREAD:
+        if self._value is UNREAD:
             self._value = value
-        return self.result() if type(value := self._value) is Failure else value
+        return self._result(None) if type(value := self._value) is Failure else value
 
-    def default_deadline(self) -> Deadline:
-        return Deadline(self._output.timeout)
+    def _deadline(self, timeout: float | None) -> Deadline:
+        return Deadline(self._output.timeout) if timeout is None else super()._deadline(timeout)
 
-    def arrives_within(self, timeout: float | None) -> bool:
-        """True only if `get` will not wait."""
+    def _arrives_within(self, timeout: float | None) -> bool:
         return self._slot.wait(timeout) and not self.awaited
 
-    def pending(self) -> list[Any]:
-        """The slots that it still waits for, after a look at their links."""
-        slots = [slot for slot in (self._slot, *self.awaited) if not slot.wait(0)]
-        return [] if not slots or self._is_decided() else slots
-
-    @property
-    def deployment(self) -> Deployment:
-        return self._output.deployment
-
-    @property
-    def fails_fast(self) -> bool:
-        return self._output.fails_fast
+    def _pending(self) -> Pending:
+        slots = [(slot.queue, slot) for slot in (self._slot, *self.awaited) if not slot.wait(0)]
+        if not slots or self._is_decided():
+            return []
+        watchers = self._output.deployment.watchers
+        return [(watchers[queue], slot) for queue, slot in slots if queue]
 
     def _is_decided(self) -> bool:
-        """Whether `result` can answer without the slots that are missing."""
+        """Whether `_result` can answer without the slots that are missing."""
         return (
-            self._value is not _UNREAD
+            self._value is not UNREAD
             or self._output.deployment.settled.is_set()
             or bool(self._failure_so_far())
         )
@@ -145,13 +133,12 @@ class GraphRef(GraphRefBase):
                 return self._open(slot.value)  # type: ignore[no-any-return]
         return output.deployment.failures.first_in(self._slot.number) if output.fails_fast else None
 
-    def settle(self, deadline: Deadline) -> None:
-        """Waits until `result` can answer."""
+    def _settle(self, deadline: Deadline) -> None:
         deployment, pace = self._output.deployment, self._output.pace
         for slot in (self._slot, *self.awaited):
-            while (queue := slot.queue) and not self._is_decided():
-                came = deployment.await_count(queue, slot.index, deadline.remaining(pace))
-                if not came and deadline.passed() and self.pending():
+            while slot.queue and not self._is_decided():
+                came = deployment.await_slot(slot, deadline.remaining(pace))
+                if not came and deadline.passed() and self._pending():
                     raise self._timeout_error(deadline)
 
     def _timeout_error(self, deadline: Deadline) -> Exception:
@@ -165,21 +152,50 @@ class GraphRef(GraphRefBase):
             text += f" This may be why: in the same execution, {failure.summary()}"
         return GraphTimeoutError(text)
 
-    def result(self, as_cause: bool = True) -> Any:
+    def _result(self, deadline: Deadline | None, as_cause: bool = True) -> Any:
+        if self._boxes:
+            self._fill_boxes()
+        if type(value := self._outcome()) is not Failure:
+            return value
+        raise (
+            cancelled_error(self._output.name) if self._is_cancelled else value.exception(as_cause)
+        )
+
+    def _outcome(self) -> Any:
         self._keeps = None
-        if self._value is _UNREAD:
+        if self._value is UNREAD:
             if self.awaited or self.watched or not self._slot.wait(0):
                 self._conclude()
             else:
                 self._read()
         if type(self._value) is Failure:
             self._acknowledge(self._value)
-            raise self._value.exception(as_cause)
         return self._value
+
+    def _as_argument(self) -> Passed:
+        try:
+            return Passed.of(self._outcome())
+        except Exception as error:
+            return failure_of(error, self._output.name)
+
+    def _promise_argument(self) -> Callable[[], Passed]:
+        self._output = copy.copy(self._output)
+        self._output.simple = False  # so that `get` goes by `_result`
+        return super()._promise_argument()
+
+    def _cancel(self, waits: bool) -> bool:
+        pending, deployment = self._pending(), self._output.deployment
+        if [slot for _, slot in pending if slot.preempt(CANCELLED.payload)]:
+            self._is_cancelled, keeps = True, self._keeps
+            for watcher in deployment.watchers.values():
+                watcher.announce()
+            deployment.cancel(self._slot.number, waits)
+            del keeps
+        return self._is_cancelled
 
     def _read(self) -> None:
         value = self._open(message := self._slot.value)
-        if self._value is _UNREAD:  # still, as another thread may be here too
+        if self._value is UNREAD:  # still, as another thread may be here too
             self._value = value
         if type(message) is Buffer:
             message.slices = None  # or a small part of the value would keep those blocks
@@ -191,11 +207,11 @@ class GraphRef(GraphRefBase):
         if watched and deployment.settled.is_set() and not deployment.abandoned:
             needed += watched  # which a death may have left empty
         if failure := self._failure_so_far():
-            if self._value is _UNREAD:
+            if self._value is UNREAD:
                 self._value = failure
         elif all(slot.wait(0) for slot in needed):
             self._read()
-        elif self._value is _UNREAD:
+        elif self._value is UNREAD:
             del needed, watched  # whoever keeps the error keeps this frame
             raise deployment.error()
         if type(self._value) is Failure:
@@ -219,20 +235,5 @@ class GraphRef(GraphRefBase):
     def _failure(self, error: Exception) -> Failure:
         return Failure.capture(error, f"The driver, unpickling from {self._output.name},")
 
-    def __await__(self) -> Generator[Any, None, Any]:
-        watchers, pace = self._output.deployment.watchers, self._output.pace
-        for slot in (self._slot, *self.awaited):
-            while (queue := slot.queue) and not self._is_decided():
-                yield from watchers[queue].arrival(slot.index, pace).__await__()
-        try:
-            return self.result()
-        except StopIteration:  # which cannot leave a coroutine
-            return self.result(as_cause=False)
-
     def __repr__(self) -> str:
-        return f"GraphRef({self._output.name}, execution {self._slot.number})"
-
-    __str__ = __repr__
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A graph's ref cannot be pickled or passed on. Pass ref.get() instead.")
+        return f"Ref({self._output.name}, execution {self._slot.number})"

@@ -1,4 +1,4 @@
-"""The driver's connection to one actor, shared by all of its graphs there."""
+"""The driver's connection to one actor, shared by its direct calls and ordered graphs there."""
 
 import contextlib
 import socket
@@ -25,10 +25,10 @@ class Session:
     inbox: End
     inbox_messages: int
 
-    def __init__(self, actor: Any, serial: int, secret: bytes) -> None:
-        self.actor, self.secret = actor, secret
+    def __init__(self, actor: Any, serial: int, secret: bytes, lane: int) -> None:
+        self.actor, self.secret, self.lane = actor, secret, lane
         self.actor_id = handles.actor_id(actor)
-        self.serial = serial  # a later session with an actor means that all earlier ones are over
+        self.serial = serial  # a later session in a lane means that all earlier ones are over
         self.users: set[int] = set()  # the tags of its graphs
         self.connection: Connection | None = None
         self.unticketed: set[int] = set()  # the tag of a graph that gets no tickets here

@@ -1,6 +1,6 @@
 """One thread that hears from every actor, records each graph's first failure, and tears down.
 
-It lives only while there are graphs.
+It lives only while there are graphs, or connections for direct calls.
 """
 
 import os
@@ -16,7 +16,8 @@ from cgraph.process import state
 from cgraph.process.bell import Bell
 from cgraph.process.connection import TICK_SECONDS, readable
 from cgraph.process.deadline import Deadline
-from cgraph.runtime import protocol
+from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.driver.backlog import Backlog
 from cgraph.runtime.driver.deployment import Deployment, logger
 from cgraph.runtime.driver.diagnosis import Diagnosis
 from cgraph.runtime.driver.session import Session
@@ -37,10 +38,10 @@ class Supervisor(state.ProcessLocal):
         self._winding: dict[Deployment, Iterator[None]] = {}
         self._diagnoses: dict[Session, Diagnosis] = {}
 
-    def new_deployment(self, names: tuple[str, ...]) -> Deployment:
-        return Deployment((self._driver, next(self._tags) % (2**32 - 1) + 1), names)
+    def new_key(self) -> borrowing.Graph:
+        return self._driver, next(self._tags) % protocol.MOST_TAGS + 1
 
-    def enlist(self, deployment: Deployment, actors: tuple[Any, ...]) -> None:
+    def enlist(self, deployment: Deployment, actors: tuple[Any, ...], ordered: bool = True) -> None:
         """Wherever Ctrl-C cuts this short, stopping the deployment undoes it."""
         with self._lock:
             self._deployments[deployment.tag] = deployment
@@ -48,15 +49,19 @@ class Supervisor(state.ProcessLocal):
                 bell = Bell()
                 self._running = state.spawn("supervisor", self._serve, bell), bell
             deployment.watch_by(*self._running)
+            lane = 0 if ordered else deployment.tag
+            deployment.lanes = (*map(handles.actor_id, actors),) if ordered else (lane,)
             for actor in actors:
-                known = self._by_actor.get(handles.actor_id(actor))
-                session = known or Session(actor, next(self._serials), self._secret)
+                known = self._by_actor.get(handles.actor_id(actor)) if ordered else None
+                session = known or Session(actor, next(self._serials), self._secret, lane)
                 deployment.sessions.append(session)
                 session.users.add(deployment.tag)
                 self._sessions.add(session)
-                self._by_actor[session.actor_id] = session
+                if ordered:
+                    self._by_actor[session.actor_id] = session
 
     def shut_down(self, wait: bool) -> None:
+        Backlog.get().await_written(None, protocol.GRACE_SECONDS * wait)
         deployments = [*self._deployments.values()]
         for deployment in deployments:
             deployment.stop()
@@ -148,6 +153,8 @@ class Supervisor(state.ProcessLocal):
                         deployment.fail(message.text)
                     case protocol.ExecutionFailed() if deployment:
                         deployment.failures.hear(message.number, message.failure)
+                    case protocol.Holding() if deployment:
+                        deployment.tend()
                     case protocol.PromiseBroken() if deployment:
                         deployment.break_promise(message.failure)
         except Closed as closed:
@@ -162,5 +169,5 @@ class Supervisor(state.ProcessLocal):
         for deployment in self._deployments.copy().values():
             if session in deployment.sessions:
                 name = deployment.names[deployment.sessions.index(session)]
-                deployment.stop(diagnosis.error(name))
+                deployment.stop(diagnosis.error(name, deployment))
         session.close()

@@ -1,22 +1,33 @@
-"""`get` and `wait`, for graph refs and ObjectRefs alike."""
+"""`get` and `wait`, for our refs and ObjectRefs alike."""
 
 import contextlib
 import threading
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import ray
 
 from cgraph.process.deadline import Deadline
 from cgraph.rdt.request import Request
 from cgraph.runtime.driver import options
-from cgraph.runtime.driver.refs import LOOK_SECONDS, GraphRef
+from cgraph.runtime.driver.ref import LOOK_SECONDS, Pending, Ref
+from cgraph.runtime.driver.results import Watcher
+
+T = TypeVar("T")
 
 _PROMPT_SECONDS = 0.01  # a ref that comes this soon spares a list a look at its later ones
 _MIXED_POLL_SECONDS = 0.002  # no one call waits for both kinds of ref
 
 
+@overload
+def get(refs: Ref[T], /, *, timeout: float | None = None) -> T: ...
+@overload
+def get(refs: Sequence[Ref[T]], /, *, timeout: float | None = None) -> list[T]: ...
+@overload
+def get(
+    refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_options: Any
+) -> Any: ...
 def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_options: Any) -> Any:
     """Like `ray.get`. The timeout covers the whole list.
 
@@ -24,33 +35,33 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
     """
     if into is not None:
         return Request(options.seconds("timeout", timeout), into).fill(refs, **ray_options)
-    if type(refs) is GraphRef:
+    if isinstance(refs, Ref):
         return refs.get(timeout)
     if isinstance(refs, Coroutine):
         raise ValueError("get() needs a ref. Await execute_async() for one, or call execute().")
-    if not isinstance(refs, list | tuple) or not any(type(ref) is GraphRef for ref in refs):
+    if not isinstance(refs, list | tuple) or not any(isinstance(ref, Ref) for ref in refs):
         return Request(options.seconds("timeout", timeout)).get(refs, **ray_options)
     deadline = Deadline(options.seconds("timeout", timeout))
     request, results = Request(deadline.timeout), []
     early: dict[Any, Any] = {}
 
     def one(ref: Any, limit: Deadline) -> Any:
-        if type(ref) is not GraphRef:
+        if not isinstance(ref, Ref):
             return request.get(ref, **ray_options)
-        ref.settle(limit)
-        return ref.result()
+        ref._settle(limit)
+        return ref._result(limit)
 
     try:
         for ref in refs:
-            is_ours = type(ref) is GraphRef
-            if is_ours and ref.arrives_within(deadline.remaining(_PROMPT_SECONDS)):
-                results.append(ref.get())
+            is_ours = isinstance(ref, Ref)
+            if is_ours and ref._arrives_within(deadline.remaining(_PROMPT_SECONDS)):
+                results.append(ref._result(deadline))
             elif not is_ours and not isinstance(ref, ray.ObjectRef):
                 results.append(one(ref, deadline))  # which Ray refuses
             elif ref in early:
                 results.append(early[ref])
             else:
-                limit = ref.default_deadline() if is_ours and timeout is None else deadline
+                limit = ref._deadline(None) if is_ours and timeout is None else deadline
                 for other in _ready_before(ref, islice(refs, len(results) + 1, None), limit):
                     if other not in early:
                         early[other] = one(other, limit)
@@ -68,7 +79,7 @@ def _ready_before(ref: Any, later: Iterable[Any], deadline: Deadline) -> Iterato
     others = None
     while not wait([ref], timeout=deadline.remaining(LOOK_SECONDS))[0]:
         if others is None:
-            others = [*dict.fromkeys(r for r in later if isinstance(r, GraphRef | ray.ObjectRef))]
+            others = [*dict.fromkeys(r for r in later if isinstance(r, Ref | ray.ObjectRef))]
         if others:
             ready, others = wait(others, num_returns=len(others), timeout=0)
             yield from ready
@@ -85,53 +96,52 @@ def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
         raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout}.")
 
 
-def _await_progress(waiting: dict[GraphRef, list[Any]], timeout: float | None) -> None:
-    """Returns when the next awaited message has come on any link."""
-    earliest: dict[Any, tuple[int, GraphRef]] = {}
-    for ref, slots in waiting.items():
-        for slot in slots:
-            if not (queue := slot.queue):
-                return
-            if queue not in earliest or slot.index < earliest[queue][0]:
-                earliest[queue] = slot.index, ref
-    if len(earliest) == 1:
-        [(queue, (count, ref))] = earliest.items()
-        ref.deployment.await_count(queue, count, timeout)
+def _check_wait(refs: Iterable[Ref[Any]], to_spare: int) -> None:
+    """Raises if the wait needs one that this very thread holds up."""
+    for ref in [ref for ref in refs if ref._own_calls()][to_spare:]:
+        ref._check_wait(blocks=True)
+
+
+def _await_progress(waiting: Pending, timeout: float | None) -> None:
+    """Returns when any of these has come, or sooner."""
+    if len({watchable for watchable, _ in waiting}) == 1 and type(one := waiting[0][0]) is Watcher:
+        taken = one.queue.taken
+        if all(slot.queue for _, slot in waiting):
+            one.await_next(taken, LOOK_SECONDS if timeout is None else min(timeout, LOOK_SECONDS))
         return
     progress = threading.Event()
     with contextlib.ExitStack() as stack:
-        for queue, (count, ref) in earliest.items():
-            stack.enter_context(
-                ref.deployment.watchers[queue].watching(count, lambda: progress.set())
-            )
+        for watchable, what in waiting:
+            stack.callback(watchable.watch(what, lambda: progress.set()))
         progress.wait(timeout)
 
 
 def wait(
-    refs: list[Any],
+    refs: list[T],
     /,
     *,
     num_returns: int = 1,
     timeout: float | None = None,
     fetch_local: bool = True,
-) -> tuple[list[Any], list[Any]]:
+) -> tuple[list[T], list[T]]:
     """Like `ray.wait`. A ref that will raise counts as ready."""
-    if not isinstance(refs, list) or not any(type(ref) is GraphRef for ref in refs):
+    if not isinstance(refs, list) or not any(isinstance(ref, Ref) for ref in refs):
         return ray.wait(refs, num_returns=num_returns, timeout=timeout, fetch_local=fetch_local)  # type: ignore[no-any-return]
     _check(refs, num_returns, timeout)
     deadline = Deadline(timeout)
-    ours: dict[GraphRef, list[Any]] = {ref: [] for ref in refs if type(ref) is GraphRef}
-    rays = [ref for ref in refs if type(ref) is not GraphRef]
+    ours: dict[Ref[Any], Pending] = {ref: [] for ref in refs if isinstance(ref, Ref)}
+    rays = [ref for ref in refs if not isinstance(ref, Ref)]
     while True:
-        ours = {ref: slots for ref in ours if (slots := ref.pending())}
+        ours = {ref: slots for ref in ours if (slots := ref._pending())}
         if rays:
             rays = ray.wait(rays, num_returns=len(rays), timeout=0, fetch_local=fetch_local)[1]
         missing = num_returns - (len(refs) - len(ours) - len(rays))
         if missing <= 0 or deadline.passed():
             break
         if ours:
-            pace = LOOK_SECONDS if any(ref.fails_fast for ref in ours) else None
-            _await_progress(ours, deadline.remaining(_MIXED_POLL_SECONDS if rays else pace))
+            _check_wait(ours, len(ours) + len(rays) - missing)
+            waiting = [each for pending in ours.values() for each in pending]
+            _await_progress(waiting, deadline.remaining(_MIXED_POLL_SECONDS if rays else None))
         else:
             ray.wait(
                 rays, num_returns=missing, timeout=deadline.remaining(), fetch_local=fetch_local

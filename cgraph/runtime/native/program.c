@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include "codec/native/sender.h"
+#include "ticks.h"
 
 enum { GATE_SHUT, GATE_WANTED }; /* places among the flags of process/gate.py */
 
@@ -10,6 +11,8 @@ struct step {
     Py_ssize_t slot, count, *sources;
     PyObject **arguments; /* one more than the sources, for `self` */
 };
+
+static PyObject *switch_owner, *switch_name; /* an entry of a dict, which is True while a profiler runs */
 
 static PyObject *slot_at(Program *self, Py_ssize_t slot) { return PyList_GET_ITEM(self->slots, slot); }
 
@@ -59,6 +62,24 @@ static PyObject *recover(step *s) {
     return failure;
 }
 
+PyObject *intercept_calls_while(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *owner, *name;
+    if (!PyArg_ParseTuple(args, "O!U", &PyDict_Type, &owner, &name)) return NULL;
+    Py_XSETREF(switch_name, Py_NewRef(name));
+    Py_XSETREF(switch_owner, Py_NewRef(owner));
+    Py_RETURN_NONE;
+}
+
+static PyObject *invoke(Program *self, PyObject *function, PyObject **arguments, Py_ssize_t count) {
+    if (!self->intercepts && !(switch_owner && PyDict_GetItemWithError(switch_owner, switch_name) == Py_True))
+        return PyObject_Vectorcall(function, arguments, count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    PyObject *intercept = PyObject_GetAttrString((PyObject *)self, "intercept");
+    arguments[-1] = function;
+    PyObject *result = intercept ? PyObject_Vectorcall(intercept, arguments - 1, count + 1, NULL) : NULL;
+    Py_XDECREF(intercept);
+    return result;
+}
+
 static bool call(Program *self, step *s) {
     if (!shut_gate(self)) return false;
     if (self->stopped) return true;
@@ -67,7 +88,10 @@ static bool call(Program *self, step *s) {
         arguments[i] = slot_at(self, s->sources[i]);
         if (Py_IS_TYPE(arguments[i], (PyTypeObject *)self->failure)) function = self->skip;
     }
-    PyObject *result = PyObject_Vectorcall(function, arguments, s->count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    self->busy_since = ticks();
+    PyObject *result = invoke(self, function, arguments, s->count);
+    self->busy += ticks_since(self->busy_since);
+    self->busy_since = 0;
     return store(self, s->slot, result ? result : recover(s));
 }
 
@@ -83,6 +107,7 @@ static bool run_step(Program *self, step *s) {
     case STEP_RELAY: return accept_value(self, s, receiver_expect((Receiver *)s->target, self->number));
     case STEP_CALL: return call(self, s);
     case STEP_WRITE: return write_value(self, s);
+    case STEP_AWAIT: return true;
     case STEP_DROP:
         for (Py_ssize_t i = 0; i < s->count; i++) store(self, s->sources[i], Py_NewRef(Py_None));
         return true;
@@ -90,18 +115,24 @@ static bool run_step(Program *self, step *s) {
     return act(self, s->helper);
 }
 
+static bool reads(step *s) { return s->kind == STEP_READ || s->kind == STEP_RELAY || s->kind == STEP_AWAIT; }
+
 bool program_run(Program *self, PyObject *first) {
-    PyObject *recorder = Py_NewRef(self->recorder);
     bool fine = true;
-    for (self->position = 0; fine && self->position < self->length; self->position++) {
+    self->awaited = NULL;
+    if (first) {
+        self->position = 0;
+        Py_XSETREF(self->recording, Py_NewRef(self->recorder));
+    }
+    for (; fine && self->position < self->length && !(self->position && self->stopped); self->position++) {
         step *s = &self->steps[self->position];
+        if (self->position && reads(s) && !receiver_is_ready((Receiver *)s->target)) return (self->awaited = (Receiver *)s->target);
         fine = self->position ? run_step(self, s) : accept_value(self, s, first);
         if (fine && s->opens_gate) fine = open_gate(self);
-        if (fine && recorder != Py_None)
-            fine = discard(PyObject_CallFunction(recorder, "nK", self->position, self->number));
-        if (self->stopped) break;
+        if (fine && self->recording != Py_None && s->kind != STEP_AWAIT)
+            fine = discard(PyObject_CallFunction(self->recording, "nK", self->position, self->number));
     }
-    Py_DECREF(recorder);
+    Py_CLEAR(self->recording);
     self->position = -1;
     self->number++;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->initial); i++)
@@ -119,8 +150,7 @@ static bool parse_step(Program *self, step *s, PyObject *spec) {
     if (!PyArg_ParseTuple(spec, "iOOnO!p", &s->kind, &s->helper, &s->target, &s->slot, &PyTuple_Type,
                           &sources, &s->opens_gate) || !has_slot(self, s->slot))
         return false;
-    bool reads = s->kind == STEP_READ || s->kind == STEP_RELAY;
-    if ((reads || s->kind == STEP_WRITE) && !PyObject_TypeCheck(s->target, reads ? &Receiver_Type : &Sender_Type))
+    if ((reads(s) || s->kind == STEP_WRITE) && !PyObject_TypeCheck(s->target, reads(s) ? &Receiver_Type : &Sender_Type))
         return PyErr_Format(PyExc_TypeError, "a read needs a receiver, and a write a sender");
     s->count = PyTuple_GET_SIZE(sources);
     s->sources = PyMem_Calloc(s->count + 1, sizeof *s->sources + sizeof *s->arguments);
@@ -157,7 +187,12 @@ static void program_dealloc(Program *self) {
     Py_XDECREF(self->spec);
     Py_XDECREF(self->slots);
     Py_XDECREF(self->recorder);
+    Py_XDECREF(self->recording);
     Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *get_busy(Program *self, void *Py_UNUSED(closure)) {
+    return PyLong_FromUnsignedLongLong(self->busy + (self->busy_since ? ticks_since(self->busy_since) : 0));
 }
 
 PyTypeObject Program_Type = {
@@ -165,10 +200,12 @@ PyTypeObject Program_Type = {
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)program_init,
     .tp_dealloc = (destructor)program_dealloc,
+    .tp_getset = (PyGetSetDef[]){{"busy", (getter)get_busy, NULL, NULL, NULL}, {NULL}},
     .tp_members = (PyMemberDef[]){
         {"number", T_ULONGLONG, offsetof(Program, number), READONLY, NULL},
         {"position", T_PYSSIZET, offsetof(Program, position), READONLY, NULL},
         {"recorder", T_OBJECT_EX, offsetof(Program, recorder), 0, NULL},
+        {"intercepts", T_BOOL, offsetof(Program, intercepts), 0, NULL},
         {"stopped", T_BOOL, offsetof(Program, stopped), 0, NULL},
         {NULL},
     },

@@ -6,7 +6,7 @@
 
 #include "codec/native/receiver.h"
 
-enum { STEP_READ, STEP_RELAY, STEP_CALL, STEP_WRITE, STEP_DROP, STEP_OTHER };
+enum { STEP_READ, STEP_RELAY, STEP_CALL, STEP_WRITE, STEP_DROP, STEP_AWAIT, STEP_OTHER };
 
 typedef struct step step;
 
@@ -14,14 +14,19 @@ typedef struct {
     PyObject_HEAD
     PyObject *spec; /* the constructor's arguments, which keeps the next line's alive */
     PyObject *initial, *failure, *skip, *gate, *wait_at_gate, *announce_gate;
-    PyObject *slots, *recorder;
+    PyObject *slots, *recorder, *recording; /* the last is the recorder as this execution began */
     step *steps;
     Py_ssize_t length, position;
+    Receiver *awaited; /* while an execution is paused for its next message */
     unsigned long long number;
-    char stopped;
+    unsigned long long busy, busy_since; /* in ticks: the calls so far, and the start of one under way */
+    char stopped, intercepts;
 } Program;
 
 extern PyTypeObject Program_Type;
 
-/* Takes over `first`, the inbox's message. */
+/* Starts an execution, and takes over `first`, the inbox's message. With NULL, it resumes one.
+   It returns at the end, or where it would have to wait for a message. */
 bool program_run(Program *program, PyObject *first);
+
+PyObject *intercept_calls_while(PyObject *module, PyObject *args);

@@ -1,6 +1,7 @@
 /* Submits an execution in one step: it checks the depth, writes the inputs, and makes the result slots. */
 #include "codec/native/sender.h"
 #include "results.h"
+#include "ticks.h"
 
 typedef struct {
     PyObject_HEAD
@@ -15,10 +16,11 @@ typedef struct {
 
 static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) { return (ResultQueue *)PyTuple_GET_ITEM(self->results, i); }
 
-/* The oldest result that holds the next execution back, if it is in this queue. */
-static ResultSlot *overdue(Submitter *self, ResultQueue *queue) {
+/* If this queue holds the next execution back: the count that it must reach first. Else 0. */
+static long long overdue(Submitter *self, ResultQueue *queue) {
+    if (queue->any_order) return queue->expected - queue->count >= self->depth ? queue->expected - self->depth + 1 : 0;
     ResultSlot *oldest = queue->first;
-    return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest : NULL;
+    return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest->index : 0;
 }
 
 /* Raises nothing: that could run a finaliser, which could submit too. */
@@ -29,8 +31,12 @@ static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **c
     if (held_back) return sender->full = NULL, NO_ROOM_YET;
     room found = sender_has_room(sender, messages, culprit);
     if (found != ROOM) return found;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); i++)
-        results_expect(queue_at(self, i), (ResultSlot *)PyTuple_GET_ITEM(slots, i), sender->count);
+    uint64_t now = ticks();
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); i++) {
+        ResultSlot *slot = (ResultSlot *)PyTuple_GET_ITEM(slots, i);
+        slot->submitted = now;
+        results_expect(queue_at(self, i), slot, sender->count);
+    }
     for (Py_ssize_t i = 0; sender->count && i < PyTuple_GET_SIZE(sender->ends); i++)
         if (self->sources[i] < 0 && PySet_Contains(PyTuple_GET_ITEM(self->unticketed, i), self->tag)) messages[i].parts = NULL;
     return sender_write(sender, messages, culprit);
@@ -40,12 +46,15 @@ static PyObject *commit(void *context, outgoing *messages) {
     Submitter *self = context;
     /* Collecting and allocating may run finalisers, so they come before the checks. */
     PyObject *slots = PyTuple_New(PyTuple_GET_SIZE(self->results));
-    for (Py_ssize_t i = 0; slots && i < PyTuple_GET_SIZE(slots); i++) {
-        ResultSlot *late = overdue(self, queue_at(self, i));
-        bool interrupted = late && results_collect(queue_at(self, i), late->index, 0) < 0;
-        PyObject *slot = interrupted ? NULL : PyType_GenericAlloc(&ResultSlot_Type, 0);
-        if (slot) PyTuple_SET_ITEM(slots, i, slot);
-        else Py_CLEAR(slots);
+    Py_ssize_t count = PyTuple_GET_SIZE(self->results), *unfilled = NULL;
+    for (Py_ssize_t i = 0; slots && i < count; i++) {
+        long long late = overdue(self, queue_at(self, i));
+        bool interrupted = late && results_collect(queue_at(self, i), late, 0) < 0;
+        ResultSlot *slot = interrupted ? NULL : (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0);
+        if (slot) PyTuple_SET_ITEM(slots, i, (PyObject *)slot);
+        if (slot && count > 1 && !unfilled && !(unfilled = PyMem_Calloc(1, sizeof *unfilled))) slot = (ResultSlot *)PyErr_NoMemory();
+        if (!slot) Py_CLEAR(slots);
+        else if ((slot->unfilled = unfilled)) ++*unfilled;
     }
     if (!slots) return NULL;
     End *culprit = NULL;

@@ -1,0 +1,44 @@
+"""What `metrics` returns, and how it reaches Prometheus."""
+
+from dataclasses import dataclass
+
+from ray.util.metrics import Counter, Gauge
+
+QUANTILES = (0.5, 0.9, 0.99)
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """A graph's counts since it was compiled. Times are in seconds."""
+
+    executions: int  # submitted
+    failures: int  # executions in which something raised, or that a death cut short
+    depth: int  # executions in flight now
+    latency: dict[float, float]  # by quantile, from `execute` to the last result's arrival
+    busy: dict[str, float]  # the time in this graph's methods, by actor
+
+
+class Export:
+    def __init__(self, graph_id: str) -> None:
+        self._tags, self._last = {"graph": graph_id}, Metrics(0, 0, 0, {}, {})
+        keys = ("graph",)
+        self._executions = Counter("cgraph_executions", "Executions submitted.", keys)
+        self._failures = Counter("cgraph_failures", "Executions that failed.", keys)
+        self._busy = Counter("cgraph_busy_seconds", "Time in graph methods.", (*keys, "actor"))
+        self._depth = Gauge("cgraph_depth", "Executions in flight.", keys)
+        self._latency = Gauge("cgraph_latency_seconds", "Recent latency.", (*keys, "quantile"))
+
+    def record(self, now: Metrics, recent_latency: dict[float, float]) -> None:
+        last, self._last, tags = self._last, now, self._tags
+        growth: list[tuple[Counter, float, dict[str, str]]] = [
+            (self._executions, now.executions - last.executions, tags),
+            (self._failures, now.failures - last.failures, tags),
+        ]
+        for actor, seconds in now.busy.items():
+            growth.append((self._busy, seconds - last.busy.get(actor, 0), tags | {"actor": actor}))
+        for counter, amount, labels in growth:
+            if amount > 0:
+                counter.inc(amount, labels)
+        self._depth.set(now.depth, tags)
+        for quantile, seconds in recent_latency.items():
+            self._latency.set(seconds, tags | {"quantile": str(quantile)})

@@ -1,0 +1,109 @@
+"""A direct call's large result, or its device tensors, kept at the producer for readers to pull.
+
+Only device tensors need torch. The caller owns the result, and says when to release it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from cgraph.channels import HANDOVER_BYTES, Closed, Pool
+from cgraph.codec import layout, values
+from cgraph.codec.frames import Frame
+from cgraph.errors import ClosedByDeathError, GraphTimeoutError
+from cgraph.process.deadline import Deadline
+from cgraph.rdt import protocol
+from cgraph.rdt.client import Clients
+from cgraph.rdt.descriptor import Descriptor
+from cgraph.rdt.server import Server
+from cgraph.rdt.store import Entry, Store
+
+
+def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> Descriptor:
+    """Takes a snapshot. The frame's diverted tensors are those on devices."""
+    block, rest = None, b""
+    if frame.size <= HANDOVER_BYTES:
+        rest = bytes(frame.joined())
+    else:
+        block = pool.loan(frame.size) if pool else bytearray(frame.size)
+        frame.copy_to(memoryview(block))
+    tensors = [tensor.detach().clone() for tensor in frame.diverted]
+    described: tuple[Any, Any, Any] = [], {}, {}
+    if tensors:
+        from cgraph.rdt.producer import describe
+
+        described = describe(tensors)
+    infos, ready, groups = described
+    Store.get().entries[key] = Entry(tensors, [], ready, shared=True, block=block)
+    source = Server.get().source()
+    return Descriptor(key, name, source, "AUTO", groups, infos, (frame.kind, rest), frame.handles)
+
+
+def release(key: bytes) -> None:
+    Store.get().remove(key)
+
+
+def encode(descriptor: Descriptor) -> Frame:
+    frame = values.encode(descriptor)
+    return frame._replace(kind=frame.kind | layout.HELD)
+
+
+def is_held(kind: int) -> bool:
+    return kind & (layout.HELD | layout.FAILURE) == layout.HELD
+
+
+def decode(kind: int, data: Any) -> Descriptor:
+    descriptor: Descriptor = values.decode(kind ^ layout.HELD, data)
+    return descriptor
+
+
+@contextlib.contextmanager
+def _explained(descriptor: Descriptor, deadline: Deadline) -> Iterator[None]:
+    try:
+        yield
+    except (Closed, ConnectionError, TimeoutError, protocol.Freed) as error:
+        if isinstance(error, TimeoutError) and deadline.passed():
+            raise GraphTimeoutError(
+                f"The result of {descriptor.name} did not arrive within {deadline.timeout:g} s. "
+                "Its actor is busy or stopped, or it is large. Get the ref again, or use a longer "
+                "timeout."
+            ) from None
+        raise ClosedByDeathError(
+            f"The result of {descriptor.name} was waiting at its actor, which has died, restarted "
+            f"or lost its connection ({error.args[0]}). Submit that call again."
+        ) from None
+
+
+def _read_block(descriptor: Descriptor, deadline: Deadline) -> Any:
+    resumes = descriptor.key + b"block"  # apart from a pull of its tensors
+    with Clients.get().of(descriptor.source, resumes, deadline) as client:
+        if not client.unfinished.pop(resumes, None):
+            client.ask(protocol.ReadBlock(descriptor.key))
+        try:
+            return client.hear_block()
+        except TimeoutError:
+            client.unfinished[resumes] = True
+            raise
+
+
+class Fetch:
+    """Gives a new copy of the value. After a timeout, it goes on from where it was."""
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+        self._data: Any = None
+
+    def run(self, deadline: Deadline) -> Any:
+        descriptor, (kind, rest) = self.descriptor, self.descriptor.rest
+        if entry := Store.get().entries.get(descriptor.key):  # this process made it
+            data = entry.block.copy() if entry.block else bytearray(rest)
+            return values.decode(kind, data, [tensor.clone() for tensor in entry.tensors])
+        tensors, data, self._data = None, self._data, None
+        with _explained(descriptor, deadline):
+            data = data or bytearray(rest) or _read_block(descriptor, deadline)
+            if descriptor.tensors:
+                from cgraph.rdt.reader import pull
+
+                self._data = data
+                tensors, self._data = pull(descriptor, None, deadline), None
+        return values.decode(kind, data, tensors)

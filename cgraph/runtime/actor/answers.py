@@ -1,0 +1,112 @@
+"""Writes the results of one caller's direct calls, from any thread, and never waits for room."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections import deque
+from typing import Any
+
+from cgraph import accelerators
+from cgraph.channels import HANDOVER_BYTES, INLINE_LIMIT, Closed
+from cgraph.codec import layout, packing, values
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import Frame
+from cgraph.codec.sender import Message, Sender, Staged
+from cgraph.process.state import spawn
+from cgraph.rdt import held
+from cgraph.runtime import protocol
+from cgraph.runtime.actor.allocation import Allocator
+from cgraph.runtime.actor.part import Part
+from cgraph.runtime.native import TAG_FOR_ALL
+from cgraph.runtime.protocol import ANSWERS_LINK, HEAVY
+
+
+def _device_tensors() -> values.Divert | None:
+    gpu = accelerators.current
+    return gpu.holds if "torch" in sys.modules and gpu.module.is_initialized() else None
+
+
+class Answers:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._sender = Sender([part.links.ends[ANSWERS_LINK]], INLINE_LIMIT)
+        self._waiting: deque[tuple[Staged, int, int]] = deque()  # for room in the ring
+        self._lock = threading.Lock()
+        self._held: set[bytes] = set()
+
+    def give(self, number: int, value: Any, method: str, weight: int = 0) -> int:
+        """A stream's item has the `weight` 1. Returns what it weighed, or 0 if the call is over."""
+        try:
+            if not self._waiting and self._sender.try_send_as(value, number, weight):
+                return weight
+            return self._give_slowly(number, value, f"{self._part.name}.{method}", weight)
+        except Closed:  # the caller has gone, and the agent will clean up
+            return 0
+
+    def fail(self, number: int, failure: Failure) -> None:
+        """Answers for all of a call's results, or ends its stream."""
+        self.give(number, failure, "", TAG_FOR_ALL)
+
+    def _give_slowly(self, number: int, value: Any, name: str, weight: int) -> int:
+        key = b""
+        try:
+            message = self._encode(value)
+            if type(message) is Frame and not message.kind & layout.FAILURE:
+                is_large = message.size > HANDOVER_BYTES
+                if message.diverted or (is_large and not weight):
+                    message = self._hold(key := os.urandom(16), message, name)
+                weight *= HEAVY if key or is_large else 1
+            staged = self._sender.stage(message)
+        except Closed:
+            raise
+        except BaseException as error:
+            self.release(key)
+            message = Failure.capture(error, f"{name}, sending its result,").frame()
+            staged, weight = self._sender.stage(message), weight if weight == TAG_FOR_ALL else 0
+        self._write(staged, message, number, weight)
+        if key:  # so that the caller lets go of it soon, if it has dropped the ref
+            self._part.tell_driver(protocol.Holding(self._part.tag))
+        return weight
+
+    def _encode(self, value: Any) -> Message:
+        if type(value) is Failure:
+            return value.frame()
+        return packing.pack(value, INLINE_LIMIT) or values.encode(value, None, _device_tensors())
+
+    def _hold(self, key: bytes, frame: Frame, name: str) -> Frame:
+        descriptor = held.hold(key, frame, Allocator.get().pool(self._part.graph), name)
+        self._held.add(key)
+        if self._part.is_unloaded():
+            self.release(key)
+        return held.encode(descriptor)
+
+    def _write(self, staged: Staged, message: Message, number: int, weight: int) -> None:
+        if type(message) is Frame and message.handles:
+            self._part.lend(message.handles, (ANSWERS_LINK,))
+        if not self._waiting and self._sender.try_write_as(staged, number, weight):
+            return
+        if type(staged[0]) is tuple and type(parts := staged[0][1]) is list:
+            parts[:] = [b"".join(parts)]  # they may still point into the value
+        with self._lock:
+            self._waiting.append((staged, number, weight))
+            if len(self._waiting) == 1:
+                spawn("answers", self._catch_up)
+
+    def _catch_up(self) -> None:
+        while True:
+            with contextlib.suppress(Closed):
+                while not self._sender.try_write_as(*self._waiting[0]):
+                    self._sender.wait_room(None)
+            with self._lock:
+                self._waiting.popleft()
+                if not self._waiting:
+                    return
+
+    def release(self, key: bytes) -> None:
+        self._held.discard(key)
+        held.release(key)
+
+    def release_all(self) -> None:
+        for key in self._held.copy():
+            self.release(key)

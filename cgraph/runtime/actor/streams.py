@@ -1,0 +1,122 @@
+"""Runs the generators of direct calls, as far ahead of their readers as credit allows."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterator
+from time import monotonic
+from typing import Any
+
+from cgraph.codec.failure import CANCELLED, Failure
+from cgraph.process.gate import Gate
+from cgraph.runtime.actor import ranges
+from cgraph.runtime.actor.thread_state import OwnModes
+from cgraph.runtime.protocol import WINDOW
+
+logger = logging.getLogger("cgraph")
+
+_TURN_SECONDS = 0.001  # a quick generator keeps the loop this long, before other work has a turn
+
+Give = Callable[[Any, int], int]  # takes a value and a weight, as `Answers.give` does
+
+
+@contextlib.contextmanager
+def _closing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        logger.exception("%s failed as its stream was closed.", where)
+
+
+class Stream:
+    """A generator, which takes turns on the loop's thread. Only `cancel` is for other threads."""
+
+    def __init__(
+        self, items: Any, where: str, give: Give, post: Callable[[Any], None], is_gated: bool
+    ) -> None:
+        self._items: Iterator[Any] | None = iter(items)
+        self._where, self._give, self._post, self._is_gated = where, give, post, is_gated
+        self._modes = OwnModes()
+        self._credit, self._is_cancelled = WINDOW, False
+
+    def grant(self, credit: int) -> None:
+        was_paused, self._credit = self._credit <= 0, self._credit + credit
+        if was_paused and self._credit > 0:
+            self._post(self.take_turn)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._post(self.take_turn)
+
+    def close(self) -> None:
+        self._is_cancelled = True
+        self.take_turn()
+
+    def take_turn(self) -> None:
+        with Gate.get().shut(self._is_gated):
+            if ranges.is_wanted():
+                with ranges.named(self._where):
+                    return self.run()
+            self.run()
+
+    def run(self) -> None:
+        """With the gate shut."""
+        if (items := self._items) is None:
+            return
+        with self._modes:
+            if not self._produce(items):
+                self._items = None
+                with _closing(self._where):
+                    getattr(items, "close", bool)()
+
+    def _produce(self, items: Iterator[Any]) -> bool:
+        """Returns whether the stream goes on."""
+        give, end = self._give, monotonic() + _TURN_SECONDS
+        try:
+            while not self._is_cancelled:
+                if self._credit <= 0:
+                    return True
+                if monotonic() > end:
+                    self._post(self.take_turn)
+                    return True
+                if not (weight := give(next(items), 1)):
+                    return False
+                self._credit -= weight
+            give(CANCELLED, 0)
+        except StopIteration:
+            give(None, 0)
+        except BaseException as error:
+            give(Failure.capture(error, self._where), 0)
+        return False
+
+
+class Credit:
+    """An async generator's. The loop's thread grants it, and the event loop spends it."""
+
+    def __init__(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        self._event_loop, self._changed = event_loop, asyncio.Event()
+        self._granted, self._spent = WINDOW, 0
+
+    def grant(self, credit: int) -> None:
+        self._granted += credit
+        self._event_loop.call_soon_threadsafe(self._changed.set)
+
+    async def stream(self, items: AsyncGenerator[Any, None], where: str, give: Give) -> bool:
+        """Returns whether it came to the last item. If not, the stream has been ended."""
+        try:
+            turn_ends = monotonic() + _TURN_SECONDS
+            async for item in items:
+                if not (weight := give(item, 1)):
+                    return False
+                del item
+                self._spent += weight
+                while self._spent >= self._granted:
+                    self._changed.clear()
+                    await self._changed.wait()
+                if monotonic() > turn_ends:  # for a generator that never awaits
+                    await asyncio.sleep(0)
+                    turn_ends = monotonic() + _TURN_SECONDS
+            return True
+        finally:
+            with _closing(where):
+                await items.aclose()

@@ -1,0 +1,43 @@
+"""The runtime's part of the extension."""
+
+from cgraph._native import (
+    BUCKET_BITS,
+    BUCKETS,
+    STEP_AWAIT,
+    STEP_CALL,
+    STEP_DROP,
+    STEP_OTHER,
+    STEP_READ,
+    STEP_RELAY,
+    STEP_WRITE,
+    TAG_FOR_ALL,
+    Lane,
+    Loop,
+    Program,
+    ResultQueue,
+    ResultSlot,
+    Submitter,
+    intercept_calls_while,
+    ticks,
+)
+
+__all__ = [
+    "BUCKETS",
+    "BUCKET_BITS",
+    "STEP_AWAIT",
+    "STEP_CALL",
+    "STEP_DROP",
+    "STEP_OTHER",
+    "STEP_READ",
+    "STEP_RELAY",
+    "STEP_WRITE",
+    "TAG_FOR_ALL",
+    "Lane",
+    "Loop",
+    "Program",
+    "ResultQueue",
+    "ResultSlot",
+    "Submitter",
+    "intercept_calls_while",
+    "ticks",
+]

@@ -1,0 +1,62 @@
+import asyncio
+import itertools
+import os
+from pathlib import Path
+
+import cgraph
+from tests.support import PlainWorker
+
+
+class PlainTalker(PlainWorker):
+    def items(self, items):
+        for item in items:
+            yield self.check(item)
+
+    def count(self, size=0):
+        try:
+            for self.total in itertools.count(1):
+                yield bytes(size) if size else self.total
+        finally:
+            self.log.append("closed")
+
+    def run(self, generator, *args):
+        yield from generator(*args)
+
+    def get_total(self):
+        return self.total
+
+
+Talker = cgraph.remote(PlainTalker)
+
+
+@cgraph.remote
+class AsyncWorker:
+    async def reset(self):
+        self.log, self.total = [], 0
+
+    async def wait_for(self, path, value=None):
+        self.log.append(value)
+        try:
+            while path and not os.path.exists(path):
+                Path(f"{path}.entered").touch()
+                await asyncio.sleep(0.005)
+        except asyncio.CancelledError:
+            self.log.append("cancelled")
+            raise
+        return value
+
+    async def count(self, last=None):
+        try:
+            while self.total != last:
+                self.total += 1
+                yield self.total
+            raise LookupError("the end")
+        finally:
+            self.log.append("closed")
+
+    async def ask_self(self, handle, blocks):
+        ref = handle.wait_for.submit(None, "from inside")
+        return ref.get() if blocks else await ref
+
+    def state(self):
+        return self.log, self.total

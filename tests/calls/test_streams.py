@@ -1,0 +1,106 @@
+"""Generators that are called directly."""
+
+import asyncio
+
+import pytest
+import torch
+
+import cgraph
+from cgraph.runtime.protocol import WINDOW
+from tests.support import Unpicklable, UnpicklesBadly, wait_until
+
+
+async def read(stream):
+    return [item async for item in stream]
+
+
+def test_items_of_any_size_come_in_order(a, b):
+    items = [*range(100), None, [1], bytes(50_000), bytes(1 << 20)] * 3
+    assert [*a.items.submit(items)] == items
+    assert asyncio.run(read(a.items.submit(b.echo.submit(items)))) == items
+    assert [*a.items.submit([])] == []
+
+
+@pytest.mark.parametrize(("bad", "kind"), [(KeyError, KeyError), (Unpicklable, OverflowError)])
+def test_a_failure_comes_after_the_items_before_it_and_ends_the_stream(a, bad, kind):
+    def generate():
+        yield 1
+        if isinstance(item := bad(), Exception):
+            raise item
+        yield from (item, 2)
+
+    stream = a.run.submit(generate)
+    assert next(stream) == 1
+    with pytest.raises(kind):
+        next(stream)
+    assert [*stream] == []
+
+
+def test_an_item_that_will_not_unpickle_fails_alone(a):
+    stream = a.run.submit(lambda: [UnpicklesBadly(), 2])
+    with pytest.raises(LookupError):
+        next(stream)
+    assert [*stream] == [2]
+
+
+@pytest.mark.parametrize(("size", "ahead"), [(0, WINDOW), (1 << 20, 2)])
+def test_a_generator_waits_for_its_reader_and_is_closed_when_dropped(a, size, ahead):
+    stream = a.count.submit(size)
+    wait_until(lambda: a.get_total.submit().get() == ahead)
+    for _ in range(2 * ahead):
+        next(stream)
+    wait_until(lambda: a.get_total.submit().get() == 3 * ahead)
+    assert a.get_log.submit().get() == []
+    del stream
+    wait_until(lambda: a.get_log.submit().get() == ["closed"])
+    assert a.get_total.submit().get() == 3 * ahead
+
+
+def test_async_generators_do_the_same(later):
+    stream = later.count.submit()
+    wait_until(lambda: later.state.submit().get() == ([], WINDOW))
+    assert [next(stream) for _ in range(100)] == [*range(1, 101)]
+    assert stream.cancel()
+    with pytest.raises(cgraph.TaskCancelledError):
+        next(stream)
+    wait_until(lambda: later.state.submit().get()[0] == ["closed"])
+    total = later.state.submit().get()[1]
+    with pytest.raises(LookupError, match="the end"):
+        asyncio.run(read(later.count.submit(total + 100)))
+
+
+def test_more_streams_may_be_open_than_calls_unanswered(a):
+    streams = [a.items.submit(range(index, index + 40)) for index in range(1200)]
+    assert all([*s] == [*range(index, index + 40)] for index, s in enumerate(streams))
+
+
+def test_wait_gives_a_stream_a_timeout(a, latch):
+    a.wait_for.submit(latch)
+    stream = a.items.submit([1])
+    assert cgraph.wait([stream], timeout=0.01) == ([], [stream])
+    latch.touch()
+    assert cgraph.wait([stream]) == ([stream], [])
+    for misuse in (stream.get, stream.future, lambda: a.echo.submit(stream)):
+        with pytest.raises(TypeError, match="is a generator"):
+            misuse()
+    with pytest.raises(TypeError, match="one result"):
+        iter(a.echo.submit(1))
+
+
+def test_a_generator_keeps_its_torch_modes_to_itself(a):
+    def modes():
+        dtype = (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), dtype
+
+    def generate(*managers):
+        with managers[0](), managers[1]():
+            yield from (modes() for _ in range(100))
+
+    streams = [
+        a.run.submit(generate, torch.inference_mode, torch.no_grad),
+        a.run.submit(generate, torch.no_grad, lambda: torch.autocast("cpu")),
+    ]
+    for pair in zip(*streams, strict=True):
+        assert pair == ((False, True, torch.float32), (False, False, torch.bfloat16))
+        assert a.apply.submit(modes).get() == (True, False, torch.float32)
+    assert a.apply.submit(modes).get() == (True, False, torch.float32)
