@@ -2,6 +2,7 @@
 
 from benchmarks import (
     breakdown,
+    calls,
     device_counts,
     latency,
     memory,
@@ -19,6 +20,6 @@ Case = Timing | Quantity | Scaling | Breakdown | Counts
 
 _MODULES = (
     *(latency, payloads, waking, breakdown, tensors, device_counts),
-    *(network, refs, models, scale, memory),
+    *(network, refs, calls, models, scale, memory),
 )
 CASES: list[Case] = [case for module in _MODULES for case in module.CASES]

@@ -10,7 +10,7 @@ import pydantic
 import ray
 
 from benchmarks import peers
-from benchmarks.harness import Samples, api, cluster, executor, sample
+from benchmarks.harness import CGRAPH, Samples, api, cluster, executor, sample
 
 
 @dataclass
@@ -87,9 +87,11 @@ def by_mpi(name: str) -> None:
     peers.report(samples, processes=2)
 
 
-def by_ray(name: str, system: str) -> None:
+def by_ray(name: str, system: str, way: str = "graph") -> None:
     with cluster():
         actor = api(system).remote(Echo).remote()
+        if way == "direct" and system == CGRAPH:
+            return peers.report(echoes(name, lambda value: actor.echo.submit(value).get()))
         with executor(system, lambda call, x: call(actor.echo, x)) as execute:
             peers.report(echoes(name, lambda value: ray.get(execute(value))))
 

@@ -4,7 +4,7 @@ Only device tensors need torch. The caller owns the result, and says when to rel
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cgraph.channels import HANDOVER_BYTES, Closed, Pool
@@ -16,17 +16,19 @@ from cgraph.rdt import protocol
 from cgraph.rdt.client import Clients
 from cgraph.rdt.descriptor import Descriptor
 from cgraph.rdt.server import Server
+from cgraph.rdt.snapshot import Snapshot
 from cgraph.rdt.store import Entry, Store
 
+Finish = Callable[[], None]
 
-def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> Descriptor:
-    """Takes a snapshot. The frame's diverted tensors are those on devices."""
+
+def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> tuple[Descriptor, Finish]:
+    """Begins a snapshot, and gives a function that ends it. Diverted tensors are on devices."""
     block, rest = None, b""
     if frame.size <= HANDOVER_BYTES:
         rest = bytes(frame.joined())
     else:
-        block = pool.loan(frame.size) if pool else bytearray(frame.size)
-        frame.copy_to(memoryview(block))
+        block = Snapshot(frame, pool.loan(frame.size) if pool else bytearray(frame.size))
     tensors = [tensor.detach().clone() for tensor in frame.diverted]
     described: tuple[Any, Any, Any] = [], {}, {}
     if tensors:
@@ -36,7 +38,8 @@ def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> Descriptor:
     infos, ready, groups = described
     Store.get().entries[key] = Entry(tensors, [], ready, shared=True, block=block)
     source = Server.get().source()
-    return Descriptor(key, name, source, "AUTO", groups, infos, (frame.kind, rest), frame.handles)
+    made = Descriptor(key, name, source, "AUTO", groups, infos, (frame.kind, rest), frame.handles)
+    return made, block.finish if block else lambda: None
 
 
 def release(key: bytes) -> None:
@@ -96,7 +99,7 @@ class Fetch:
     def run(self, deadline: Deadline) -> Any:
         descriptor, (kind, rest) = self.descriptor, self.descriptor.rest
         if entry := Store.get().entries.get(descriptor.key):  # this process made it
-            data = entry.block.copy() if entry.block else bytearray(rest)
+            data = bytearray(entry.block.gathered() if entry.block else rest)
             return values.decode(kind, data, [tensor.clone() for tensor in entry.tensors])
         tensors, data, self._data = None, self._data, None
         with _explained(descriptor, deadline):

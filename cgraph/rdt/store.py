@@ -28,7 +28,7 @@ class Entry:
     wrappers: list[Any]  # such as DTensors, which count writes in place of the tensors inside
     ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
     shared: bool  # readers see the memory itself, or nobody else does, so no change is a fault
-    block: Any = None  # the rest of a large result
+    block: Any = None  # the snapshot of the rest of a large result
     is_stepped: bool = False  # by an optimiser, which may leave every counter alone
 
     def __post_init__(self) -> None:

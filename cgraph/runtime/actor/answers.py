@@ -49,13 +49,13 @@ class Answers:
         self.give(number, failure, "", TAG_FOR_ALL)
 
     def _give_slowly(self, number: int, value: Any, name: str, weight: int) -> int:
-        key = b""
+        key, finish = b"", None
         try:
             message = self._encode(value)
             if type(message) is Frame and not message.kind & layout.FAILURE:
                 is_large = message.size > HANDOVER_BYTES
                 if message.diverted or (is_large and not weight):
-                    message = self._hold(key := os.urandom(16), message, name)
+                    message, finish = self._hold(key := os.urandom(16), message, name)
                 weight *= HEAVY if key or is_large else 1
             staged = self._sender.stage(message)
         except Closed:
@@ -64,7 +64,11 @@ class Answers:
             self.release(key)
             message = Failure.capture(error, f"{name}, sending its result,").frame()
             staged, weight = self._sender.stage(message), weight if weight == TAG_FOR_ALL else 0
-        self._write(staged, message, number, weight)
+        try:
+            self._write(staged, message, number, weight)
+        finally:
+            if finish:
+                finish()
         if key:  # so that the caller lets go of it soon, if it has dropped the ref
             self._part.tell_driver(protocol.Holding(self._part.tag))
         return weight
@@ -74,12 +78,15 @@ class Answers:
             return value.frame()
         return packing.pack(value, INLINE_LIMIT) or values.encode(value, None, _device_tensors())
 
-    def _hold(self, key: bytes, frame: Frame, name: str) -> Frame:
-        descriptor = held.hold(key, frame, Allocator.get().pool(self._part.graph), name)
+    def _hold(self, key: bytes, frame: Frame, name: str) -> tuple[Frame, held.Finish]:
+        """While the gate is shut nothing can change the value, so readers may start early."""
+        descriptor, finish = held.hold(key, frame, Allocator.get().pool(self._part.graph), name)
         self._held.add(key)
         if self._part.is_unloaded():
             self.release(key)
-        return held.encode(descriptor)
+        if not self._part.methods.gated:
+            finish()
+        return held.encode(descriptor), finish
 
     def _write(self, staged: Staged, message: Message, number: int, weight: int) -> None:
         if type(message) is Frame and message.handles:
