@@ -84,7 +84,10 @@ def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, devices):
         assert {"forward", "backward"} <= {event["name"] for event in events}
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim", pytest.param("cuda", marks=needs_gpu)])
-def test_serve_answers_concurrent_requests_while_some_are_cancelled(cluster, device):
-    output = run(cluster, "serve", f"--device={device}")
-    assert "150 answers are right, and 50 requests were cancelled" in output
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_serve_streams_tokens_through_a_hang_up_and_a_death(cluster, device):
+    output = run(cluster, "serve", f"--device={device}", "--tokens=6")
+    assert sorted(re.findall(r"Decoder (\d): ", output)) == ["0", "1"]
+    assert int(re.search(r"stopped at (\d+) of 1000", output)[1]) < 1000
+    assert "decoder 1 went on" in output
+    assert "Decoder 0 is back. All tokens match" in output
