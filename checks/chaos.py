@@ -2,6 +2,7 @@
 
 Every ref must give its value or the one right error, the other actors must live on and compile
 again, and nothing may leak. In every round, some executions give an odd result or exception.
+Some rounds make direct calls instead, beside a graph that recovers.
 """
 
 import argparse
@@ -9,22 +10,18 @@ import contextlib
 import os
 import random
 import signal
-import sys
 import threading
-import time
-import traceback
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import ray
 
 import cgraph
+from checks import chaos_calls
 from checks.common import add_node, digest, digest_by_ref, into_empty, payload, two_nodes
 from checks.oddities import ODDITIES, WITH_TORCH
-from tests.support import Worker, at, compiled, footprint, holds_in_a_child, inside, wait_until
+from checks.strikes import LINK_TIMEOUT, Fault, on_interrupt, patiently
+from tests.support import Worker, at, compiled, footprint, inside, wait_until
 
 NODES = ["near", "near", "far", "far"]  # of the driver, then of the three stages
 PHASES = {"compile": 0.05, "execute": 0.03, "teardown": 0.01}  # about how long each takes
@@ -40,72 +37,10 @@ FAULTS = {
     "freeze actor": 0.5,
     "kill node": 0.5,
 }
-LINK_TIMEOUT = 3
 RESTARTS = 2  # the actor that Ray restarts
 EXECUTIONS, RESULTS = 40, 120
+CALLS_EVERY = 5  # rounds
 REFS_EVERY = 20  # rounds. More often would spend the time importing torch into new actors
-
-
-@dataclass(frozen=True)
-class Fault:
-    name: str
-    phase: str
-    delay: float
-    pids: list[int]
-    seconds: float | None  # how long the processes stop; None kills them
-
-    def is_harmless(self) -> bool:
-        return self.name.startswith(("pause", "fork", "interrupt"))
-
-    def strike(self, stages: list[Any]) -> None:
-        """Sets off in a process of its own, since this one may be the victim."""
-        if self.name.startswith("fork"):
-            time.sleep(self.delay)
-            if self.name == "fork driver":
-                return fork()
-            ray.get([stage.ray_handle.__ray_call__.remote(fork) for stage in stages])
-            return None
-        pids = " ".join(map(str, self.pids))
-        script = f"kill -KILL {pids}"
-        if self.name == "interrupt driver":
-            script = f"kill -USR1 {pids}"
-        elif self.seconds:
-            script = f"kill -STOP {pids}; sleep {self.seconds}; kill -CONT {pids}"
-        os.system(f"sleep {self.delay:f}; {script}")
-
-
-def on_interrupt(number: int, frame: Any) -> None:
-    """Ctrl-C, for cgraph's code and not for this check's."""
-    is_in_cgraph = False
-    for each, _ in traceback.walk_stack(frame):
-        is_in_cgraph |= each.f_globals.get("__name__", "").startswith("cgraph.")
-        if each.f_code.co_name == "patiently" and is_in_cgraph:
-            raise KeyboardInterrupt
-
-
-def patiently(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    while True:
-        with contextlib.suppress(KeyboardInterrupt):
-            return function(*args, **kwargs)
-
-
-def fork(*_: Any) -> None:
-    """The child overwrites and frees every array that any thread holds."""
-
-    def scribble() -> bool:
-        for top in frames.values():
-            for frame, _ in traceback.walk_stack(top):
-                for value in frame.f_locals.values():
-                    if isinstance(value, np.ndarray) and value.flags.writeable:
-                        value.fill(0)
-        frames.clear()
-        return True
-
-    frames = sys._current_frames()
-    try:
-        assert holds_in_a_child(scribble)
-    finally:
-        frames.clear()
 
 
 def make(seed: int, size: int | str) -> Any:
@@ -229,15 +164,18 @@ class Arena:
 
     def play(self, seed: int) -> str:
         fault, hit = self.draw(random.Random(seed))
-        call = self.actors[0].apply.remote(drive, self.actors[1:], fault, seed)
+        # A call to an actor that has no node to restart on would wait, as Ray's do.
+        is_direct = seed % CALLS_EVERY == 3 and fault.name != "kill node"
+        run, results = (chaos_calls.drive, chaos_calls.RESULTS) if is_direct else (drive, RESULTS)
+        call = self.actors[0].apply.remote(run, self.actors[1:], fault, seed)
         try:
             right, errors = ray.get(call, timeout=90)
         except ray.exceptions.RayActorError:
             assert fault.name == "kill driver", fault
             right, errors = 0, set()
-        assert len(errors) <= 1, f"several causes after {fault}: {errors}"
+        assert is_direct or len(errors) <= 1, f"several causes after {fault}: {errors}"
         if fault.is_harmless():
-            assert (right, errors) == (RESULTS, set()), (fault, right, errors)
+            assert (right, errors) == (results, set()), (fault, right, errors)
         if fault.name.startswith("kill"):
             assert all(is_death for is_death, _ in errors), (fault, errors)
             self.replace(fault, hit)
@@ -247,7 +185,7 @@ class Arena:
         assert not any(left := self.footprints()), f"leaked after {fault}: {left}"
         with compiled(lambda inp: build(self.actors[1:], inp)) as graph:
             assert graph.execute(seed, 100)[1].get(timeout=30) == digest(payload(seed, 100))
-        return f"{fault.name}, {'felt' if right < RESULTS else 'unfelt'}"
+        return f"{fault.name}{' in calls' * is_direct}, {'felt' if right < results else 'unfelt'}"
 
 
 def main() -> None:

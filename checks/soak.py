@@ -1,5 +1,6 @@
 """Minutes of mixed sizes, threads, timeouts, cancelled awaits, dropped refs and tensor refs.
 
+Direct calls and streams run beside them, and a recovering graph loses an actor in each lap.
 Every result is checked. Memory and descriptors must stay flat.
 One value over 2 GiB crosses each transport.
 """
@@ -9,7 +10,9 @@ import asyncio
 import contextlib
 import ctypes
 import itertools
+import os
 import random
+import signal
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +74,31 @@ def pass_refs(actors: list[Any], seeds: Iterator[int], until: float) -> None:
         time.sleep(0.02)  # Ray keeps a record of each call, which would hide our own growth
 
 
+def call_directly(actors: list[Any], seeds: Iterator[int], until: float) -> None:
+    generator = random.Random(next(seeds))
+    while time.monotonic() < until:
+        arguments = next(seeds), generator.choice(SIZES)
+        producer, reader = generator.choices(actors, k=2)
+        made = producer.apply.submit(payload, *arguments)
+        found = reader.apply.submit(digest, made)
+        stream = reader.apply.options(num_returns="streaming").submit(itertools.repeat, made)
+        reader.echo.submit(made).cancel()
+        items = itertools.islice(stream, generator.randrange(4))  # and then it is dropped
+        digests = {found.future().result(), digest(made.get()), *map(digest, items)}
+        assert digests == {digest(payload(*arguments))}, "wrong data from a direct call"
+
+
+def kill_and_recover(graph: Any, mortal: Any, seed: int) -> None:
+    pid = mortal.pid.submit().get()
+    unfinished = mortal.apply.submit(time.sleep, 60), graph.execute(payload(seed, MIB))[0]
+    os.kill(pid, signal.SIGKILL)
+    for ref in unfinished:
+        with contextlib.suppress(cgraph.ActorDiedError):
+            ref.get()
+            raise AssertionError("a dead actor answered")
+    check(ray.get(graph.execute(value := payload(seed + 1, MIB))), digest(value))
+
+
 def work(habit: Any, graph: Any, seeds: Iterator[int], until: float) -> None:
     generator = random.Random(next(seeds))
 
@@ -112,27 +140,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=10)
     lap_seconds, seeds = parser.parse_args().minutes * 60 / LAPS, itertools.count()
-    with two_nodes(), ThreadPoolExecutor(5) as pool:
+    with two_nodes(), ThreadPoolExecutor(6) as pool:
         actors = near, far, other = [
             Worker.options(**at(n)).remote() for n in ("near", "far", "far")
         ]
 
-        def through(*stages: Any) -> Any:
+        def through(*stages: Any, **options: Any) -> Any:
             def build(value: Any) -> list[Any]:
                 for index, stage in enumerate(stages):
                     value = stage.apply.bind(into_empty if index == 1 else np.asarray, value)
                 return [value, stages[0].apply.bind(digest, value)]
 
-            return compiled(build, _max_inflight_executions=4)
+            return compiled(build, _max_inflight_executions=4, **options)
 
-        with through(near, far, other) as outward, through(other, near) as inward:
+        mortal = Worker.options(**at("far"), max_restarts=-1).remote()
+        with (
+            through(near, far, other) as outward,
+            through(other, near, ordered=False) as inward,
+            through(mortal, near, recover=True) as recovering,
+        ):
             laps, heaps = [], []
             for lap in range(LAPS):
                 until = time.monotonic() + lap_seconds
                 habits = itertools.product((blocking, awaiting), (outward, inward))
                 threads = [pool.submit(work, *habit, seeds, until) for habit in habits]
-                for running in [*threads, pool.submit(pass_refs, actors, seeds, until)]:
+                threads += [
+                    pool.submit(f, actors, seeds, until) for f in (pass_refs, call_directly)
+                ]
+                for running in threads:
                     running.result()
+                kill_and_recover(recovering, mortal, next(seeds))
                 laps.append(at_rest(actors))
                 heaps.append(heap_in_use() + sum(inside(a, heap_in_use) for a in actors))
                 print(
