@@ -1,16 +1,19 @@
 """Where an echo's time goes, found by timing it with one layer after another left out."""
 
+import itertools
 import socket
 import statistics
+import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from benchmarks.harness import CGRAPH, Breakdown, check, cluster, executor
+from benchmarks.harness import CGRAPH, Breakdown, Quantity, check, cluster, executor
 from benchmarks.latency import chain_of, workers
-from cgraph._native import Receiver, Sender, pack, unpack
+from cgraph._native import Receiver, Sender, pack, ticks, unpack
 from cgraph.channels import links
 
 EXTRA_CALLS = 10
@@ -64,4 +67,19 @@ def of_an_echo() -> dict[str, float]:
     }
 
 
-CASES = [Breakdown("Where an echo's time goes", of_an_echo)]
+def share_of_metrics() -> float:
+    """An echo reads the clock four times for them, and adds to three numbers."""
+
+    def many(function: Callable[[], Any]) -> Callable[[int], Any]:
+        return lambda _: deque(itertools.starmap(function, itertools.repeat((), 100)), 0)
+
+    with cluster(), executor(CGRAPH, chain_of(workers(CGRAPH, 1))) as execute:
+        echo, nothing = lambda i: execute(i).get(), many(sys.getrecursionlimit)
+        took = in_turns({"echo": echo, "clock": many(ticks), "nothing": nothing})
+    return 4 * (took["clock"] - took["nothing"]) / took["echo"]
+
+
+CASES = [
+    Breakdown("Where an echo's time goes", of_an_echo),
+    Quantity("The clock readings of metrics", share_of_metrics, "% of an echo", 3),
+]

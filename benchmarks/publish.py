@@ -1,4 +1,7 @@
-"""Puts one whole run into the manual: `python -m benchmarks.publish FILE`, from `--json FILE`."""
+"""Puts a run into the manual: `python -m benchmarks.publish FILE`, from `--json FILE`.
+
+Cases that it lacks keep their rows, and the plot is renewed only by a whole run.
+"""
 
 import json
 import re
@@ -30,6 +33,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
 
 
+def title(name: str) -> str:
+    bare = name.removeprefix("Scale: ")
+    return bare[0].upper() + bare[1:]
+
+
 def against(goal: str, met: bool) -> str:
     return goal if met else f"{goal}, **missed**"
 
@@ -58,7 +66,7 @@ def quantity_rows(case: Quantity, result: dict[str, float]) -> Rows:
 def scaling_rows(case: Scaling, seconds: dict[str, float]) -> Rows:
     sizes = (f"{int(size):,} in {figure(taken * 1e3)} ms" for size, taken in seconds.items())
     growth = against(f"{case.growth(seconds):.2f}x", case.growth(seconds) <= MOST_GROWTH)
-    yield case.name.removeprefix("Scale: ").capitalize().replace("nccl", "NCCL"), *sizes, growth
+    yield title(case.name), *sizes, growth
 
 
 def breakdown_rows(case: Breakdown, parts: dict[str, float]) -> Rows:
@@ -81,13 +89,25 @@ TABLES: dict[str, tuple[type, Any]] = {
 }
 
 
+def rows_by_case(body: str) -> dict[str, str]:
+    """A row whose first cell is empty belongs with the one above."""
+    found = re.finditer(r"(?m)^\| ([^|]+) \|.*\n(?:\|  \|.*\n)*", body)
+    return {match[1]: match[0] for match in found}
+
+
 def fill_tables(page: str, results: dict[str, Any]) -> str:
     for header, (kind, rows_of) in TABLES.items():
-        rows = (row for c in CASES if type(c) is kind for row in rows_of(c, results[c.name]))
-        body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
         table = re.search(rf"{re.escape(header)}.*\n.*\n((?:\|.*\n)*)", page)
         assert table, f"The page has no table that starts with {header}"
-        page = page[: table.start(1)] + body + page[table.end(1) :]
+        cases, old = [c for c in CASES if type(c) is kind], rows_by_case(table[1])
+        if any(case.name in results for case in cases):
+            body = "".join(
+                "".join(f"| {' | '.join(row)} |\n" for row in rows_of(case, results[case.name]))
+                if case.name in results
+                else old[title(case.name)]
+                for case in cases
+            )
+            page = page[: table.start(1)] + body + page[table.end(1) :]
     return page
 
 
@@ -110,4 +130,5 @@ def plot(results: dict[str, Any]) -> None:
 if __name__ == "__main__":
     run, path = json.loads(Path(sys.argv[1]).read_text()), DOCS / "performance.md"
     path.write_text(fill_tables(path.read_text(), run))
-    plot(run)
+    if all(case.name in run for case in CASES):
+        plot(run)

@@ -5,7 +5,7 @@ import typing as _typing
 
 from cgraph import accelerators as _accelerators
 from cgraph import collective, pipeline, rdt
-from cgraph.actors import adopt, get_actor, kill, method, remote
+from cgraph.actors import ActorHandle, adopt, get_actor, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
 from cgraph.errors import (
     ActorDiedError,
@@ -30,6 +30,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "ActorDiedError",
+    "ActorHandle",
     "Communicator",
     "CompiledGraph",
     "GetTimeoutError",

@@ -23,7 +23,7 @@ class Stage:
 
 async def use() -> None:
     assert_type(Stage().both(1), tuple[int, int])
-    actor = cgraph.remote(num_cpus=0)(Stage).options(name="stage").remote()
+    actor: cgraph.ActorHandle = cgraph.remote(num_cpus=0)(Stage).options(name="stage").remote()
     with cgraph.InputNode() as inp:
         left, right = actor.both.bind(inp[0])
         node = actor.forward.bind(left).with_tensor_transport()

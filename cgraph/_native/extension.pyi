@@ -195,7 +195,7 @@ class ResultSlot:
     index: int  # its place among all that its queue has had, from 1
     number: int
     weight: int  # the tag of a stream's item, which is never 0
-    following: ResultSlot | None  # for the message after such an item
+    following: ResultSlot | None  # for the message after such an item, until its reader cuts it
     is_watched: bool
     def wait(self, timeout: float | None, /) -> bool:
         """Collects until this slot is filled. False means a timeout or a dead link."""

@@ -89,6 +89,31 @@ def runs_one_call_at_a_time() -> bool:
         return threading.current_thread() is threading.main_thread()
 
 
+def own_instance() -> Any:
+    """This process's actor, or None if this release of Ray keeps it elsewhere."""
+    worker = ray._private.worker.global_worker
+    return getattr(worker, "actors", {}).get(worker.actor_id)
+
+
+def max_concurrency() -> int:
+    """Asked inside an async actor."""
+    try:
+        return int(ray._private.worker.global_worker.core_worker.current_actor_max_concurrency())
+    except AttributeError:
+        return 1000  # Ray's default
+
+
+def is_exit(error: BaseException) -> bool:
+    """Whether `ray.actor.exit_actor` raised it."""
+    is_for_async = type(error) is getattr(ray.exceptions, "AsyncioActorExit", None)
+    return is_for_async or (isinstance(error, SystemExit) and hasattr(error, "ray_terminate_msg"))
+
+
+def exit_actor() -> None:
+    """From any thread. Ray acts on the request only at the end of a call of its own."""
+    ray.get_runtime_context().current_actor.__ray_terminate__.remote()
+
+
 def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop | None:
     """An async actor's event loop. Ray runs `__ray_call__` off it, in some releases."""
     with contextlib.suppress(AttributeError, TypeError):

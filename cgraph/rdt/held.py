@@ -73,8 +73,8 @@ def _explained(descriptor: Descriptor, deadline: Deadline) -> Iterator[None]:
             ) from None
         raise ClosedByDeathError(
             f"The result of {descriptor.name} was waiting at its actor, which has died, restarted "
-            f"or lost its connection ({error.args[0]}). Submit that call again."
-        ) from None
+            "or become unreachable. Submit that call again."
+        ) from error
 
 
 def _read_block(descriptor: Descriptor, deadline: Deadline) -> Any:

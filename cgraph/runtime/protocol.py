@@ -157,6 +157,15 @@ class Verdict:
 
 
 @dataclass
+class Grant:
+    """A stream's credit, when it must not wait in the inbox."""
+
+    tag: int
+    number: int
+    credit: int
+
+
+@dataclass
 class Release:
     """Nothing will read this held result again."""
 

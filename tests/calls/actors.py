@@ -60,3 +60,9 @@ class AsyncWorker:
 
     def state(self):
         return self.log, self.total
+
+    def apply(self, function, *args):
+        return function(*args)
+
+    def run(self, generator, *args):
+        yield from generator(*args)

@@ -96,3 +96,8 @@ def test_a_future_fails_fast_if_its_graph_does(a, b, latch):
     with compiled(build, fail_fast=True) as graph:
         assert isinstance(graph.execute(latch, KeyError())[0].future().exception(30), KeyError)
         latch.touch()
+
+
+def test_a_future_never_holds_a_stop_iteration_which_would_crash_asyncio(a):
+    error = a.check.submit(StopIteration()).future().exception(30)
+    assert (type(error), type(error.cause)) == (cgraph.RayTaskError, StopIteration)

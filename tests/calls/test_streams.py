@@ -1,13 +1,15 @@
 """Generators that are called directly."""
 
 import asyncio
+import contextlib
+import sys
 
 import pytest
 import torch
 
 import cgraph
 from cgraph.runtime.protocol import WINDOW
-from tests.support import Unpicklable, UnpicklesBadly, wait_until
+from tests.support import Unpicklable, UnpicklesBadly, compiled, wait_until
 
 
 async def read(stream):
@@ -54,6 +56,10 @@ def test_a_generator_waits_for_its_reader_and_is_closed_when_dropped(a, size, ah
     del stream
     wait_until(lambda: a.get_log.submit().get() == ["closed"])
     assert a.get_total.submit().get() == 3 * ahead
+    with contextlib.closing(a.count.submit(size)) as stream:
+        next(stream)
+    wait_until(lambda: a.get_log.submit().get() == ["closed"] * 2)
+    assert [*stream] == []
 
 
 def test_async_generators_do_the_same(later):
@@ -104,3 +110,29 @@ def test_a_generator_keeps_its_torch_modes_to_itself(a):
         assert pair == ((False, True, torch.float32), (False, False, torch.bfloat16))
         assert a.apply.submit(modes).get() == (True, False, torch.float32)
     assert a.apply.submit(modes).get() == (True, False, torch.float32)
+
+
+def test_a_stream_goes_on_while_its_callers_graph_waits_on_that_actor(a, b, latch):
+    stream = a.items.submit(range(10 * WINDOW))
+    with compiled(lambda inp: a.echo.bind(b.wait_for.bind(inp))) as graph:
+        assert next(stream) == 0
+        waiting = graph.execute(latch)
+        assert [*stream] == [*range(1, 10 * WINDOW)]
+        latch.touch()
+        waiting.get(timeout=30)
+
+
+def test_a_kept_error_does_not_keep_later_items(a):
+    stream = a.run.submit(lambda: [UnpicklesBadly(), *[bytes(1000)] * 3000])
+    with pytest.raises(LookupError) as kept:
+        next(stream)
+    before = sys.getallocatedblocks()
+    assert sum(1 for _ in stream) == 3000
+    assert sys.getallocatedblocks() - before < 1000, kept
+
+
+@pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])
+def test_a_failure_is_never_taken_for_the_end(a, stop):
+    for consume in (list, lambda stream: asyncio.run(read(stream))):
+        with pytest.raises(cgraph.RayTaskError, match=stop.__name__):
+            consume(a.items.submit(a.check.submit(stop())))

@@ -13,7 +13,7 @@ import torch
 
 import cgraph
 from cgraph.runtime.caller import line
-from tests.calls.actors import PlainTalker, Talker
+from tests.calls.actors import AsyncWorker, PlainTalker, Talker
 from tests.support import (
     Unpicklable,
     UnpicklesBadly,
@@ -173,11 +173,14 @@ def test_a_method_that_waits_for_its_own_actor_gets_an_error(a, b, later):
     def by_another(me, other):
         return cgraph.wait([other.echo.submit(me.echo.submit(1))])
 
+    def by_a_future(me, other):
+        return me.echo.submit(1).future().result()
+
     def by_a_stream(me, other):
         return [*me.items.submit([1])]
 
     with compiled(lambda inp: a.apply.bind(inp, a, b)) as graph:
-        for function in (directly, by_another, by_a_stream):
+        for function in (directly, by_another, by_a_future, by_a_stream):
             for call in (a.apply.submit, a.apply.remote, lambda f, *_: graph.execute(f)):
                 with pytest.raises(RuntimeError, match="direct call to its own actor"):
                     cgraph.get(call(function, a, b), timeout=30)
@@ -188,7 +191,7 @@ def test_a_method_that_waits_for_its_own_actor_gets_an_error(a, b, later):
         later.ask_self.submit(later, blocks=True).get(timeout=30)
 
 
-def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a, latch):
+def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a, latch, caplog):
     pid, large = mortal.pid.submit().get(timeout=60), mortal.apply.submit(bytes, 1 << 20)
     next(stream := mortal.count.submit())
     running = mortal.wait_for.submit(latch)
@@ -203,6 +206,8 @@ def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a
     wait_until(lambda: mortal.pid.submit.__self__._line.calls.is_stopping)
     with pytest.raises(cgraph.ActorDiedError):
         mortal.pid.submit().get(timeout=60)
+    mortal.record.submit("lost")
+    wait_until(lambda: "PlainTalker.record, before it was sent" in caplog.text)
 
 
 def test_a_caller_that_dies_leaves_nothing_and_one_that_exits_is_waited_for(cluster, layout):
@@ -249,3 +254,44 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(a, b, latch):
     assert holds_in_a_child(is_refused)
     latch.touch()
     assert cgraph.get(refs, timeout=30) == [1, 1]
+
+
+def test_an_async_actor_runs_plain_methods_on_its_loop_and_within_its_limit(layout, _spare, latch):
+    def on_a_loop():
+        return asyncio.get_running_loop().is_running()
+
+    actor = AsyncWorker.options(**layout(), max_concurrency=2).remote()
+    actor.reset.remote()
+    assert ray.get([actor.ask_self.remote(actor, False) for _ in "ab"], timeout=60)
+    actor.reset.submit()
+    assert actor.apply.submit(on_a_loop).get(timeout=60)
+    assert [*actor.run.submit(lambda: (on_a_loop() for _ in "ab"))] == [True, True]
+    with pytest.raises(cgraph.RayTaskError, match="CancelledError"):
+        actor.apply.submit(PlainTalker().check, asyncio.CancelledError()).get()
+    refs = [actor.wait_for.submit(latch, index) for index in range(4)]
+    wait_until(lambda: len(ray.get(actor.state.remote())[0]) >= 2)
+    assert cgraph.wait([actor.state.submit()], timeout=0.1)[1]
+    assert ray.get(actor.state.remote())[0] == [0, 1]
+    latch.touch()
+    assert cgraph.get(refs, timeout=30) == [0, 1, 2, 3]
+    with pytest.raises(cgraph.ActorDiedError):
+        actor.apply.submit(ray.actor.exit_actor).get(timeout=30)
+
+
+def test_exit_actor_ends_the_actor(mortal):
+    for ref in (mortal.apply.submit(ray.actor.exit_actor), mortal.echo.submit(1)):
+        with pytest.raises(cgraph.ActorDiedError):
+            ref.get(timeout=60)
+
+
+def test_a_full_actor_does_not_block_an_event_loop(a, latch):
+    async def main():
+        a.wait_for.submit(latch)
+        sent, refs = np.zeros(500), []
+        for sent[0] in range(line.MOST_CALLS + 100):
+            refs.append(a.apply.submit(np.sum, sent))
+        latch.touch()
+        return await asyncio.gather(*refs)
+
+    a.echo.submit(None).get()
+    assert asyncio.run(main()) == [*range(line.MOST_CALLS + 100)]

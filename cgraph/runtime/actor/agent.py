@@ -175,6 +175,9 @@ class Agent:
                 reply(request, program.freeze(request.number) if program else frozenset())
             case protocol.Verdict() if program:
                 program.verdicts.hear(request.number, request.spared)
+            case protocol.Grant() if isinstance(program, CallProgram):
+                grant = program.calls.grant
+                lane.loop.post(lambda: grant((request.number, request.credit)))
             case protocol.Release() if isinstance(program, CallProgram):
                 program.calls.answers.release(request.key)
             case protocol.AskStatus():

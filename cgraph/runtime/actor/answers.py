@@ -1,6 +1,7 @@
 """Writes the results of one caller's direct calls, from any thread, and never waits for room."""
 
 import contextlib
+import inspect
 import os
 import sys
 import threading
@@ -76,6 +77,8 @@ class Answers:
     def _encode(self, value: Any) -> Message:
         if type(value) is Failure:
             return value.frame()
+        if inspect.isgenerator(value):
+            raise TypeError("It returned a generator. To stream that, use `yield from` on it.")
         return packing.pack(value, INLINE_LIMIT) or values.encode(value, None, _device_tensors())
 
     def _hold(self, key: bytes, frame: Frame, name: str) -> tuple[Frame, held.Finish]:

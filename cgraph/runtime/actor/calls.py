@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from cgraph.codec.failure import CANCELLED, Failure
 from cgraph.comm.executions import find_execution
+from cgraph.compat import handles
 from cgraph.ir import plan
 from cgraph.runtime import native, protocol
 from cgraph.runtime.actor import messages, ranges
@@ -27,8 +28,9 @@ class Calls:
     def __init__(self, part: Part, lane: Lane) -> None:
         self.answers = Answers(part)
         self.method = ""  # of the latest call
+        self._is_exiting = False
         self._part, self._inbox, self._post = part, lane.inbox, lane.loop.post
-        self._plain: dict[str, Callable[..., Any]] = {}  # the methods that are not async
+        self._plain: dict[str, Callable[..., Any]] = {}  # the methods, unless the actor is async
         self._cancelled: set[int] = set()  # these three are by number
         self._streams: dict[int, Stream | Credit] = {}
         self._cancellers: dict[int, Callable[[], Any]] = {}  # of streams and tasks
@@ -50,6 +52,10 @@ class Calls:
         self.answers.fail(self._inbox.number, failure)
 
     def _fail(self, number: int, name: str, error: BaseException) -> None:
+        if handles.is_exit(error):  # so its death is the answer, to later calls too
+            self._is_exiting = True
+            self._plain.clear()
+            return handles.exit_actor()
         self._end(number, Failure.capture(error, f"{self._part.name}.{name}"))
 
     def _end(self, number: int, failure: Failure) -> None:
@@ -72,6 +78,8 @@ class Calls:
             self._give(number, name, each, 0)
 
     def _serve_any(self, number: int, name: str, returns: int, args: Any, kwargs: Any) -> None:
+        if self._is_exiting:
+            return
         self.method = name
         self._cancelled.difference_update([n for n in self._cancelled.copy() if n < number])
         if number in self._cancelled:
@@ -114,21 +122,33 @@ class Calls:
         if returns == STREAM:
             credit = self._streams[number] = Credit(event_loop)
 
+        async def answer() -> None:
+            result = start()
+            if returns != STREAM:
+                value = await result if inspect.iscoroutine(result) else result
+                return self._answer(number, name, returns, value)
+            give = functools.partial(self._give, number, name)
+            if await credit.stream(result, f"{self._part.name}.{name}", give):
+                give(None, 0)
+
         async def run() -> None:
             find_execution.set(lambda: None)
-            task = asyncio.current_task()
-            assert task
+            task, was_cancelled = asyncio.current_task(), False
+
+            def cancel() -> None:
+                nonlocal was_cancelled
+                assert task
+                was_cancelled = True
+                event_loop.call_soon_threadsafe(task.cancel)
+
             event_loop.call_soon(started.release)
-            self._on_cancel(number, lambda: event_loop.call_soon_threadsafe(task.cancel))
+            self._on_cancel(number, cancel)
             try:
-                if returns != STREAM:
-                    return self._answer(number, name, returns, await start())
-                give = functools.partial(self._give, number, name)
-                if await credit.stream(start(), f"{self._part.name}.{name}", give):
-                    give(None, 0)
-            except asyncio.CancelledError:
-                self._end(number, CANCELLED)
+                async with self._part.methods.turn_on(event_loop):
+                    await answer()
             except BaseException as error:
+                if was_cancelled and isinstance(error, asyncio.CancelledError):
+                    return self._end(number, CANCELLED)
                 self._fail(number, name, error)
 
         event_loop.call_soon_threadsafe(event_loop.create_task, run())

@@ -9,7 +9,13 @@ from typing import Any
 from cgraph.comm.executions import find_execution
 from cgraph.compat import handles
 from cgraph.process.gate import Gate
+from cgraph.process.state import ProcessLocal
 from cgraph.runtime.actor.thread_state import ThreadState
+
+
+class _Turns(ProcessLocal):
+    def __init__(self) -> None:
+        self.semaphore = asyncio.Semaphore(handles.max_concurrency())
 
 
 class Methods:
@@ -39,24 +45,29 @@ class Methods:
     def look_up(self, name: str) -> tuple[Callable[..., Any], asyncio.AbstractEventLoop | None]:
         """Looks on the class, as Ray does, and beneath Ray's wrappers and the gate's.
 
-        An async method comes with its event loop.
+        In an async actor, it comes with its event loop.
         """
         instance = self._instance
         owner = self._class if hasattr(self._class, name) else type(instance)
         member = inspect.getattr_static(owner, name)
         method: Callable[..., Any] = member.__get__(instance, type(instance))
-        if not (inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)):
-            return method, None
         group = getattr(method, "__ray_concurrency_group__", None)
-        event_loop = (group and handles.event_loop(group)) or self._event_loop
-        assert event_loop, "Ray gives every actor with an async method an event loop"
-        return method, event_loop
+        return method, (
+            self._event_loop and (group and handles.event_loop(group))
+        ) or self._event_loop
+
+    def turn_on(self, event_loop: asyncio.AbstractEventLoop) -> Any:
+        """An async context manager, which keeps all direct calls within `max_concurrency`."""
+        return (
+            _Turns.get().semaphore if event_loop is self._event_loop else contextlib.nullcontext()
+        )
 
     def find(self, name: str) -> Callable[..., Any]:
         """The method as a plain function, which waits for an async one to end."""
         method, event_loop = self.look_up(name)
-        if not event_loop:
+        if not inspect.iscoroutinefunction(method):
             return method
+        assert event_loop, "Ray gives every actor with an async method an event loop"
 
         async def outcome(args: Any, kwargs: Any) -> tuple[Any, BaseException | None]:
             finders = [find_execution.get()]  # tasks that outlive the method are in no execution

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 from time import monotonic
@@ -90,8 +91,22 @@ class Stream:
         return False
 
 
+async def _as_async(source: Any) -> AsyncGenerator[Any, None]:
+    items, modes, end = iter(source), OwnModes(), object()
+    try:
+        while True:
+            with modes:
+                item = next(items, end)
+            if item is end:
+                return
+            yield item
+    finally:
+        with modes:
+            getattr(items, "close", bool)()
+
+
 class Credit:
-    """An async generator's. The loop's thread grants it, and the event loop spends it."""
+    """A generator's in an async actor. The loop grants it, and the event loop spends it."""
 
     def __init__(self, event_loop: asyncio.AbstractEventLoop) -> None:
         self._event_loop, self._changed = event_loop, asyncio.Event()
@@ -101,8 +116,9 @@ class Credit:
         self._granted += credit
         self._event_loop.call_soon_threadsafe(self._changed.set)
 
-    async def stream(self, items: AsyncGenerator[Any, None], where: str, give: Give) -> bool:
+    async def stream(self, source: Any, where: str, give: Give) -> bool:
         """Returns whether it came to the last item. If not, the stream has been ended."""
+        items = source if inspect.isasyncgen(source) else _as_async(source)
         try:
             turn_ends = monotonic() + _TURN_SECONDS
             async for item in items:

@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
@@ -65,7 +64,8 @@ class _Claim:
 class Calls(Deployment):
     """One connection. It ends a while after the last call, held result and handle have gone."""
 
-    after_death = after_failure = "The next call connects again."
+    after_death = "If Ray restarts it, the next call connects again."
+    after_failure = "The next call connects again."
     what = "connection for direct calls"
 
     def __init__(self, actor: Any) -> None:
@@ -79,7 +79,6 @@ class Calls(Deployment):
         self._inputs: dict[int, Inputs] = {}  # by the number of results
         self._sizes: dict[object, int] = {}  # of the large calls that are unanswered
         self._leases: set[bytes] = set()
-        self._ungranted: deque[tuple[int, int]] = deque()
         self._used_at = time.monotonic()
 
     def connect(self, actor: Any, stand_in: StandIn) -> None:
@@ -100,7 +99,7 @@ class Calls(Deployment):
         load.load(self, [welcome], [values.encode([])], chosen)
         self.sender, self.submitter = self.submitter_to([(0, 0)], INLINE_LIMIT, [ANSWERS_LINK])
         self._credits = Sender([session.inbox], INLINE_LIMIT, protocol.credit_tag(self.tag))
-        self._connection = session.connection
+        self._connection, self._users = session.connection, session.users
         self.try_send = self.submitter.try_send
 
     def _explain(self, error: BaseException) -> Exception | None:
@@ -156,7 +155,8 @@ class Calls(Deployment):
             raise RuntimeError(
                 f"A method of {self.names[0]} is waiting for a direct call to its own actor, which "
                 "cannot run until that method returns. Call self.method() instead, or get the ref "
-                "in a later call. An async method that is in no graph may await it."
+                "in a later call. An async method may await it, if it is in no graph and its "
+                "actor's max_concurrency is over 1."
             )
 
     def cancel(self, number: int, waits: bool) -> None:
@@ -166,10 +166,12 @@ class Calls(Deployment):
             wait([reply], ACK_SECONDS)
 
     def grant(self, number: int, credit: int) -> None:
-        """Never waits. If the inbox is full, the supervisor tries again."""
+        """The inbox is the quicker way, but only while nothing else may be waiting in it."""
+        queue, connection = self.results[ANSWERS_LINK], self._connection
+        is_clear = queue.count == queue.expected and len(self._users) == 1
         with contextlib.suppress(Closed):
-            if not self._credits.try_send((number, credit)):
-                self._ungranted.append((number, credit))
+            if connection and not (is_clear and self._credits.try_send((number, credit))):
+                connection.send(protocol.Grant(self.tag, number, credit))
 
     def keep_held(self, slot: ResultSlot, kept: Any) -> Any:
         key, leases = held.decode(slot.value.kind, slot.value).key, self._leases
@@ -185,8 +187,6 @@ class Calls(Deployment):
 
     def tend(self) -> int:
         unfinished = super().tend()
-        for _ in range(len(self._ungranted)):
-            self.grant(*self._ungranted.popleft())
         with Lines.get().lock:
             if unfinished or self._leases or self.line() or self.state is not State.RUNNING:
                 self._used_at = time.monotonic()
@@ -211,7 +211,8 @@ def _holds_up_own_actor(blocks: bool) -> bool:
     if Loops.get().runs_this_thread() or current_execution():
         return True
     if event_loop := handles.event_loop():
-        return blocks and handles.running_event_loop() is event_loop
+        is_alone = handles.max_concurrency() == 1
+        return (blocks or is_alone) and handles.running_event_loop() is event_loop
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and handles.runs_one_call_at_a_time()
 

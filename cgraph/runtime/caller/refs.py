@@ -94,7 +94,7 @@ class CallRef(Ref[Any]):
                 if self._calls.is_disowned:
                     raise self._calls.error()
                 return self._fetch.run(Request.for_pulls(deadline))
-            return Receiver.decode(message if self._slot.following else message.copy())
+            return Receiver.decode(message if self._slot.weight else message.copy())
         except (GraphTimeoutError, GraphClosedError):
             raise
         except Exception as error:
@@ -121,7 +121,7 @@ class CallRef(Ref[Any]):
         slot, calls = self._slot, self._calls
         is_cut = bool(self._pending()) and slot.preempt(CANCELLED.payload)
         self._is_cancelled |= is_cut
-        if is_cut or slot.following:
+        if is_cut or slot.weight:
             calls.cancel(slot.number, waits)
         if slot.is_watched:
             calls.watcher.announce()

@@ -16,6 +16,8 @@ from cgraph.runtime.driver.ref import FailedRef, Ref
 from cgraph.runtime.driver.submit import SLICE_SECONDS, Slots, Submission
 from cgraph.runtime.protocol import STREAM, CallMessage
 
+MOST_ON_AN_EVENT_LOOP = 50_000  # calls that are deferred, rather than block it
+
 _FOREVER = Deadline(None)
 
 
@@ -29,12 +31,12 @@ class Route:
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Any:
         calls = self._line.calls
-        if calls and self._is_plain and not self._deferred:
+        if calls and self._is_plain and calls.actor_id not in self._deferred:
             try:
                 if slots := calls.try_send((self._key, args, kwargs)):
                     return CallRef(calls, slots[0], self._name)
             except Closed as closed:  # it may have been written, so it is not tried again
-                return FailedRef(calls.lose(*closed.args), self._name)
+                return FailedRef(calls.lose(*closed.args), self._name, calls.failures)
         refs = self._submit((self._key, args, kwargs))
         if self._returns == STREAM:
             return Stream(refs[0], self._line, self._name)
@@ -53,20 +55,29 @@ class Route:
         if arguments.awaited or calls.state is State.LOADING or Backlog.get().holds_up(calls):
             return self._defer(calls, arguments)
         try:
-            return self._refs(calls, self._submission(calls, arguments).submit())
+            submission = self._submission(calls, arguments)
+            if slots := submission.attempt():
+                return self._refs(calls, slots)
+            if not handles.running_event_loop():
+                return self._refs(calls, submission.submit())
         except (GraphActorDiedError, GraphClosedError) as error:
-            return [FailedRef(error, self._name) for _ in range(self._results)]
+            return [FailedRef(error, self._name, calls.failures)] * self._results
+        submission.unstage()
+        return self._defer(calls, arguments, submission)
 
     def _submission(self, calls: Calls, arguments: Arguments) -> Submission:
         return Submission(calls.inputs(self._results), arguments, _FOREVER)
 
-    def _defer(self, calls: Calls, arguments: Arguments) -> list[Ref[Any]]:
+    def _defer(
+        self, calls: Calls, arguments: Arguments, tried: Submission | None = None
+    ) -> list[Ref[Any]]:
         def prepare() -> Attempt:
-            submission = self._submission(calls, arguments)
-            return lambda: ((slots := submission.attempt()) and self._refs(calls, slots)) or None
+            submission = tried or self._submission(calls, arguments)
+            return lambda: self._refs(calls, submission.attempt() or ()) or None
 
         job, backlog = Job(calls, arguments, prepare, self._name), Backlog.get()
-        while not backlog.await_room(job, MOST_CALLS, SLICE_SECONDS):
+        most = MOST_ON_AN_EVENT_LOOP if handles.running_event_loop() else MOST_CALLS
+        while not backlog.await_room(job, most, SLICE_SECONDS):
             pass
         refs = job.make_refs(self._results)
         backlog.add(job)

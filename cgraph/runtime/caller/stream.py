@@ -1,10 +1,11 @@
 """The items of a generator that was called directly."""
 
 import asyncio
+import contextlib
 from typing import Any, NoReturn
 
 from cgraph.channels import Buffer
-from cgraph.errors import cancelled_error
+from cgraph.errors import RayTaskError, cancelled_error
 from cgraph.process.deadline import Deadline
 from cgraph.runtime.caller.line import Line
 from cgraph.runtime.caller.refs import CallRef
@@ -47,8 +48,9 @@ class Stream(Ref[Any]):
                 await asyncio.sleep(0)
             if (ref := self._sent()) and not ref._arrives_within(BRIEF_SECONDS):
                 await self._readiness()
-            if (ref := self._sent()) and ref._held_at():
-                await ref
+            if type(ref := self._sent()) is CallRef and ref._held_at():
+                with contextlib.suppress(RayTaskError):  # which `_take` will raise
+                    await ref
             if (item := self._take(StopAsyncIteration)) is not UNREAD:
                 return item
 
@@ -68,15 +70,16 @@ class Stream(Ref[Any]):
             if self._next is not ref:
                 return UNREAD
             self._next, self._owed = heir, self._owed + slot.weight
+            slot.following = None  # or a traceback that kept this ref would keep all later items
             if (owed := self._owed) >= HEAVY:
                 self._owed = 0
                 ref._calls.grant(slot.number, owed)
             ref._value = item
-            return item if type(slot.value) is not Buffer else ref._result(None)
-        if ref._pending() or (type(ref) is CallRef and ref._slot.following):
+            return item if type(slot.value) is not Buffer else ref._result_but_no_stop()
+        if ref._pending() or (type(ref) is CallRef and ref._slot.weight):
             return UNREAD
         self._next = self._line = None
-        ref._result(None)
+        ref._result_but_no_stop()
         raise stop
 
     def _pending(self) -> Pending:
@@ -97,6 +100,14 @@ class Stream(Ref[Any]):
         self._is_cancelled = True
         ref._cancel(waits)
         return True
+
+    def close(self) -> None:
+        """Like `cancel`, but reading it then just ends."""
+        self.cancel()
+        self._next = None
+
+    async def aclose(self) -> None:
+        self.close()
 
     def __del__(self) -> None:
         if self._next:

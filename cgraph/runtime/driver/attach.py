@@ -101,7 +101,11 @@ def attach(
 
     def invite(party: int) -> None:
         deployment.check_health()
-        future = _call(actors[party], agent.attach, invitations[party]).future()
+        # An async actor that calls itself may have no room for one more call of Ray's.
+        if deployment.is_own and handles.event_loop() and (own := handles.own_instance()):
+            (future := Future[Any]()).set_result(agent.attach(own, invitations[party]))
+        else:
+            future = _call(actors[party], agent.attach, invitations[party]).future()
         future.add_done_callback(lambda done: answers.put((party, done)))
 
     try:

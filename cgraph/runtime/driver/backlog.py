@@ -4,7 +4,6 @@ Later ones for the same actors wait behind them, which keeps the caller's order.
 each when its time comes, and lives only while there are any.
 """
 
-import contextlib
 import queue
 import threading
 import weakref
@@ -23,6 +22,7 @@ from cgraph.runtime.driver.ref import LOOK_SECONDS, FailedRef, Pending, Ref
 from cgraph.runtime.driver.results import Callback
 from cgraph.runtime.passing import Passed
 
+_RUN = 500  # the jobs of one lane that are written before the next lane has a turn
 _QUICKEST, _SLOWEST = 0.0002, 0.02  # the seconds between two tries at a full pipeline
 
 # Tries to write, and gives the refs if it could.
@@ -88,11 +88,12 @@ class Job:
             self._announce()
 
     def fail(self, error: BaseException) -> None:
-        self._end([FailedRef(error, self.name)] * len(self._refs))
+        if not self.is_over:
+            self._end([FailedRef(error, self.name, self.deployment.failures)] * len(self._refs))
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        self.fail(cancelled_error(self.name))
+        self._end([FailedRef(cancelled_error(self.name), self.name)] * len(self._refs))
 
     def advance(self, wake: Callback) -> None:
         """For the backlog's thread, once all earlier work for its actors has been written."""
@@ -226,54 +227,70 @@ class Backlog(ProcessLocal):
         return [ref for last in lasts for ref in last.own_calls if ref._pending()]
 
     def add(self, job: Job) -> None:
-        job.own_calls = [*dict.fromkeys([*job.own_calls, *self._own_calls_before(job)])]
-        with self._changed, contextlib.ExitStack() as on_ctrl_c:
-            on_ctrl_c.callback(job.cancel)
-            if not self._serving:
-                spawn("backlog", self._serve)
-                self._serving = True
-            for lane in job.deployment.lanes:
-                self.lanes.setdefault(lane, deque()).append(job)
-            self._counts[job.deployment] += 1
-            self._sizes[job.deployment] += job.size
-            on_ctrl_c.pop_all()
-        self.wake()
-
-    def await_written(self, deployment: Deployment | None, timeout: float | None) -> None:
-        """For all of a deployment's jobs, or with None for everybody's."""
+        if before := self._own_calls_before(job):
+            job.own_calls = [*dict.fromkeys([*job.own_calls, *before])]
         with self._changed:
-            counts = self._counts
-            self._changed.wait_for(
-                lambda: not (counts[deployment] if deployment else counts), timeout
-            )
+            try:
+                if not self._serving:
+                    spawn("backlog", self._serve)
+                    self._serving = True
+                self._counts[job.deployment] += 1
+                self._sizes[job.deployment] += job.size
+                for lane in job.deployment.lanes:
+                    self.lanes.setdefault(lane, deque()).append(job)
+            except BaseException:  # Ctrl-C, which may leave it in only some of its lanes
+                job.cancel()
+                raise
+            if all(self.lanes[lane][0] is job for lane in job.deployment.lanes):
+                self.wake()
 
-    def _heads(self) -> list[Job]:
-        """Clears away the jobs that are over, and gives those that no other is before."""
+    def await_written(self, deployment: Deployment | None, timeout: float | None) -> int:
+        """For all of a deployment's jobs, or with None for everybody's. Returns those left."""
+
+        def left() -> int:
+            return self._counts[deployment] if deployment else self._counts.total()
+
         with self._changed:
-            for lane, jobs in [*self.lanes.items()]:
-                while jobs and jobs[0].is_over:
-                    job = jobs.popleft()
-                    if lane == job.deployment.lanes[0]:
-                        self._counts -= Counter({job.deployment: 1})
-                        self._sizes -= Counter({job.deployment: job.size})
-                if not jobs:
-                    del self.lanes[lane]
-            self._changed.notify_all()
-            firsts = Counter(jobs[0] for jobs in self.lanes.values())
-        return [
-            job
-            for job, count in firsts.items()
-            if count == len(job.deployment.lanes) or job.deployment.is_stopping
-        ]
+            self._changed.wait_for(lambda: not left(), timeout)
+            return left()
+
+    def _head(self, lane: Hashable) -> Job | None:
+        """Clears away the jobs that are over. Gives the next, unless others are before it."""
+        with self._changed:
+            jobs = self.lanes[lane]
+            while jobs and jobs[0].is_over:
+                if lane == (owner := (job := jobs.popleft()).deployment).lanes[0]:
+                    self._sizes[owner] -= job.size
+                    self._counts[owner] -= 1
+                    if not self._counts[owner]:
+                        del self._counts[owner], self._sizes[owner]
+            if not jobs:
+                del self.lanes[lane]
+                return None
+            job = jobs[0]
+            firsts = (self.lanes.get(each, jobs)[0] for each in job.deployment.lanes)
+            return job if all(f is job for f in firsts) or job.deployment.is_stopping else None
 
     def _advance(self) -> tuple[bool, bool]:
         """Returns whether any job ended, and whether any found its pipeline full."""
-        for job in (heads := self._heads()):
-            try:
-                job.advance(self.wake)
-            except Exception as error:
-                job.fail(error)
-        return any(job.is_over for job in heads), any(job.is_full for job in heads)
+        ended = is_full = False
+        for lane in [*self.lanes]:
+            length = len(self.lanes[lane])
+            for _ in range(_RUN):
+                if not (job := self._head(lane)):
+                    break
+                try:
+                    job.advance(self.wake)
+                except BaseException as error:
+                    job.fail(error)
+                if not job.is_over:
+                    is_full |= job.is_full
+                    break
+                ended = True
+            ended |= len(self.lanes.get(lane, ())) < length
+        with self._changed:
+            self._changed.notify_all()
+        return ended, is_full
 
     def _serve(self) -> None:
         pause = _QUICKEST

@@ -41,6 +41,7 @@ MOST_BYTES = 256 << 20  # of the arguments that wait for one actor or graph, unl
 
 _REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
 _VERDICT_SECONDS = 0.5  # how long a lost link waits to be explained by a death
+_MEASURE_SECONDS = 1.0  # how much of its busy time an actor may take with it as it dies
 _DRAIN_SECONDS = 0.15  # how long one look may go on receiving large results
 _UNLOAD_SECONDS = 2 * _REPLY_SECONDS + 1  # all that teardown takes beyond its grace
 
@@ -97,7 +98,8 @@ class Deployment:
         self.kept: list[Any] = []  # refs and handles inside the communicators
         self.remarks: list[str] = []  # for whoever executes it after its end
         self._meter: Meter | None = None
-        self._tally = Tally()
+        self._tally, self._next_measure = Tally(), Deadline(0)
+        self._measured = 0  # the executions that had finished when its actors were last asked
         self._cancellations: set[Cancellation] = set()
         self.settled = threading.Event()  # set from UNLOADING on
         self._closed = threading.Event()
@@ -298,7 +300,8 @@ class Deployment:
     def measure(self) -> "list[Future[Any]]":
         """Brings its tally up to date, but for the actors' answers, which are returned."""
         self.count()
-        tally = self._tally
+        tally, self._next_measure = self._tally, Deadline(_MEASURE_SECONDS)
+        self._measured = self.finished()
 
         def note(party: int, reply: "Future[float | None]", noted: "Future[None]") -> None:
             tally.busy[party] = max(reply.result() or 0, tally.busy.get(party, 0))
@@ -358,8 +361,11 @@ class Deployment:
         for queue in self.results.values():
             links.tend(queue.end)
         self._cancellations -= {each for each in self._cancellations.copy() if each.decide()}
-        if self._meter and self._meter.next_export.passed() and ray.is_initialized():
+        is_news = self._measured != self.sender.count
+        if self._meter and is_news and self._next_measure.passed():
             self.measure()
+        if self._meter and self._meter.next_export.passed() and ray.is_initialized():
+            self.count()
             self._meter.export()
         explained_soon = any(session.is_lost for session in self.sessions)
         if self._suspicion and self._suspicion[1].passed() and not explained_soon:

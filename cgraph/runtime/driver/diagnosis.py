@@ -63,12 +63,13 @@ class Diagnosis:
         session = self._session
         assert self._verdict
         kind, text = self._verdict
+        after_death = deployment.after_death if ray.is_initialized() else "Ray has been shut down."
         message = text.format(
             name=name,
             id=session.actor_id,
             host=session.welcome.address.host,
             reason=self._reason,
-            after_death=deployment.after_death,
+            after_death=after_death,
             after_failure=deployment.after_failure,
         )
         return (

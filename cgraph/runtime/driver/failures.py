@@ -26,14 +26,15 @@ class _Log:
     def has_room(self) -> bool:
         return time.monotonic() - self._times[0] >= _WINDOW_SECONDS
 
-    def write(self, number: int, failure: Failure) -> None:
+    def write(self, number: int | None, failure: Failure) -> None:
         if self.is_muted:
             return
         if not self.has_room():
             self._left_out += 1
             return
         self._times.append(time.monotonic())
-        logger.error("Nobody read an error of %s %d. %s", self.unit, number, failure.summary())
+        which = f"an unsent {self.unit}" if number is None else f"{self.unit} {number}"
+        logger.error("Nobody read an error of %s. %s", which, failure.summary())
 
     def count_left_out(self) -> None:
         if (count := self._left_out) and not self.is_muted:
@@ -48,7 +49,7 @@ class Entry:
 
     is_read = True  # in case Ctrl-C cuts its making short
 
-    def __init__(self, log: _Log, number: int, failure: Failure) -> None:
+    def __init__(self, log: _Log, number: int | None, failure: Failure) -> None:
         self.failure, self._log, self._number = failure, log, number
         self.is_read = failure.fatal or failure.is_cancellation  # the first is printed anyway
 
@@ -85,6 +86,9 @@ class Failures:
                 self.count += number not in self._open
                 self._open.setdefault(number, {})[entry] = None
             return entry
+
+    def unsent(self, failure: Failure) -> Entry:
+        return Entry(self._log, None, failure)
 
     def hear(self, number: int, failure: Failure) -> None:
         """A notice that comes long after the results is no news."""

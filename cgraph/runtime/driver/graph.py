@@ -52,6 +52,9 @@ class CompiledGraph(Generic[R]):
     def _deployment(self) -> Deployment:
         return self._keeper.executor.deployment
 
+    def _is_held_up(self) -> bool:
+        return not self._deferred.keys().isdisjoint(self._keeper.executor.deployment.lanes)
+
     def execute(self, /, *args: Any, **kwargs: Any) -> R:
         """Submits one execution, waiting while the pipeline is full.
 
@@ -60,7 +63,7 @@ class CompiledGraph(Generic[R]):
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         executor = self._keeper.executor
         try:
-            slots = None if self._deferred else executor.try_send(*inputs)
+            slots = None if self._deferred and self._is_held_up() else executor.try_send(*inputs)
         except Closed as closed:
             raise executor.deployment.lose(*closed.args) from None
         if slots is not None:
@@ -77,7 +80,7 @@ class CompiledGraph(Generic[R]):
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         executor = self._keeper.executor
         try:
-            is_held_up = self._deferred or executor.turn().locked()
+            is_held_up = (self._deferred and self._is_held_up()) or executor.turn().locked()
             slots = None if is_held_up else executor.try_send(*inputs)
         except Closed as closed:
             raise executor.deployment.lose(*closed.args) from None
@@ -110,18 +113,19 @@ class CompiledGraph(Generic[R]):
     def teardown(self, kill_actors: bool = False) -> None:
         """Gives submitted executions up to 5 s to finish, then frees the graph on every actor."""
         deployment, was_running = self._deployment, not self._deployment.is_stopping
+        unsent = 0
         if was_running:
             grace = Deadline(self._keeper.options.settings.grace())
-            Backlog.get().await_written(deployment, grace.remaining())
+            unsent = Backlog.get().await_written(deployment, grace.remaining())
             deployment.grace = round(grace.remaining() or 0, 1)
         self._keeper.stop().await_closed()
         if kill_actors and ray.is_initialized():
             for actor in self._keeper.graph.actors:
                 ray.kill(actor)
-        if was_running and deployment.abandoned:
+        if was_running and (unfinished := deployment.abandoned + unsent):
             warnings.warn(
-                f"{deployment.abandoned} executions did not finish within "
-                f"{deployment.grace:g} s of teardown(). Their refs raise RayChannelError.",
+                f"{unfinished} executions did not finish within "
+                f"{grace.timeout:g} s of teardown(). Their refs raise RayChannelError.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -63,11 +63,12 @@ class Keeper:
         self._latest, deployment.graph = deployment, graph
         deployment.measure_with(self.meter)
         deployment.pace = LOOK_SECONDS if options.fail_fast else None
+        if options.recover:
+            deployment.after_death = "If Ray restarts it, the graph will load again."
         try:
             supervisor.enlist(deployment, graph.actors, options.ordered)
             executor = self._load(deployment)
             if options.recover:
-                deployment.after_death = "The graph will load again once Ray has restarted it."
                 deployment.on_close = self._after
             else:
                 self._constants = []

@@ -16,6 +16,7 @@ from cgraph.errors import TaskCancelledError
 from cgraph.process.deadline import Deadline
 from cgraph.rdt.background import Background
 from cgraph.rdt.descriptor import Source
+from cgraph.runtime.driver.failures import Failures
 from cgraph.runtime.driver.options import seconds
 from cgraph.runtime.driver.results import Callback
 from cgraph.runtime.passing import Passed
@@ -73,7 +74,7 @@ class Ref(GraphRefBase, Generic[T]):
 
     def future(self) -> "Future[T]":
         """A future of the result. Cancelling it cancels the ref."""
-        future: Future[T] = Future()
+        future: Future[T] = _OwnFuture(own) if (own := self._own_calls()) else Future()
         refs, deliver = [self], self._delivery(future)  # the future alone must not keep the ref
 
         def finish(done: "Future[T]") -> None:
@@ -92,9 +93,12 @@ class Ref(GraphRefBase, Generic[T]):
         if self._held_at():
             self._delivery(pulled := Future[T]())()
             return (yield from asyncio.wrap_future(pulled).__await__())
+        return self._result_but_no_stop()
+
+    def _result_but_no_stop(self) -> T:
         try:
             return self._result(None)
-        except StopIteration:  # which cannot leave a coroutine
+        except (StopIteration, StopAsyncIteration):  # which would end a loop, or crash asyncio
             return self._result(None, as_cause=False)
 
     def __iter__(self) -> Iterator[Any]:
@@ -191,7 +195,7 @@ class Ref(GraphRefBase, Generic[T]):
                 try:
                     if device:
                         accelerators.current.use(device)
-                    value = self._result(None)
+                    value = self._result_but_no_stop()
                 except Exception as error:
                     return future.set_exception(error.with_traceback(None))
                 future.set_result(value)
@@ -222,6 +226,27 @@ class Ref(GraphRefBase, Generic[T]):
         self._boxes = ()
 
 
+class _OwnFuture(Future[Any]):
+    """One that needs calls to this process's own actor."""
+
+    def __init__(self, calls: list[Ref[Any]]) -> None:
+        super().__init__()
+        self._calls = calls
+
+    def _check_wait(self, timeout: float | None) -> None:
+        for call in self._calls if timeout != 0 else ():
+            if call._pending():
+                call._check_wait(blocks=True)
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._check_wait(timeout)
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_wait(timeout)
+        return super().exception(timeout)
+
+
 def failure_of(error: BaseException, where: str) -> Passed:
     """For a result that will never come."""
     is_cancellation = isinstance(error, TaskCancelledError)
@@ -231,8 +256,17 @@ def failure_of(error: BaseException, where: str) -> Passed:
 class FailedRef(Ref[Any]):
     """Of a call that was never sent."""
 
-    def __init__(self, error: BaseException, name: str) -> None:
+    def __init__(self, error: BaseException, name: str, log: Failures | None = None) -> None:
+        """If nobody reads the error, it goes to the log."""
         self._error, self._name = error.with_traceback(None), name
+        self._entry = (
+            log.unsent(Failure.capture(error, f"{name}, before it was sent,")) if log else None
+        )
+
+    def _read(self) -> BaseException:
+        if self._entry:
+            self._entry.is_read = True
+        return self._error
 
     def _pending(self) -> Pending:
         return []
@@ -241,10 +275,10 @@ class FailedRef(Ref[Any]):
         pass
 
     def _result(self, deadline: Deadline | None, as_cause: bool = True) -> Any:
-        raise copy.copy(self._error)
+        raise copy.copy(self._read())
 
     def _as_argument(self) -> Passed:
-        return failure_of(self._error, self._name)
+        return failure_of(self._read(), self._name)
 
     def _cancel(self, waits: bool) -> bool:
         return isinstance(self._error, TaskCancelledError)

@@ -47,15 +47,21 @@ class Submission:
         self._inputs, self._deployment = inputs, inputs.deployment
         self._arguments, self._deadline = arguments, deadline
         self._staged: Staged | None = None
+        self._takers = inputs.takers
         self._behind: tuple[Watcher, int] | None = None  # with the messages that it had taken
 
     def _stage(self) -> Staged:
         deployment, messages = self._deployment, self._arguments.messages
-        for value, parties in self._inputs.takers.items():
+        takers, self._takers = self._takers, {}  # each must be lent its handles only once
+        for value, parties in takers.items():
             if isinstance(frame := messages[value], Frame) and frame.handles:
                 for party in parties:
                     borrowing.lend(deployment.sessions[party].actor, deployment.key, frame.handles)
         return deployment.sender.stage_each([messages[value] for value in self._inputs.feeds])
+
+    def unstage(self) -> None:
+        """For when the arguments are about to be snapshotted."""
+        self._staged = None
 
     def attempt(self) -> Slots | None:
         """Writes the execution if there is room, without waiting."""

@@ -210,7 +210,7 @@ PyTypeObject ResultSlot_Type = {
         {"value", T_OBJECT_EX, offsetof(ResultSlot, value), 0, NULL},
         {"kept", T_OBJECT, offsetof(ResultSlot, kept), 0, NULL},
         {"needs", T_OBJECT, offsetof(ResultSlot, needs), 0, NULL},
-        {"following", T_OBJECT, offsetof(ResultSlot, following), READONLY, NULL},
+        {"following", T_OBJECT, offsetof(ResultSlot, following), 0, NULL},
         {"weight", T_UINT, offsetof(ResultSlot, weight), READONLY, NULL},
         {"is_watched", T_BOOL, offsetof(ResultSlot, is_watched), 0, NULL},
         {"queue", T_OBJECT, offsetof(ResultSlot, queue), READONLY, NULL},
