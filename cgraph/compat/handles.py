@@ -104,14 +104,9 @@ def max_concurrency() -> int:
 
 
 def is_exit(error: BaseException) -> bool:
-    """Whether `ray.actor.exit_actor` raised it."""
+    """Whether `ray.actor.exit_actor` raised it. Ray then ends the process within a second."""
     is_for_async = type(error) is getattr(ray.exceptions, "AsyncioActorExit", None)
     return is_for_async or (isinstance(error, SystemExit) and hasattr(error, "ray_terminate_msg"))
-
-
-def exit_actor() -> None:
-    """From any thread. Ray acts on the request only at the end of a call of its own."""
-    ray.get_runtime_context().current_actor.__ray_terminate__.remote()
 
 
 def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop | None:

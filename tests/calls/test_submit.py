@@ -260,7 +260,7 @@ def test_an_async_actor_runs_plain_methods_on_its_loop_and_within_its_limit(layo
     def on_a_loop():
         return asyncio.get_running_loop().is_running()
 
-    actor = AsyncWorker.options(**layout(), max_concurrency=2).remote()
+    actor = _spare[latch] = AsyncWorker.options(**layout(), max_concurrency=2).remote()
     actor.reset.remote()
     assert ray.get([actor.ask_self.remote(actor, False) for _ in "ab"], timeout=60)
     actor.reset.submit()

@@ -55,8 +55,8 @@ class Calls:
         if handles.is_exit(error):  # so its death is the answer, to later calls too
             self._is_exiting = True
             self._plain.clear()
-            return handles.exit_actor()
-        self._end(number, Failure.capture(error, f"{self._part.name}.{name}"))
+        else:
+            self._end(number, Failure.capture(error, f"{self._part.name}.{name}"))
 
     def _end(self, number: int, failure: Failure) -> None:
         self._forget(number)
