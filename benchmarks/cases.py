@@ -13,6 +13,7 @@ from benchmarks import (
     scale,
     tensors,
     waking,
+    weights,
 )
 from benchmarks.harness import Breakdown, Counts, Quantity, Scaling, Timing
 
@@ -20,6 +21,6 @@ Case = Timing | Quantity | Scaling | Breakdown | Counts
 
 _MODULES = (
     *(latency, payloads, waking, breakdown, tensors, device_counts),
-    *(network, refs, calls, models, scale, memory),
+    *(network, refs, weights, calls, models, scale, memory),
 )
 CASES: list[Case] = [case for module in _MODULES for case in module.CASES]

@@ -15,14 +15,14 @@ RAY_RDT = "Ray RDT over gloo"
 
 # The tensors of distilgpt2: two embeddings, six blocks and a final norm, 312 MiB in all.
 _BLOCK = [(768,)] * 6 + [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768)]
-_SHAPES = [(50257, 768), (1024, 768), *_BLOCK * 6, (768,), (768,)]
+SHAPES = [(50257, 768), (1024, 768), *_BLOCK * 6, (768,), (768,)]
 
 
 class Model:
     def __init__(self) -> None:
         import torch
 
-        self.state = {str(index): torch.ones(shape) for index, shape in enumerate(_SHAPES)}
+        self.state = {str(index): torch.ones(shape) for index, shape in enumerate(SHAPES)}
 
     def weights(self, version: int) -> dict[str, Any]:
         for tensor in self.state.values():

@@ -18,11 +18,12 @@ from cgraph.errors import (
 )
 from cgraph.nodes import InputNode, MultiOutputNode, compile
 from cgraph.rdt.calls import put
+from cgraph.rdt.names import register_tensor_transport
 from cgraph.rdt.store import wait_tensor_freed
 from cgraph.runtime.actor.allocation import empty
 from cgraph.runtime.driver.graph import CompiledGraph
 from cgraph.runtime.driver.ref import Ref
-from cgraph.runtime.driver.waiting import get, wait
+from cgraph.runtime.driver.waiting import get, get_async, wait
 from cgraph.takeover import install, uninstall
 
 if _typing.TYPE_CHECKING:
@@ -48,6 +49,7 @@ __all__ = [
     "empty",
     "get",
     "get_actor",
+    "get_async",
     "install",
     "kill",
     "method",
@@ -56,6 +58,7 @@ __all__ = [
     "put",
     "rdt",
     "register_communicator",
+    "register_tensor_transport",
     "remote",
     "uninstall",
     "wait",

@@ -1,7 +1,8 @@
 """Actor classes and handles: Ray's, with `bind` building cgraph nodes."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import ray
@@ -11,6 +12,7 @@ from cgraph.compat import handles
 from cgraph.ir.dag import caller_site
 from cgraph.process import gate
 from cgraph.rdt import calls
+from cgraph.rdt.names import parse_transport
 from cgraph.runtime.caller.route import Route
 from cgraph.runtime.driver.ref import Ref
 from cgraph.runtime.protocol import STREAM
@@ -42,7 +44,7 @@ class ActorMethod:
     def options(self, **options: Any) -> "ActorMethod":
         """Takes the options of Ray's. `bind` and `submit` heed only `num_returns`."""
         if options.get("tensor_transport") is not None:
-            calls.parse_transport(options["tensor_transport"])
+            parse_transport(options["tensor_transport"])
         return ActorMethod(
             self._actor, self._enabled, self._name, self._ray_method, self._options | options
         )
@@ -54,7 +56,7 @@ class ActorMethod:
         options = declared.get(self._name, {}) | self._options
         transport, snapshot = (options.pop(name, None) for name in _REF_OPTIONS)
         if transport is not None:
-            transport = calls.parse_transport(transport)
+            transport = parse_transport(transport)
             if not (enabled or self._enabled):
                 raise ValueError(
                     f'Currently, methods with .options(tensor_transport="{transport}") are not '
@@ -217,8 +219,14 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
     async def produce(self: Any, /, *args: Any) -> Any:
         return await calls.produce_async(self, *args)
 
+    async def stream(self: Any, /, *args: Any) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(calls.stream_async(self, *args)) as items:
+            async for item in items:
+                yield item
+                del item
+
     return {"__cgraph_declare__": declare, "__cgraph_stand_in__": accelerators.StandInCarrier()} | (
-        {"__cgraph_produce__": produce} if gate.is_async(cls) else {}
+        {"__cgraph_produce__": produce, "__cgraph_stream__": stream} if gate.is_async(cls) else {}
     )
 
 
@@ -285,7 +293,7 @@ def method(
         if snapshot:
             raise ValueError('snapshot=True needs a tensor_transport, such as "auto".')
         return _as_decorator("method", ray_method, args)
-    declared = {"tensor_transport": calls.parse_transport(tensor_transport), "snapshot": snapshot}
+    declared = {"tensor_transport": parse_transport(tensor_transport), "snapshot": snapshot}
 
     def decorate(function: Any) -> Any:
         function.__cgraph_options__ = options | declared

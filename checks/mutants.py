@@ -41,7 +41,7 @@ def in_place(name: str, file: str, aside: str, tests: str) -> Mutant:
 QUEUE, NCCL, CUSTOM, IPC, SHARING = (
     f"comm/{name}.py" for name in ("queue", "nccl", "custom", "ipc", "sharing")
 )
-STAGING, PULL, SERVER = "codec/staging.py", "rdt/pull.py", "rdt/server.py"
+STAGING, PULL, SERVER = "codec/staging.py", "rdt/pull.py", "rdt/push.py"
 AHEAD, ARRIVED, ABORT = "runs_ahead and ", "has_arrived and ", "senders_abort and "
 SNAPSHOT = "snapshots.take(tensors)"
 
@@ -151,8 +151,8 @@ MUTANTS = [
         "comes_by_the_host",
     ),
     without("pull: producer's kernels", SERVER, "event.synchronize()", "that_make_its"),
-    in_place("pull: producer's stream", SERVER, "entry.ready", "does_not_wait and producer"),
-    in_place("pull: reader's stream", PULL, "self._callers", "does_not_wait and reader"),
+    in_place("pull: producer's stream", SERVER, "self.entry.ready", "does_not_wait and producer"),
+    in_place("pull: reader's stream", PULL, "[device]", "does_not_wait and reader"),
     Mutant(
         "pull: target's kernels", PULL, "poll(event.query, _BUSY_SECONDS)", "True", "into_waits"
     ),
@@ -162,16 +162,23 @@ MUTANTS = [
     Mutant(
         "pull: last wait",
         PULL,
-        "finally:\n                self._synchronize()",
+        "finally:\n                self.synchronize()",
         "finally:\n                pass",
         "into_waits",
     ),
     Mutant(
         "pull: wait before the check",
-        PULL,
-        "self._synchronize()  # copies",
+        "rdt/transports/ipc.py",
+        "pull.synchronize()  # copies",
         "# copies",
         "before_an_ipc_copy",
+    ),
+    Mutant(
+        "pull: wait before a NIXL read",
+        "rdt/transports/nixl.py",
+        "pull.synchronize()  # new",
+        "# new",
+        "nixl_reads_into_no_memory",
     ),
     without(
         "pull: record_stream", PULL, "self._gpu.record_stream(tensor, stream)", "not_reused_while"

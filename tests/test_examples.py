@@ -61,13 +61,11 @@ def test_tensor_parallel_matches_the_whole_model(cluster, devices):
         assert "matches the unsharded model" in output
 
 
-@DEVICES
-def test_weight_sync_learns_and_matches(cluster, devices):
-    runs = [start(cluster, "weight_sync", "--steps=40", f"--device={d}") for d in devices]
-    for output in finish_all(runs):
-        first, *_, last = map(float, re.findall(r"reward ([\d.]+)", output))
-        assert first < 0.4 < 0.7 < last
-        assert "bit for bit" in output
+def test_weight_sync_learns_and_matches(cluster):
+    output = run(cluster, "weight_sync", "--steps=30")
+    first, *_, last = map(int, re.findall(r"get (\d+)% right", output))
+    assert first < last == 100
+    assert re.search(r"logits match.* answered [1-9]", output)
 
 
 @DEVICES

@@ -39,6 +39,7 @@ def apply() -> None:
             "RAY_USAGE_STATS_REPORT_URL": "off:",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "UCX_NET_DEVICES": "lo",
         }
     )
 

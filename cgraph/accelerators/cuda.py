@@ -22,6 +22,7 @@ class Accelerator:
     """CUDA. Another kind needs a module like `torch.cuda`, and its own last seven methods."""
 
     kind = "cuda"
+    nixl_memory = "VRAM"
     queues_kernels = True  # so a kernel waits for the transfers before it on its stream
 
     def __init__(self) -> None:
@@ -73,6 +74,18 @@ class Accelerator:
     def on_stream(self, stream: Any) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = self.module.stream(stream)
         return context
+
+    def as_this_thread(self) -> AbstractContextManager[Any]:
+        """For another thread to enter. It then has this one's device and stream."""
+        stream = (device := self.chosen_device()) and self.current_stream(device)
+
+        @contextlib.contextmanager
+        def entered() -> Iterator[None]:
+            self.use(device)
+            with self.on_stream(stream):
+                yield
+
+        return entered() if device else contextlib.nullcontext()
 
     def _own_stream(self, device: Any, priority: int) -> Any:
         # torch hands out each priority's 32 streams in turn, so only a priority keeps two apart.

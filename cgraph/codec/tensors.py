@@ -14,6 +14,7 @@ from cgraph.codec import bundles, layout, memory, staging
 from cgraph.codec.frames import Frame, Part
 from cgraph.codec.native import set_torch, tensor_over
 from cgraph.codec.staging import bytes_of
+from cgraph.compat.dtensor import awaited
 
 # A dtype's name, the shape, the strides unless contiguous, whether for a GPU, and requires_grad.
 Spec = tuple[str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
@@ -287,6 +288,8 @@ def reduce(
         if spec[FOR_GPU]:
             return adopt, (out_of_band(part, spec), tensor.requires_grad)
         return rebuild, (out_of_band(part, None if tensor.is_cpu else spec), spec)
+    if (whole := awaited(tensor)) is not tensor:
+        return adopt, (whole.detach(), tensor.requires_grad)
     cls = type(tensor)
     sparse = tensor.layout is torch.sparse_coo or tensor.layout in _COMPRESSED
     if not _pickles_as_torch_does(cls) or not (sparse or _has_plain_memory(tensor)):

@@ -37,7 +37,7 @@ _REBUILDERS = {
     pickling.MODULE,
 }
 
-# Says whether a tensor travels apart from the frame.
+# Says whether a tensor travels apart from the frame. With an attribute `data_type`, so may those.
 Divert = Callable[[Any], bool]
 
 
@@ -148,6 +148,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if self._divert and isinstance(value, getattr(self._divert, "data_type", ())):
+            return operator.getitem, ((self._try_to_divert(value),), 0)
         if kind is np.ndarray:
             return arrays.reduce(value, self._out_of_band)
         if kind is FunctionType:

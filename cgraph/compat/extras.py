@@ -14,6 +14,15 @@ def need_torch(purpose: str) -> None:
         )
 
 
+def need_nixl() -> None:
+    if not (sys.modules.get("nixl") or find_spec("nixl")):
+        raise ModuleNotFoundError(
+            'tensor_transport="nixl" needs NIXL. Run `pip install nixl` on every node, or use '
+            '"auto".',
+            name="nixl",
+        )
+
+
 def need_torch_release(purpose: str, first: str) -> None:
     """Says which torch to install, if this one is older than `first`, such as "2.5"."""
     need_torch(purpose)

@@ -89,6 +89,11 @@ def runs_one_call_at_a_time() -> bool:
         return threading.current_thread() is threading.main_thread()
 
 
+def stream_call(handle: Any, generator: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
+    """Streams a generator through `__ray_call__`, which `options` would refuse."""
+    return handle.__ray_call__._remote([generator, *arguments], {}, **options)
+
+
 def own_instance() -> Any:
     """This process's actor, or None if this release of Ray keeps it elsewhere."""
     worker = ray._private.worker.global_worker

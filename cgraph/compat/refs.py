@@ -1,6 +1,7 @@
 """Ray's treatment of refs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
@@ -37,6 +38,19 @@ def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
     finally:
         leave()
         forget()
+
+
+@contextlib.contextmanager
+def blocking_on_purpose() -> Iterator[None]:
+    """In an async actor, Ray warns once of a blocking `get` or `wait`, even off the event loop."""
+    flags = vars(ray._private.worker)
+    names = "blocking_get_inside_async_warned", "blocking_wait_inside_async_warned"
+    unset = [name for name in names if flags.get(name) is False]
+    flags.update(dict.fromkeys(unset, True))
+    try:
+        yield
+    finally:
+        flags.update(dict.fromkeys(unset, False))
 
 
 def need_out_of_scope_callback() -> None:

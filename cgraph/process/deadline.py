@@ -14,5 +14,9 @@ class Deadline:
         left = max(self._end - time.monotonic(), 0)
         return left if at_most is None else min(left, at_most)
 
+    def cut_short(self) -> None:
+        """From any thread."""
+        self.timeout, self._end = self.timeout or 0, 0
+
     def passed(self) -> bool:
         return self.remaining() == 0

@@ -1,5 +1,6 @@
 """Tensor refs: ObjectRefs whose tensors stay with their producer until a reader pulls them."""
 
 from cgraph.rdt.store import num_objects
+from cgraph.rdt.transports.base import TensorTransport
 
-__all__ = ["num_objects"]
+__all__ = ["TensorTransport", "num_objects"]

@@ -1,8 +1,10 @@
 """Calls that return tensor refs: the caller's checks, and what runs in the actor."""
 
 import asyncio
+import contextlib
 import inspect
 import warnings
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +16,7 @@ from cgraph.compat import handles, refs
 from cgraph.compat.extras import need_torch
 from cgraph.process import gate
 from cgraph.process.state import ProcessLocal
-
-_TRANSPORTS = ("AUTO", "CUDA_IPC", "GLOO", "NCCL")
-
-
-def parse_transport(transport: Any) -> str:
-    if (name := str(transport).upper()) not in _TRANSPORTS:
-        raise ValueError(
-            f'Invalid tensor transport {transport!r}. Use "auto", which needs no group and picks '
-            'the best way for each reader, or one of "gloo", "nccl" and "cuda_ipc".'
-        )
-    return name
+from cgraph.rdt.names import Custom, parse_transport
 
 
 def _publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
@@ -80,6 +72,37 @@ def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
     return gate.run(lambda: ref_call.publish(instance, ref_call.run(instance, arguments)))
 
 
+async def stream_async(
+    self: Any, ref_call: RefCall, /, *arguments: Any
+) -> AsyncGenerator[Any, None]:
+    items = ref_call.run(self, arguments)
+    if not inspect.isasyncgen(items):
+        with contextlib.closing(items):
+            for value in items:
+                yield ref_call.publish(self, value)
+                del value
+        return
+    async with contextlib.aclosing(items):
+        async for value in items:
+            yield ref_call.publish(self, value)
+            del value  # or it would be kept while the next is made
+
+
+def stream(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Iterator[Any]:
+    """For `__ray_call__`. A value is published before the gate opens, for a true snapshot."""
+    items, end = iter(gate.run(ref_call.run, instance, arguments)), object()
+
+    def step() -> Any:
+        value = next(items, end)
+        return value if value is end else ref_call.publish(instance, value)
+
+    try:
+        while (box := [gate.run(step)])[0] is not end:
+            yield box.pop()
+    finally:
+        gate.run(getattr(items, "close", bool))
+
+
 @dataclass
 class _Use:
     producer: str
@@ -93,6 +116,13 @@ class _Uses(ProcessLocal):
         self.by_ref: dict[bytes, _Use] = {}
 
 
+def _call_for_stream(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    options = options | {"num_returns": "streaming"}
+    if method := getattr(actor, "__cgraph_stream__", None):
+        return method.options(**options).remote(*arguments)
+    return handles.stream_call(actor, stream, arguments, **options)
+
+
 def call(
     actor: Any,
     name: str,
@@ -103,20 +133,28 @@ def call(
     options: dict[str, Any],
 ) -> Any:
     facts = handles.method_facts(actor, name)
-    if facts.is_generator or options.get("num_returns", facts.num_returns) not in (None, 1):
+    returns = options.get("num_returns", facts.num_returns)
+    streams = returns == "streaming" or (facts.is_generator and returns is None)
+    if not streams and (facts.is_generator or returns not in (None, 1)):
         raise ValueError(
             f"Methods with tensor_transport={transport} only support 1 return value. "
-            "Return a tuple."
+            "Return a tuple, or yield each value."
         )
     if transport in ("GLOO", "NCCL") and not Registry.get().made_with([actor], transport):
         raise ValueError(
             f"{actor} does not have tensor transport {transport} available. Make a group with "
             'cgraph.collective.create_collective_group first, or use "auto", which needs none.'
         )
+    if isinstance(transport, Custom) and transport.is_rays:
+        manager = transport.cls()
+        if not manager.actor_has_tensor_transport(actor):
+            raise ValueError(f"{actor} does not have tensor transport {transport} available.")
     facts.signature.bind(*args, **kwargs)
     refs.need_out_of_scope_callback()
     ref_call = RefCall(name, (*kwargs,), transport, snapshot, StandIn().install())
     options = {"name": f"{handles.class_name(actor)}.{name}", **facts.retries, **options}
+    if streams:
+        return _call_for_stream(actor, (ref_call, *args, *kwargs.values()), options)
     if method := getattr(actor, "__cgraph_produce__", None):
         ref = method.options(**options).remote(ref_call, *args, *kwargs.values())
     else:

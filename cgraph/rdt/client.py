@@ -35,6 +35,7 @@ class Client:
         self.unfinished: dict[bytes, Any] = {}  # a pull that timed out, by its ref's key
         self.imports = Imports()
         self._expired: list[int] = []
+        self._early: list[Any] = []  # an answer that has been read, but not heard
         network, me = cluster.network_here(), int.from_bytes(os.urandom(8), "little")
         nearby = source.node == ray.get_runtime_context().get_node_id()
 
@@ -53,26 +54,35 @@ class Client:
     def ask(self, request: protocol.PullRequest | protocol.Go) -> None:
         self._connection.send(request)
 
-    def _tend(self) -> None:
+    def tend(self) -> None:
         """Raises Closed if the producer has gone."""
         while expired := self._connection.receive(0):
             self._expired += expired.numbers
         links.tend(self._receiver.end)
 
+    def check(self) -> None:
+        self.tend()
+        if self.deadline.passed():
+            raise TimeoutError
+
+    def has_answer(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            self._early = self._early or [self._receiver.read(0)]
+        return bool(self._early)
+
     def drop_expired(self) -> None:
         """Only between pulls, when all exports so far have been heard."""
-        self._tend()
+        self.tend()
         expired, self._expired = self._expired, []
         self.imports.drop(expired, later=True)
 
     def _read(self) -> Any:
-        while True:
+        while not self._early:
             try:
                 return self._receiver.read(self.deadline.remaining(TICK_SECONDS))
             except TimeoutError:
-                self._tend()
-                if self.deadline.passed():
-                    raise
+                self.check()
+        return self._early.pop()
 
     def _open(self, message: Any) -> Any:
         if isinstance(answer := self._receiver.decode(message), Exception):

@@ -11,6 +11,8 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     gpu: str | None  # which one holds it
+    tied_to: int | None = None  # an earlier one that shows the same memory in the same way
+    is_torchs: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,5 @@ class Descriptor:
     token: Any = (
         None  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
     )
+    metadata: Any = None  # from its transport
+    outline: Any = None  # if it has DTensors, which need their process group to be unpickled

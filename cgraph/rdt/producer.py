@@ -1,5 +1,7 @@
 """Turns a value into a descriptor, and stores its tensors. Importing this imports torch."""
 
+import copy
+import weakref
 from typing import Any
 
 import ray
@@ -10,8 +12,10 @@ from cgraph.codec import values
 from cgraph.codec.tensors import DTYPE_NAMES, is_wrapper
 from cgraph.comm.registry import Registry
 from cgraph.compat import refs
-from cgraph.rdt import reader
+from cgraph.compat.dtensor import is_dtensor
+from cgraph.rdt import outline, reader
 from cgraph.rdt.descriptor import Descriptor, TensorInfo
+from cgraph.rdt.names import Custom, Transports
 from cgraph.rdt.server import Server
 from cgraph.rdt.store import Entry, Store
 
@@ -26,11 +30,14 @@ class Published:
         return reader.materialise, (self._descriptor,)
 
 
-def describe(tensors: list[Tensor]) -> tuple[list[TensorInfo], dict[Any, Any], dict[bytes, int]]:
+def describe(tensors: list[Any]) -> tuple[list[TensorInfo], dict[Any, Any], dict[bytes, int]]:
     """Also returns the events that say when they are ready, and this process's NCCL ranks."""
     gpu = accelerators.current
     infos = [
-        TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t)) for t in tensors
+        TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t))
+        if isinstance(t, Tensor)
+        else TensorInfo(str(t.dtype), (*t.shape,), t.nbytes, None, is_torchs=False)
+        for t in tensors
     ]
     devices = {tensor.device for tensor, info in zip(tensors, infos, strict=True) if info.gpu}
     ready = {device: gpu.current_stream(device).record_event() for device in devices}
@@ -38,19 +45,59 @@ def describe(tensors: list[Tensor]) -> tuple[list[TensorInfo], dict[Any, Any], d
     return infos, ready, {m.identifier: m.rank for m in members if m.backend == "NCCL"}
 
 
+def _divert_for(transport: str) -> values.Divert:
+    def divert(tensor: Any) -> bool:
+        if not isinstance(transport, Custom):
+            return True
+        if not isinstance(tensor, Tensor):
+            return True
+        if issubclass(transport.data_type, Tensor) and tensor.device.type not in transport.devices:
+            raise ValueError(
+                f"Tensor transport {transport} is for {', '.join(transport.devices)}, and a tensor "
+                f"is on {tensor.device.type}."
+            )
+        return issubclass(transport.data_type, Tensor)
+
+    if isinstance(transport, Custom) and not issubclass(transport.data_type, Tensor):
+        divert.data_type = transport.data_type  # type: ignore[attr-defined]
+    return divert
+
+
+def _with_ties(infos: list[TensorInfo], tensors: list[Tensor]) -> list[TensorInfo]:
+    firsts = map(outline.among(tensors), tensors)
+    return [
+        i._replace(tied_to=f) if f < n else i
+        for n, (i, f) in enumerate(zip(infos, firsts, strict=True))
+    ]
+
+
+def _copied(tensor: Any) -> Any:
+    return tensor.detach().clone() if isinstance(tensor, Tensor) else copy.deepcopy(tensor)
+
+
 def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     seen: list[Tensor] = []
-    frame = values.encode(value, None, lambda tensor: True, seen)
-    tensors = [tensor.detach().clone() if snapshot else tensor for tensor in frame.diverted]
-    if not tensors:
+    frame = values.encode(value, None, _divert_for(transport), seen)
+    if not (originals := [*frame.diverted]):
         return value
+    tensors = [*map(_copied, originals)] if snapshot else originals
     infos, ready, groups = describe(tensors)
+    are_torchs = infos[0].is_torchs
+    if are_torchs and len(tensors) > 1:
+        infos = _with_ties(infos, originals)
+    has_shards = are_torchs and any(map(is_dtensor, seen))
+    outlined = outline.outline(value, outline.among(originals)) if has_shards else None
+
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
+    key, carrier = token.binary(), next(iter(Transports.get().behind(transport).values()))
     wrappers = [] if snapshot else [*filter(is_wrapper, seen)]
-    shared = transport == "CUDA_IPC" and bool(ready)
-    store.add(key := token.binary(), Entry(tensors, wrappers, ready, shared))
+    is_unchecked = (transport == "CUDA_IPC" and bool(ready)) or not are_torchs
+    metadata = carrier.expose(key, tensors)
+    entry = Entry(tensors, wrappers, ready, is_unchecked, transport=transport, metadata=metadata)
+    if isinstance(transport, Custom):
+        weakref.finalize(entry, carrier.withdraw, key, tensors, metadata).atexit = False
+    store.add(key, entry)
     source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
-    return Published(
-        Descriptor(key, name, source, transport, groups, infos, rest, frame.handles, token)
-    )
+    extras = frame.handles, token, metadata, outlined
+    return Published(Descriptor(key, name, source, transport, groups, infos, rest, *extras))

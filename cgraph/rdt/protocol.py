@@ -4,14 +4,49 @@ Requests go over a connection. Their answers may be large, so they come in order
 it. Each answer is a value, or an exception.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
+
+from cgraph.codec import memory, values
+from cgraph.compat.extras import tensor_class
+from cgraph.rdt.descriptor import TensorInfo
 
 REQUESTS, ANSWERS = range(2)  # the second half of a connection's key
 ANSWERS_IN_FLIGHT = 4
 PROMPT_SECONDS = 0.05  # how long a pull waits for its device, before it goes by the host
 
-Piece = tuple[int, slice | None]  # a tensor, and some of its rows or all of it
+
+class Piece(NamedTuple):
+    """A tensor, or the slice of one that a reader wants."""
+
+    index: int  # type: ignore[assignment]  # among the ref's tensors
+    box: tuple[slice, ...] | None
+    dtype: str  # on the way
+    shape: tuple[int, ...]
+    nbytes: int
+    gpu: str | None  # which one holds it
+
+    @staticmethod
+    def of(
+        index: int, info: TensorInfo, box: tuple[slice, ...] | None = None, dtype: str = ""
+    ) -> "Piece":
+        if box is None:
+            return Piece(index, None, info.dtype, info.shape, info.nbytes, info.gpu)
+        shape = tuple(span.stop - span.start for span in box)
+        size = prod(shape) * values.tensor_codec().DTYPES[dtype].itemsize
+        return Piece(index, box, dtype, shape, size, info.gpu)
+
+    def cut(self, tensors: Sequence[Any], rows: slice | None = None) -> Any:
+        """Takes it out of all of the ref's tensors."""
+        tensor = tensors[self.index]
+        if isinstance(tensor, tensor_class()):
+            memory.check(tensor := tensor.detach())
+        if self.box is None:
+            return tensor
+        part = tensor[self.box][rows] if rows else tensor[self.box]
+        return part.to(values.tensor_codec().DTYPES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -19,36 +54,24 @@ class PullRequest:
     key: bytes  # of the ref
 
 
-@dataclass(frozen=True)
-class ReadPieces(PullRequest):
-    """Answered with tensors on the host."""
+class BeginPull(PullRequest):
+    """For a transport that may ask nothing. Any other request begins a pull too."""
 
-    pieces: list[Piece]
+
+@dataclass(frozen=True)
+class Ask(PullRequest):
+    """Answered by a transport's `send`."""
+
+    transport: str
+    message: Any
 
 
 class ReadBlock(PullRequest):
     """Answered with the bytes of a held result's frame. It is a whole pull."""
 
 
-@dataclass(frozen=True)
-class Export(PullRequest):
-    """Answered with a Shared, or an error, for each."""
-
-    indices: list[int]
-    reader: str
-
-
-@dataclass(frozen=True)
-class SendByNccl(PullRequest):
-    """Answered with whether the producer is ready. If so, it sends on hearing `Go`."""
-
-    indices: list[int]
-    group: bytes
-    rank: int
-
-
 class Go:
-    """A reader may give up at any time before it sends this."""
+    """Ends a wait of the producer's. A reader may give up at any time before it sends this."""
 
 
 class EndPull(PullRequest):

@@ -2,103 +2,96 @@
 
 import os
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from cgraph import accelerators
 from cgraph.channels import Closed
 from cgraph.codec import values
-from cgraph.codec.memory import overwrite
-from cgraph.codec.tensors import DTYPES
 from cgraph.compat import unpickling
 from cgraph.errors import ClosedByDeathError, GraphTimeoutError, RayTaskError, task_error
 from cgraph.process import cluster
 from cgraph.process.deadline import Deadline
-from cgraph.rdt import into
 from cgraph.rdt.background import Background
 from cgraph.rdt.client import Clients
 from cgraph.rdt.descriptor import Descriptor
-from cgraph.rdt.protocol import Changed
-from cgraph.rdt.pull import Pull, Targets
-from cgraph.rdt.request import Request, current_request
+from cgraph.rdt.names import Custom, Transports
+from cgraph.rdt.protocol import BeginPull, Changed
+from cgraph.rdt.pull import Pull
+from cgraph.rdt.request import Described, Request, current_request
+from cgraph.rdt.resharding import Move
 from cgraph.rdt.store import Store
 
 
-def _match(descriptor: Descriptor, target: Any) -> Targets:
-    """Checks the target against a value whose tensors have no memory, before anything moves."""
-    metas = [torch.empty(i.shape, dtype=DTYPES[i.dtype], device="meta") for i in descriptor.tensors]
-    storages = [meta.untyped_storage() for meta in metas]
-    index_of = {id(storage): index for index, storage in enumerate(storages)}
-    targets: Targets = {}
-    for meta, place in into.pairs(values.decode(*descriptor.rest, metas), target):
-        targets.setdefault(index_of[id(meta.untyped_storage())], []).append(place)
-    if len(targets) < len(metas):
-        raise ValueError("into= reaches only tensors in dicts, lists, tuples and dataclasses.")
-    return targets
-
-
 def pull(
-    descriptor: Descriptor, targets: Targets | None, deadline: Deadline
-) -> list[Tensor] | None:
-    key = descriptor.key
-    with Clients.get().of(descriptor.source, key if targets is None else None, deadline) as client:
-        attempt: Pull = client.unfinished.pop(key, None) or Pull(descriptor, client, targets)
+    descriptor: Descriptor,
+    moves: list[Move] | None,
+    deadline: Deadline,
+    on_write: Callable[[], None] = lambda: None,
+) -> list[Any] | None:
+    """Returns None if the tensors have changed."""
+    key, transports = descriptor.key, Transports.get().behind(descriptor.transport)
+    with Clients.get().of(descriptor.source, None if moves else key, deadline) as client:
+        attempt: Pull = client.unfinished.pop(key, None) or Pull(
+            descriptor, client, moves, on_write
+        )
         try:
-            return attempt.run()
+            if isinstance(descriptor.transport, Custom) and not attempt.rest:
+                client.ask(BeginPull(key))
+                client.hear()
+            return attempt.run(transports)
         except TimeoutError:
-            if attempt.is_resumable():
+            if attempt.rest:
                 client.unfinished[key] = attempt
             raise
 
 
-def _fetch(
-    descriptor: Descriptor, targets: Targets | None, request: Request
-) -> list[Tensor] | None:
-    if entry := Store.get().entries.get(descriptor.key):  # this process made it
-        for index, places in (targets or {}).items():
-            for place in places:
-                overwrite(entry.tensors[index], place)
-        return entry.tensors
-    deadline, key = request.deadline(), descriptor.key
+def _pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None) -> list[Any]:
+    deadline, tensors = request.deadline(), None
     try:
         if request.has_timed_out:  # and Ray goes on through the list
             raise TimeoutError
-        if targets is not None:
-            return pull(descriptor, targets, deadline)
-        tensors = Clients.get().claim(key) or pull(descriptor, None, deadline)
-        request.pulled[key] = tensors
-        return tensors
+        tensors = pull(descriptor, moves, deadline, request.note_write)
     except Changed:
-        return None
+        pass
     except (Closed, ConnectionError, TimeoutError) as error:
         if isinstance(error, Closed) or not deadline.passed():
+            reason = error.args[0] if error.args else "a wait timed out"
             raise ClosedByDeathError(
                 f"The process that holds the tensors of {descriptor.name} has died, restarted or "
-                f"become unreachable ({error.args[0]}). Make the ref again."
+                f"become unreachable ({reason}). Make the ref again."
             ) from None
         request.has_timed_out = True
         Clients.get().keep(request.pulled)
         raise GraphTimeoutError(
-            f"The tensors of {descriptor.name} did not arrive within {request.timeout:g} s"
-            f"{', and `into` may hold some of them' * bool(targets)}. Their producer is busy or "
-            "stopped, or they are large. Get the ref again, or use a longer timeout."
+            f"The tensors of {descriptor.name} did not arrive within {request.timeout or 0:g} s. "
+            "Their producer is busy or stopped, or they are large. Get the ref again, or use a "
+            "longer timeout."
         ) from None
+    if tensors is None:
+        raise RuntimeError(
+            f"A tensor that {descriptor.name} returned was changed in place before its transfer "
+            "ended. Call cgraph.wait_tensor_freed() before changing it, or return it with "
+            "snapshot=True."
+        )
+    return tensors
+
+
+def pull_into(descriptor: Descriptor, moves: list[Move], request: Request) -> None:
+    _pull_for(request, descriptor, moves)
 
 
 def _rebuild(descriptor: Descriptor, request: Request) -> Any:
-    request.is_filled = fills = request.target is not None
-    targets = _match(descriptor, request.target) if fills else None
-    if (tensors := _fetch(descriptor, targets, request)) is None:
-        raise RuntimeError(
-            f"A tensor that {descriptor.name} returned was changed in place before its transfer "
-            f"ended{', and `into` may hold a mixture' * fills}. Call "
-            "cgraph.wait_tensor_freed() before changing it, or return it with snapshot=True."
-        )
+    if request.only_describes:
+        return Described(descriptor)
+    if entry := Store.get().entries.get(key := descriptor.key):  # this process made it
+        tensors = entry.tensors
+    else:
+        claimed = not request.has_timed_out and Clients.get().claim(key)
+        tensors = request.pulled[key] = claimed or _pull_for(request, descriptor, None)
     kind, data = descriptor.rest
-    return None if fills else values.decode(kind, bytearray(data), tensors)
+    return values.decode(kind, bytearray(data), tensors)
 
 
 class _TimedOut(RayTaskError):

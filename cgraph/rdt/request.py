@@ -1,22 +1,28 @@
 """What `get` tells the pulls that Ray runs inside it."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
-from cgraph.codec import memory
 from cgraph.process.deadline import Deadline
-from cgraph.rdt import into
+from cgraph.rdt.descriptor import Descriptor
 
 _POLL_SECONDS = 1.0  # a timeout of 0 asks whether a ref is ready, and not for a pull in no time
 _LEAST_SECONDS = 0.05  # so that getting it again and again always makes progress
 
 
+class Described(NamedTuple):
+    """In place of a tensor ref's value, for a `get` that will pull only parts of it."""
+
+    descriptor: Descriptor
+
+
 class Request:
-    def __init__(self, timeout: float | None, target: Any = None) -> None:
-        self.timeout, self.target = timeout, target
-        self.is_filled = False  # the target, by a pull
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self.only_describes = False
+        self.has_written = False  # to a target
         self.pulled: dict[bytes, Any] = {}  # the tensors so far, by their ref's key
         self.has_timed_out = False
         self._whole = Deadline(timeout)
@@ -40,18 +46,22 @@ class Request:
         finally:
             current_request.reset(reset)
 
-    def fill(self, ref: Any, **options: Any) -> Any:
-        """Works for any ObjectRef. Only a tensor ref is spared a second copy of its tensors."""
-        if not isinstance(ref, ray.ObjectRef):
-            raise TypeError(
-                f"into= needs one ObjectRef, not {type(ref).__name__}. To hand a method the ref "
-                "rather than its value, pass it inside a list."
-            )
-        value = self.get(ref, **options)
-        if not self.is_filled:
-            for pair in list(into.pairs(value, self.target)):
-                memory.overwrite(*pair)
-        return self.target
+    def describe(self, refs: list[Any], **options: Any) -> list[Any]:
+        self.only_describes, waiting = True, [*dict.fromkeys(refs)]
+        while waiting and not self._whole.passed():  # in slices, as it may be told to give up
+            patience = self._whole.remaining(0.1)
+            ready, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=patience)
+            if ready and waiting:
+                self.get(ready)  # for any error
+        return self.get(refs, **options)  # type: ignore[no-any-return]
+
+    def note_write(self) -> None:
+        self.has_written = True
+
+    def give_up(self) -> None:
+        """From any thread."""
+        self._whole.cut_short()
+        self.deadline().cut_short()
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

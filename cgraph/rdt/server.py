@@ -4,19 +4,14 @@ import contextlib
 import os
 import socket
 import threading
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import ray
 
-from cgraph import accelerators
 from cgraph.channels import Closed, End, links
-from cgraph.codec import layout, memory
+from cgraph.codec import layout
 from cgraph.codec.frames import Frame
 from cgraph.codec.sender import Sender
-from cgraph.comm.queue import TransferQueue
-from cgraph.comm.registry import Registry
 from cgraph.comm.sharing import Exports
 from cgraph.process import cluster, state
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate
@@ -24,8 +19,10 @@ from cgraph.process.deadline import Deadline
 from cgraph.process.service import Service
 from cgraph.rdt import protocol
 from cgraph.rdt.descriptor import Source
-from cgraph.rdt.protocol import PROMPT_SECONDS, Changed, Shared
-from cgraph.rdt.store import Entry, Store
+from cgraph.rdt.names import Transports
+from cgraph.rdt.protocol import PROMPT_SECONDS, Changed
+from cgraph.rdt.push import Push
+from cgraph.rdt.store import Store
 
 _IDLE_SECONDS = 2.0
 
@@ -33,7 +30,6 @@ _IDLE_SECONDS = 2.0
 class Server(state.ProcessLocal):
     def __init__(self) -> None:
         self.sessions: set[_Session] = set()
-        self.pulled: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         self._source: Source | None = None
         self._idle = Deadline(_IDLE_SECONDS)
@@ -86,8 +82,7 @@ class _Session:
         self.exports = Exports()
         self._connection = connection
         self._sender = Sender([answers], links.inline_limit(protocol.ANSWERS_IN_FLIGHT))
-        self._is_pulling = False
-        self._passing: set[int] = set()  # the exports that end with this pull
+        self._push: Push | None = None
 
     def serve(self) -> None:
         while self._connection.fate is Fate.ALIVE:
@@ -96,7 +91,8 @@ class _Session:
             elif request is None:
                 self.exports.reclaim()
             if expired := self.exports.expired():
-                self._passing.difference_update(expired)
+                if self._push:
+                    self._push.passing.difference_update(expired)
                 self._connection.send(protocol.Expired(expired))
             links.tend(self._sender.ends[0])
 
@@ -108,93 +104,44 @@ class _Session:
                 if not connection.receive(PROMPT_SECONDS):
                     break
         self.exports.close(0 if connection.fate is Fate.DIED else connection.goodbye.detail)
+        self._push = None
 
     def _answer(self, value: Any) -> None:
         self._sender.send(value, "cpu")
 
     def _obey(self, request: protocol.PullRequest) -> None:
         try:
-            if not (entry := Store.get().entries.get(request.key)):
-                return self._answer(protocol.Freed("it has been freed"))
-            if isinstance(request, protocol.ReadBlock):
-                frame = Frame(layout.TENSOR, [entry.block], len(entry.block))
-                return self._sender.write(self._sender.stage(frame))
-            if not self._is_pulling and entry.has_changed():  # so no target is touched
-                return self._answer(Changed())
-            self._is_pulling = not isinstance(request, protocol.EndPull)
-            match request:
-                case protocol.ReadPieces():
-                    self._read(entry, request.pieces)
-                case protocol.Export():
-                    self._export(entry, request.indices, request.reader)
-                case protocol.SendByNccl():
-                    self._send(entry, request.indices, request.group, request.rank)
-                case protocol.EndPull():
-                    self._end_pull(entry)
+            if not (push := self._push) or push.key != request.key:
+                if not (entry := Store.get().entries.get(request.key)):
+                    return self._answer(protocol.Freed("it has been freed"))
+                if entry.has_changed():  # so no target is touched
+                    return self._answer(Changed())
+                push = Push(request.key, entry, self._connection, self._sender, self.exports)
+            self._push, push.is_answered = push, False
+            answer = self._work_out(push, request)
+            if not push.is_answered:
+                self._answer(answer)
         except Closed:
             raise
         except Exception as error:
             self._answer(RuntimeError(str(error)))
 
-    @contextlib.contextmanager
-    def _reading(self, entry: Entry) -> Iterator[None]:
-        for event in entry.ready.values():
-            accelerators.current.ignore_captures()
-            event.synchronize()
-        with accelerators.current.aside(entry.ready):
-            yield
+    def _work_out(self, push: Push, request: protocol.PullRequest) -> Any:
+        match request:
+            case protocol.Ask():
+                transport = Transports.get().behind(push.entry.transport)[request.transport]
+                return transport.send(push, request.message)
+            case protocol.BeginPull():
+                with push.reading():
+                    return None
+            case protocol.ReadBlock():
+                frame = Frame(layout.TENSOR, [push.entry.block], len(push.entry.block))
+                self._sender.write(self._sender.stage(frame))
+                self._push, push.is_answered = None, True
+                return None
+        return self._end_pull(push)
 
-    def _read(self, entry: Entry, pieces: list[protocol.Piece]) -> None:
-        chosen = ((entry.tensors[index].detach(), rows) for index, rows in pieces)
-        with self._reading(entry):
-            self._answer([tensor[rows] if rows else tensor for tensor, rows in chosen])
-
-    def _end_pull(self, entry: Entry) -> None:
-        self.exports.forget(self._passing)
-        self._passing.clear()
-        self._answer(entry.has_changed())
-
-    def _share(self, tensor: Any, reader: str) -> Shared | RuntimeError:
-        """A kept mapping delays freeing, so it waits until a second pull shows a long life."""
-        memory.check(tensor)
-        try:
-            number, export = self.exports.add(tensor)
-        except RuntimeError as error:  # some allocators, and imported tensors, cannot export
-            return RuntimeError(str(error))
-        readers = Server.get().pulled.setdefault(tensor.untyped_storage(), set())
-        if reader not in readers:
-            readers.add(reader)
-            self._passing.add(number)
-        view = tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return Shared(number, export, number not in self._passing, *view)
-
-    def _export(self, entry: Entry, indices: list[int], reader: str) -> None:
-        with self._reading(entry):
-            self.exports.reclaim()
-            self._answer([self._share(entry.tensors[index], reader) for index in indices])
-
-    def _send(self, entry: Entry, indices: list[int], identifier: bytes, peer: int) -> None:
-        from cgraph.comm.nccl import NcclGroup
-
-        member = Registry.get().member_with(identifier)
-        outgoing = [entry.tensors[index] for index in indices]
-        for tensor in outgoing:
-            memory.check(tensor)
-        if not member or not isinstance(group := member.group, NcclGroup):
-            return self._answer(False)
-        if member.peers.is_broken() or not all(map(group.carries, outgoing)):
-            return self._answer(False)
-        accelerators.current.use(group.device)
-        # The reader holds its device meanwhile, so this waits for no kernel that a graph holds up.
-        with TransferQueue.get().if_free(PROMPT_SECONDS) as free:
-            if not free:
-                return self._answer(False)
-            with self._reading(entry):
-                send = group.prepare(outgoing)
-                self._answer(True)
-                while not (word := self._connection.receive(TICK_SECONDS)):
-                    pass
-                if not isinstance(word, protocol.Go):
-                    return
-                with member.transferring():
-                    send(peer)()
+    def _end_pull(self, push: Push) -> bool:
+        self.exports.forget(push.passing)
+        self._push = None
+        return push.entry.has_changed()

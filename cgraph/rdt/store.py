@@ -22,17 +22,19 @@ def _span(tensor: Any) -> tuple[Any, int, int]:
     return (tensor.device, tensor.untyped_storage().data_ptr()), *memory.extent(tensor)
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     tensors: list[Any]
     wrappers: list[Any]  # such as DTensors, which count writes in place of the tensors inside
     ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
     shared: bool  # readers see the memory itself, or nobody else does, so no change is a fault
     block: Any = None  # the snapshot of the rest of a large result
+    transport: str = "AUTO"
+    metadata: Any = None  # what that gave as it exposed the tensors
     is_stepped: bool = False  # by an optimiser, which may leave every counter alone
 
     def __post_init__(self) -> None:
-        self._states = self._read_states()
+        self._states = [] if self.shared else self._read_states()
         self.spans = [] if self.shared else [*map(_span, self.tensors)]
 
     def _read_states(self) -> list[Any]:
@@ -109,7 +111,8 @@ def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
 
     def is_free() -> bool:
         device, start, end = _extent(tensor._values() if tensor.is_sparse else tensor)
-        held = (_extent(other) for e in store.entries.copy().values() for other in e.tensors)
+        others = (other for entry in store.entries.copy().values() for other in entry.tensors)
+        held = (_extent(other) for other in others if hasattr(other, "untyped_storage"))
         return not any(d == device and s < end and start < e for d, s, e in held)
 
     with store.changed:

@@ -12,6 +12,7 @@ class Case:
     limit: float = 40  # seconds
     worker: str = "shared"  # neighbours with the same one share a process, and so Ray and actors
     needs_cuda: bool = False
+    needs_package: str | None = None  # which the host may lack
 
     @property
     def group(self) -> str:
@@ -73,6 +74,7 @@ CASES = [
     _case("teardown/dead-writer-nccl", "faults:death", transport="nccl", victim=0),
     _case("teardown/dead-reader-nccl", "faults:death", transport="nccl", victim=1),
     _case("teardown/dead-writer-ipc", "faults:death", transport="ipc", victim=0),
+    Case("nixl-ref/values", "checks.gpu.refs:by_nixl", needs_package="nixl"),
     _example("decode"),
     _example("training"),
     # The peers come last, so that one that hangs takes no time from cgraph's own cases.

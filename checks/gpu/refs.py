@@ -1,4 +1,4 @@
-"""Tensor refs between two actors on one GPU, which go by CUDA IPC."""
+"""Tensor refs between two actors on one GPU, which go by CUDA IPC or NIXL."""
 
 from typing import Any
 
@@ -69,6 +69,15 @@ def arrives(value: str) -> None:
     producer, reader = ranks.pair("ipc")
     for seed, transport in enumerate(("cuda_ipc", "auto")):
         ray.get(reader.verify.remote(value, seed, _produce(producer, transport, value, seed)))
+    _assert_released(producer)
+
+
+def by_nixl() -> None:
+    """New tensors, strided ones, and a read straight into a target."""
+    producer, reader = ranks.pair("ipc")
+    for seed, value in enumerate(("growing", "views", "reused", "reused")):
+        ray.get(reader.verify.remote(value, seed, _produce(producer, "nixl", value, seed)))
+    ray.get(reader.call.remote(_pull_into, [_produce(producer, "nixl", "growing", 30)], 30))
     _assert_released(producer)
 
 

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -151,7 +152,8 @@ class Runner:
         queue = list(cases)
         while queue:
             case = queue.pop(0)
-            if case.needs_cuda and not has_cuda:
+            lacks_package = case.needs_package and not find_spec(case.needs_package)
+            if lacks_package or (case.needs_cuda and not has_cuda):
                 yield Result(case.name, NOT_APPLICABLE)
                 continue
             yield (result := self.run(case))

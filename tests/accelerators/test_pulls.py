@@ -206,3 +206,26 @@ def test_a_ref_that_has_changed_is_refused_before_its_target_is_touched(ends):
     ref = keep.remote(lambda self: self.log.append(filled(1)) or self.log[0])
     ray.get(ends[0].__ray_call__.remote(lambda self: len(self.log[0].add_(1))))
     assert inside(ends[1], pull, [ref]) == (0, 0)
+
+
+def test_nixl_reads_into_no_memory_that_a_kernel_has_yet_to_read(ranks):
+    def widen(refs):
+        from cgraph.rdt import pull
+
+        def late(*pair):
+            stall()
+            threading.Timer(0.1, resume).start()
+            real(*pair)
+
+        targets = [filled(0, MIB // 2).double() for _ in range(4)]
+        real, pull.overwrite = pull.overwrite, late
+        try:
+            return [*map(summary, cgraph.get(refs, into=targets, cast=True))]
+        finally:
+            pull.overwrite = real
+
+    def parts():
+        return [filled(index, MIB // 2) for index in range(4)]
+
+    ref = ranks[0].apply.options(tensor_transport="nixl").remote(parts)
+    assert ray.get(ranks[1].apply.remote(widen, [ref]), timeout=60) == [(n, n) for n in range(4)]

@@ -1,8 +1,11 @@
+import time
+
 import pytest
 import ray
 import torch
 from tensordict import TensorDict
 
+import cgraph
 from cgraph.codec import values
 from tests.codec.test_values import round_trip
 from tests.samples import assert_same, every_kind
@@ -90,3 +93,27 @@ def test_a_tensor_meant_for_a_missing_gpu_says_what_to_do(a):
         with pytest.raises(RuntimeError, match="num_gpus"):
             graph.execute(torch.ones(1)).get()
         assert graph.execute("no tensor").get() == "no tensor"
+
+
+def test_the_result_of_a_collective_of_torchs_is_waited_for(a, b, tmp_path):
+    def join(rank):
+        torch.distributed.init_process_group(
+            "gloo", f"file://{tmp_path}/s", rank=rank, world_size=2
+        )
+
+    def total(delay):
+        from torch.distributed._functional_collectives import all_reduce
+
+        time.sleep(delay)
+        return all_reduce(torch.ones(3), "sum", torch.distributed.group.WORLD)
+
+    def build(inp):
+        return [a.apply.bind(total, inp), b.apply.bind(total, 0.2)]
+
+    ray.get([a.apply.remote(join, 0), b.apply.remote(join, 1)], timeout=60)
+    try:
+        with compiled(build) as graph:
+            found = cgraph.get(graph.execute(0), timeout=60)
+    finally:
+        ray.get([each.apply.remote(torch.distributed.destroy_process_group) for each in (a, b)])
+    assert [(type(tensor), tensor.tolist()) for tensor in found] == [(torch.Tensor, [2] * 3)] * 2

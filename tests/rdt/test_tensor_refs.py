@@ -246,7 +246,7 @@ def test_calls_that_cannot_work_fail_at_once(a, layout):
             "does not have tensor transport GLOO available",
             lambda: produce(a, int, transport="gloo"),
         ),
-        ('Invalid tensor transport .nixl.*"auto"', lambda: produce(a, int, transport="nixl")),
+        ('Invalid tensor transport .ucx.*"auto"', lambda: produce(a, int, transport="ucx")),
         ("Invalid tensor transport", lambda: cgraph.method(tensor_transport="x")),
         ("Invalid tensor transport", lambda: cgraph.put(1, tensor_transport="x")),
         ("1 return value", lambda: produce(a, int, num_returns=2)),

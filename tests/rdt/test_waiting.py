@@ -93,9 +93,9 @@ def test_a_pull_that_outlasts_each_timeout_goes_on_from_where_it_was(a, monkeypa
 
 @pytest.mark.parametrize("get", [ray.get, cgraph.get])
 def test_a_list_has_one_timeout_and_a_retry_skips_what_has_come(a, b, get, monkeypatch):
-    refs, pull, pulled = [ready(b), *(ready(a) for _ in range(5))], reader._pull, []
+    refs, pull, pulled = [ready(b), *(ready(a) for _ in range(5))], reader.pull, []
     ray.get(refs)
-    monkeypatch.setattr(reader, "_pull", lambda *args: pulled.append(1) or pull(*args))
+    monkeypatch.setattr(reader, "pull", lambda *args: pulled.append(1) or pull(*args))
     with stopped(a):
         with pytest.raises(cgraph.GetTimeoutError):
             get(refs, timeout=0.5)
@@ -119,14 +119,14 @@ def test_many_awaits_share_a_few_threads_and_cancelled_ones_are_not_pulled(a, mo
 
 
 def test_an_await_gets_whatever_its_pull_raises(a, monkeypatch):
-    monkeypatch.setattr(reader, "_pull", lambda *_: sys.exit(3))
+    monkeypatch.setattr(reader, "pull", lambda *_: sys.exit(3))
     with pytest.raises(RuntimeError, match="SystemExit"):
         ready(a).future().result(30)
 
 
 def is_pulling(thread):
     frame = sys._current_frames().get(thread.ident)
-    while frame and frame.f_code.co_name != "_pull":
+    while frame and frame.f_code.co_name != "pull":
         frame = frame.f_back
     return bool(frame)
 

@@ -11,6 +11,7 @@ from cgraph.mock_nccl.sim import backend, gpus, ipc, memory
 
 class SimulatedGpu(Accelerator):
     kind = gpus.KIND
+    nixl_memory = "DRAM"
 
     def __init__(self) -> None:
         super().__init__()

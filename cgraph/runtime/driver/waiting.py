@@ -8,7 +8,9 @@ from typing import Any, TypeVar, overload
 
 import ray
 
+from cgraph.compat.extras import need_torch
 from cgraph.process.deadline import Deadline
+from cgraph.rdt.awaiting import in_background
 from cgraph.rdt.request import Request
 from cgraph.runtime.driver import options
 from cgraph.runtime.driver.ref import LOOK_SECONDS, Pending, Ref
@@ -26,15 +28,35 @@ def get(refs: Ref[T], /, *, timeout: float | None = None) -> T: ...
 def get(refs: Sequence[Ref[T]], /, *, timeout: float | None = None) -> list[T]: ...
 @overload
 def get(
-    refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_options: Any
+    refs: Any,
+    /,
+    *,
+    timeout: float | None = None,
+    into: Any = None,
+    cast: bool = False,
+    strict: bool = True,
+    **ray_options: Any,
 ) -> Any: ...
-def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_options: Any) -> Any:
+def get(
+    refs: Any,
+    /,
+    *,
+    timeout: float | None = None,
+    into: Any = None,
+    cast: bool = False,
+    strict: bool = True,
+    **ray_options: Any,
+) -> Any:
     """Like `ray.get`. The timeout covers the whole list.
 
-    With `into`, one ObjectRef's tensors are written into those tensors, and `into` is returned.
+    With `into`, the refs are one value's shards, whose tensors are written into those of `into`,
+    which is returned. `cast` converts floating dtypes, and without `strict` other keys are ignored.
     """
     if into is not None:
-        return Request(options.seconds("timeout", timeout), into).fill(refs, **ray_options)
+        request = Request(options.seconds("timeout", timeout))
+        return _fill(refs, into, request, cast, strict, **ray_options)
+    if cast or not strict:
+        raise TypeError("cast= and strict= are for get(refs, into=target).")
     if isinstance(refs, Ref):
         return refs.get(timeout)
     if isinstance(refs, Coroutine):
@@ -72,6 +94,23 @@ def get(refs: Any, /, *, timeout: float | None = None, into: Any = None, **ray_o
         del results, early
         raise
     return results
+
+
+def _fill(*arguments: Any, **ray_options: Any) -> Any:
+    need_torch("into=")
+    from cgraph.rdt.filling import fill
+
+    return fill(*arguments, **ray_options)
+
+
+async def get_async(
+    refs: Any, /, *, into: T, timeout: float | None = None, cast: bool = False, strict: bool = True
+) -> T:
+    """Like `get` with `into`, while the event loop goes on."""
+    need_torch("into=")
+    request = Request(options.seconds("timeout", timeout))
+    await in_background(request, lambda: _fill(refs, into, request, cast, strict))
+    return into
 
 
 def _ready_before(ref: Any, later: Iterable[Any], deadline: Deadline) -> Iterator[Any]:

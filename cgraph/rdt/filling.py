@@ -1,0 +1,77 @@
+"""`get(refs, into=target)`. Importing this imports torch."""
+
+import random
+from typing import Any
+
+import ray
+import torch
+
+from cgraph.codec import values
+from cgraph.codec.memory import overwrite
+from cgraph.codec.tensors import DTYPES
+from cgraph.errors import ClosedByDeathError, GraphTimeoutError
+from cgraph.rdt import outline, reader
+from cgraph.rdt.descriptor import Descriptor
+from cgraph.rdt.request import Described, Request
+from cgraph.rdt.resharding import Move, Planner
+from cgraph.rdt.store import Store
+
+_PARTLY = "The target is partly written, with a mixture of old and new values."
+
+
+def _outline_of(descriptor: Descriptor) -> outline.Outline:
+    """From the value with tensors that have no memory, unless the producer has sent one."""
+    if descriptor.outline:
+        return descriptor.outline  # type: ignore[no-any-return]
+    if not all(info.is_torchs for info in descriptor.tensors):
+        raise TypeError(f"into= takes only torch tensors, and {descriptor.name} has others.")
+    metas: list[Any] = []
+    for info in descriptor.tensors:
+        new = torch.empty(info.shape, dtype=DTYPES[info.dtype], device="meta")
+        metas.append(new if info.tied_to is None else metas[info.tied_to])
+    found = outline.outline(values.decode(*descriptor.rest, metas), outline.among(metas))
+    leaves = outline.leaves(found)
+    reached = {leaf.local for leaf in leaves} | {
+        n for n, i in enumerate(descriptor.tensors) if i.tied_to is not None
+    }
+    is_module = isinstance(found, outline.Branch) and found.is_module
+    if len(reached) < len(metas) and not is_module and not any(leaf.problem for leaf in leaves):
+        raise ValueError("into= reaches only tensors in dicts, lists, tuples and dataclasses.")
+    return found
+
+
+def _copy(source: Any, moves: list[Move], request: Request) -> None:
+    entry = type(source) is Described and Store.get().entries.get(source.descriptor.key)
+    if type(source) is Described and not entry:
+        return reader.pull_into(source.descriptor, moves, request)
+    for move in moves:
+        for place in move.places:
+            request.has_written = True
+            overwrite((entry.tensors[move.local] if entry else move.local)[move.box], place)
+
+
+def fill(refs: Any, target: Any, request: Request, cast: bool, strict: bool, **options: Any) -> Any:
+    """Works for any ObjectRefs. Only tensor refs are spared a second copy of their tensors."""
+    refs = [*refs] if isinstance(refs, list | tuple) else [refs]
+    if not refs or not all(isinstance(ref, ray.ObjectRef) for ref in refs):
+        raise TypeError(
+            "into= needs an ObjectRef, or a list with one from each rank, not "
+            f"{[type(ref).__name__ for ref in refs[:5]]}. To hand a method the refs rather than "
+            "their values, pass them inside a list."
+        )
+    sources = request.describe(refs, **options)
+    outlines = [
+        _outline_of(each.descriptor) if type(each) is Described else outline.outline(each)
+        for each in sources
+    ]
+    first = random.SystemRandom().randrange(len(refs))  # whatever seed the program has set
+    moves = Planner(len(refs), cast, strict, first).plan(outlines, outline.outline(target))
+    try:
+        for number in sorted(moves, key=lambda number: (number - first) % len(refs)):
+            _copy(sources[number], moves[number], request)
+    except Exception as error:
+        if not request.has_written:
+            raise
+        is_ours = isinstance(error, ClosedByDeathError | GraphTimeoutError)
+        raise (type(error) if is_ours else RuntimeError)(f"{error} {_PARTLY}") from error
+    return target

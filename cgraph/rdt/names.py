@@ -1,0 +1,97 @@
+"""What `tensor_transport=` takes, and which transports each name stands for."""
+
+import pkgutil
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from cgraph.compat import ray_transports
+from cgraph.compat.extras import need_nixl
+from cgraph.process.state import ProcessLocal
+from cgraph.rdt.transports.base import TensorTransport
+
+# The host comes after these, and brings whatever they leave.
+_BUILT_IN = {
+    "AUTO": ("ipc:Ipc", "nccl:Nccl"),
+    "CUDA_IPC": ("ipc:Ipc",),
+    "GLOO": (),
+    "NCCL": ("nccl:Nccl",),
+    "NIXL": ("nixl:Nixl",),
+}
+_HOST = "host:Host"
+
+
+class Custom(str):
+    """A registered name. It carries its class, so that no other process has to register it."""
+
+    devices: tuple[str, ...]
+    cls: type
+    data_type: type
+
+    @property
+    def is_rays(self) -> bool:
+        return not issubclass(self.cls, TensorTransport)
+
+
+class Transports(ProcessLocal):
+    def __init__(self) -> None:
+        self.registered: dict[str, Custom] = {}
+        self._lock = threading.RLock()
+        self._made: dict[str, TensorTransport] = {}
+
+    def _make(self, name: str) -> TensorTransport:
+        if not isinstance(name, Custom):
+            return pkgutil.resolve_name(f"{__package__}.transports.{name}")()  # type: ignore[no-any-return]
+        if not name.is_rays:
+            return name.cls()  # type: ignore[no-any-return]
+        adapter = pkgutil.resolve_name(f"{__package__}.transports.rays:RaysManager")
+        return adapter(str(name), name.cls())  # type: ignore[no-any-return]
+
+    def behind(self, name: str) -> dict[str, TensorTransport]:
+        """In the order in which a pull tries them. Only the first exposes and withdraws."""
+        names = (name, _HOST) if isinstance(name, Custom) else (*_BUILT_IN[name], _HOST)
+        with self._lock:
+            for each in names:
+                if each not in self._made:
+                    self._made[each] = self._make(each)
+            return {str(each): self._made[each] for each in names}
+
+
+def parse_transport(transport: Any) -> str:
+    if isinstance(transport, Custom):
+        return transport
+    if (name := str(transport).upper()) == "NIXL":
+        need_nixl()
+    if name in _BUILT_IN or name in (registered := Transports.get().registered):
+        return name if name in _BUILT_IN else registered[name]
+    raise ValueError(
+        f'Invalid tensor transport {transport!r}. Use "auto", which needs no group and picks the '
+        'best way for each reader, one of "gloo", "nccl", "cuda_ipc" and "nixl", or a name that '
+        "has been given to register_tensor_transport."
+    )
+
+
+def register_tensor_transport(
+    transport_name: str, devices: Sequence[str], transport_manager_class: type, data_type: type
+) -> None:
+    """Lets `tensor_transport=` take this name, in this process.
+
+    The class is a subclass of `cgraph.rdt.TensorTransport`, or of Ray's `TensorTransportManager`.
+    It carries the values of `data_type`, such as `torch.Tensor`, that are on these kinds of device.
+    """
+    name, registered, cls = (
+        Custom(transport_name.upper()),
+        Transports.get().registered,
+        transport_manager_class,
+    )
+    if name in _BUILT_IN or name in registered:
+        raise ValueError(f"Transport {name} already registered.")
+    if not (isinstance(cls, type) and issubclass(cls, (TensorTransport, *ray_transports.bases()))):
+        raise ValueError(
+            f"transport_manager_class {getattr(cls, '__name__', cls)} must be a subclass of "
+            "TensorTransportManager, or of cgraph.rdt.TensorTransport."
+        )
+    if isinstance(devices, str) or not isinstance(data_type, type):
+        raise TypeError('devices is a list such as ["cpu"], and data_type a class.')
+    name.devices, name.cls, name.data_type = tuple(devices), cls, data_type
+    registered[str(name)] = name

@@ -1,0 +1,45 @@
+"""A producer's side of one pull."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cgraph import accelerators
+from cgraph.codec.sender import Sender
+from cgraph.comm.sharing import Exports
+from cgraph.process.connection import TICK_SECONDS, Connection
+from cgraph.rdt import protocol
+from cgraph.rdt.store import Entry
+
+
+class Push:
+    """It keeps the tensors, even if their ref goes meanwhile."""
+
+    def __init__(
+        self, key: bytes, entry: Entry, connection: Connection, sender: Sender, exports: Exports
+    ) -> None:
+        self.key, self.entry, self.exports = key, entry, exports
+        self.tensors, self.metadata = entry.tensors, entry.metadata
+        self.passing: set[int] = set()  # the exports that end with this pull
+        self.is_answered = False
+        self._connection, self._sender = connection, sender
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Waits for the kernels that wrote the tensors, and moves to streams that no graph uses."""
+        for event in self.entry.ready.values():
+            accelerators.current.ignore_captures()
+            event.synchronize()
+        with accelerators.current.aside(self.entry.ready):
+            yield
+
+    def answer(self, value: Any) -> None:
+        """Answers before `send` has returned. Tensors in the value arrive on the host."""
+        self._sender.send(value, "cpu")
+        self.is_answered = True
+
+    def await_go(self, meanwhile: Callable[[], Any] = bool, pause: float = TICK_SECONDS) -> bool:
+        """False if the reader has given up."""
+        while not (word := self._connection.receive(pause)):
+            meanwhile()
+        return isinstance(word, protocol.Go)

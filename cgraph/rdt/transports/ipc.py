@@ -1,0 +1,115 @@
+"""Maps the producer's memory, for a reader on the same GPU."""
+
+import weakref
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+
+from cgraph import accelerators
+from cgraph.codec import memory
+from cgraph.codec.tensors import DTYPES
+from cgraph.rdt.descriptor import TensorInfo
+from cgraph.rdt.protocol import Shared
+from cgraph.rdt.pull import Pull
+from cgraph.rdt.push import Push
+from cgraph.rdt.transports.base import TensorTransport
+
+
+def _view(memory: Tensor, shared: Shared, info: TensorInfo) -> Tensor:
+    tensor = torch.empty(0, dtype=DTYPES[info.dtype], device=memory.device)
+    tensor.set_(memory.untyped_storage(), shared.offset, info.shape, shared.strides)
+    torch._C._set_conj(tensor, shared.is_conjugated)
+    torch._C._set_neg(tensor, shared.is_negated)
+    return tensor
+
+
+def _shareable(pull: Pull, insists: bool) -> dict[int, torch.device]:
+    """The pieces that can come this way, and this process's names for their devices."""
+    context = ray.get_runtime_context()
+    if not context.get_actor_id() and not context.get_accelerator_ids().get("GPU"):
+        return {}  # the driver, or a task without a GPU, gets a copy
+    same_node = context.get_node_id() == pull.descriptor.source.node
+    devices: dict[int, Any] = {
+        number: accelerators.current.find_gpu(str(piece.gpu)) if same_node else None
+        for number, piece in pull.on_gpus().items()
+    }
+    if None in devices.values() and insists:
+        raise ValueError(
+            f"CUDA IPC transport only supports tensors on the same "
+            f"{'GPU' if same_node else 'node'}, and {pull.descriptor.name} is on "
+            'another. Use tensor_transport="auto" to copy them.'
+        )
+    return {} if None in devices.values() else devices
+
+
+class Ipc(TensorTransport):
+    def __init__(self) -> None:
+        self._readers = weakref.WeakKeyDictionary[Any, set[str]]()  # by storage
+
+    def receive(self, pull: Pull) -> None:
+        insists = pull.descriptor.transport == "CUDA_IPC"
+        sources = _shareable(pull, insists) if pull.on_gpus() else {}
+        for number, device in sources.items():
+            pull.use(device)
+            if not (piece := pull.wanted[number]).nbytes:  # which has no memory to share
+                home = device if insists else pull.home or "cpu"
+                pull.accept(
+                    number, torch.empty(piece.shape, dtype=DTYPES[piece.dtype], device=home)
+                )
+        if pieces := {n: pull.wanted[n] for n in sources if n in pull.wanted}:
+            self._map(pull, pieces, sources, insists)
+            pull.synchronize()  # copies end before the check for changes
+
+    def _map(
+        self, pull: Pull, pieces: dict[int, Any], sources: dict[int, Any], insists: bool
+    ) -> None:
+        imports, lends = pull.client.imports, insists and not pull.targets  # the memory itself
+        indices = [*dict.fromkeys(piece.index for piece in pieces.values())]
+        pull.ask((indices, ray.get_runtime_context().get_worker_id()))
+        answers = dict(zip(indices, pull.hear(), strict=True))
+        passing: list[int] = []  # the mappings that end with this pull
+        pull.at_end.callback(imports.drop, passing)
+        for shared in answers.values():
+            if isinstance(shared, Shared):
+                imports.add(shared.storage, shared.export)
+                passing += [shared.storage] * (not shared.is_kept)
+        for number, piece in pieces.items():
+            device, shared = sources[number], answers[piece.index]
+            try:
+                if isinstance(shared, Exception):
+                    raise shared
+                lent_to = pull.callers[device] if lends and shared.is_kept else None
+                memory = imports.open(shared.storage, device, lent_to)
+            except RuntimeError:  # a container may forbid the import
+                if insists:
+                    raise
+                continue
+            tensor = _view(memory, shared, pull.descriptor.tensors[piece.index])
+            if pull.targets:
+                pull.accept(number, tensor[piece.box])
+            else:
+                pull.accept(
+                    number, tensor if lends else tensor.to(pull.home, copy=True), None, lends
+                )
+
+    def send(self, push: Push, message: tuple[list[int], str]) -> Any:
+        indices, reader = message
+        with push.reading():
+            push.exports.reclaim()
+            return push.answer([self._share(push, push.tensors[i], reader) for i in indices])
+
+    def _share(self, push: Push, tensor: Tensor, reader: str) -> Shared | RuntimeError:
+        """A kept mapping delays freeing, so it waits until a second pull shows a long life."""
+        memory.check(tensor)
+        try:
+            number, export = push.exports.add(tensor)
+        except RuntimeError as error:  # some allocators, and imported tensors, cannot export
+            return RuntimeError(str(error))
+        readers = self._readers.setdefault(tensor.untyped_storage(), set())
+        if reader not in readers:
+            readers.add(reader)
+            push.passing.add(number)
+        view = int(tensor.storage_offset()), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        return Shared(number, export, number not in push.passing, *view)

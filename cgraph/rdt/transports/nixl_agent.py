@@ -1,0 +1,89 @@
+"""This process's NIXL agent, with the memory and the peers that it knows."""
+
+import os
+import threading
+import uuid
+import weakref
+from collections import defaultdict, deque
+from typing import Any
+
+from cgraph import accelerators
+from cgraph.compat.extras import need_nixl
+from cgraph.process.state import ProcessLocal
+
+
+def place_of(tensor: Any) -> tuple[str, int]:
+    """NIXL's name for a kind of memory, and the number of a device."""
+    return ("DRAM", 0) if tensor.is_cpu else (accelerators.current.nixl_memory, tensor.device.index)
+
+
+class Agent(ProcessLocal):
+    """Its progress thread would spin for ever, so whoever waits on a read makes the progress."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # for every call into NIXL
+        self.version = 0  # of what is registered
+        self.peer_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.peers: dict[str, int] = {}  # the version that each had when it was loaded
+        self._agent: Any = None
+        self._regions: dict[int, tuple[tuple[int, int], Any]] = {}  # by the id of a storage
+        self._freed: deque[Any] = deque()
+
+    @property
+    def nixl(self) -> Any:
+        with self.lock:
+            if not self._agent:
+                need_nixl()
+                os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+                import nixl
+
+                config = nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
+                self._agent = nixl.nixl_agent(f"cgraph-{uuid.uuid4().hex}", config)
+            return self._agent
+
+    def register(self, tensor: Any) -> None:
+        """Once for each storage, until that is freed or moves, as FSDP's do."""
+        storage, (kind, device) = tensor.untyped_storage(), place_of(tensor)
+        span = storage.data_ptr(), storage.nbytes()
+        with self.lock:
+            self._deregister()
+            if (known := self._regions.get(id(storage))) and known[0] != span:
+                known[1]()
+            if span[1] and id(storage) not in self._regions:
+                region = self.nixl.register_memory([(*span, device, "")], kind)
+                ending = weakref.finalize(storage, self._forget, id(storage), region)
+                ending.atexit = False
+                self._regions[id(storage)] = span, ending
+                self.version += 1
+
+    def _forget(self, key: int, region: Any) -> None:
+        """A finaliser. If another thread is in NIXL, the next registration does the rest."""
+        del self._regions[key]
+        self._freed.append(region)
+        if self is Agent.get() and self.lock.acquire(blocking=False):  # and so not after a fork
+            try:
+                self._deregister()
+            finally:
+                self.lock.release()
+
+    def _deregister(self) -> None:
+        while self._freed:
+            self.version += 1
+            self.nixl.deregister_memory(self._freed.popleft())
+
+    def progress(self) -> None:
+        with self.lock:
+            self.nixl.get_new_notifs()
+
+    def meet(self, peer: str, version: int, metadata: bytes | None) -> None:
+        """An address that a peer has registered again has a new key, so all is loaded afresh."""
+        with self.lock:
+            if metadata:
+                self.part_with(peer)
+                self.nixl.add_remote_agent(metadata)
+                self.peers[peer] = version
+
+    def part_with(self, peer: str) -> None:
+        with self.lock:
+            if self.peers.pop(peer, None) is not None:
+                self.nixl.remove_remote_agent(peer)
