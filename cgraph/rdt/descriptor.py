@@ -39,3 +39,4 @@ class Descriptor:
     )
     metadata: Any = None  # from its transport
     outline: Any = None  # if it has DTensors, which need their process group to be unpickled
+    of_meshes: tuple[int, ...] = ()  # the tensors that only list the ranks of those DTensors

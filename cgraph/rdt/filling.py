@@ -19,24 +19,27 @@ from cgraph.rdt.store import Store
 _PARTLY = "The target is partly written, with a mixture of old and new values."
 
 
-def _outline_of(descriptor: Descriptor) -> outline.Outline:
-    """From the value with tensors that have no memory, unless the producer has sent one."""
-    if descriptor.outline:
-        return descriptor.outline  # type: ignore[no-any-return]
+def _decoded_outline(descriptor: Descriptor) -> outline.Outline:
+    """From the value with tensors that have no memory."""
     if not all(info.is_torchs for info in descriptor.tensors):
         raise TypeError(f"into= takes only torch tensors, and {descriptor.name} has others.")
     metas: list[Any] = []
     for info in descriptor.tensors:
         new = torch.empty(info.shape, dtype=DTYPES[info.dtype], device="meta")
         metas.append(new if info.tied_to is None else metas[info.tied_to])
-    found = outline.outline(values.decode(*descriptor.rest, metas), outline.among(metas))
+    return outline.outline(values.decode(*descriptor.rest, metas), outline.among(metas))
+
+
+def _outline_of(descriptor: Descriptor) -> outline.Outline:
+    found: outline.Outline = descriptor.outline or _decoded_outline(descriptor)
     leaves = outline.leaves(found)
-    reached = {leaf.local for leaf in leaves} | {
-        n for n, i in enumerate(descriptor.tensors) if i.tied_to is not None
-    }
-    is_module = isinstance(found, outline.Branch) and found.is_module
-    if len(reached) < len(metas) and not is_module and not any(leaf.problem for leaf in leaves):
-        raise ValueError("into= reaches only tensors in dicts, lists, tuples and dataclasses.")
+    unreached = {n for n, info in enumerate(descriptor.tensors) if info.tied_to is None}
+    unreached -= {*descriptor.of_meshes, *(leaf.local for leaf in leaves)}
+    # A module keeps some tensors out of its state dict, and a leaf's problem says more.
+    if unreached and not outline.has_module(found) and not any(leaf.problem for leaf in leaves):
+        raise ValueError(
+            "into= reaches only tensors in dicts, lists, tuples, dataclasses and modules."
+        )
     return found
 
 
@@ -65,7 +68,9 @@ def fill(refs: Any, target: Any, request: Request, cast: bool, strict: bool, **o
         for each in sources
     ]
     first = random.SystemRandom().randrange(len(refs))  # whatever seed the program has set
-    moves = Planner(len(refs), cast, strict, first).plan(outlines, outline.outline(target))
+    moves = Planner(len(refs), cast, strict, first).plan(
+        outlines, outline.outline(target, is_target=True)
+    )
     try:
         for number in sorted(moves, key=lambda number: (number - first) % len(refs)):
             _copy(sources[number], moves[number], request)

@@ -37,7 +37,7 @@ class Transports(ProcessLocal):
     def __init__(self) -> None:
         self.registered: dict[str, Custom] = {}
         self._lock = threading.RLock()
-        self._made: dict[str, TensorTransport] = {}
+        self._made: dict[tuple[str, Any], TensorTransport] = {}
 
     def _make(self, name: str) -> TensorTransport:
         if not isinstance(name, Custom):
@@ -51,10 +51,11 @@ class Transports(ProcessLocal):
         """In the order in which a pull tries them. Only the first exposes and withdraws."""
         names = (name, _HOST) if isinstance(name, Custom) else (*_BUILT_IN[name], _HOST)
         with self._lock:
-            for each in names:
-                if each not in self._made:
-                    self._made[each] = self._make(each)
-            return {str(each): self._made[each] for each in names}
+            keys = {each: (str(each), getattr(each, "cls", None)) for each in names}
+            for each, key in keys.items():
+                if key not in self._made:
+                    self._made[key] = self._make(each)
+            return {key[0]: self._made[key] for key in keys.values()}
 
 
 def parse_transport(transport: Any) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn, strided
 
 from cgraph.codec.tensors import DTYPE_NAMES, is_wrapper
@@ -65,24 +66,44 @@ def _leaf(tensor: Tensor, locate: Callable[[Tensor], Any]) -> Leaf:
         return Leaf(None, dtype, shape, None, str(problem))
 
 
-def outline(value: Any, locate: Callable[[Tensor], Any] = lambda tensor: tensor) -> Outline:
+def outline(
+    value: Any, locate: Callable[[Tensor], Any] = lambda tensor: tensor, is_target: bool = False
+) -> Outline:
     if isinstance(value, Tensor):
         return _leaf(value, locate)
     if (children := _children(value)) is None:
         return type(value).__name__
-    outlines = {key: outline(child, locate) for key, child in children.items()}
-    return Branch(
-        type(value).__name__,
-        outlines,
-        isinstance(value, list | tuple),
-        isinstance(value, nn.Module),
-    )
+    outlines = {key: outline(child, locate, is_target) for key, child in children.items()}
+    if (is_module := isinstance(value, nn.Module)) and is_target:
+        outlines = _own_only(value, outlines)
+    return Branch(type(value).__name__, outlines, isinstance(value, list | tuple), is_module)
 
 
 def leaves(of: Outline) -> list[Leaf]:
     if isinstance(of, Branch):
         return [leaf for child in of.children.values() for leaf in leaves(child)]
     return [of] if isinstance(of, Leaf) else []
+
+
+def has_module(of: Outline) -> bool:
+    return isinstance(of, Branch) and (of.is_module or any(map(has_module, of.children.values())))
+
+
+def _own_only(module: nn.Module, state: dict[Any, Outline]) -> dict[Any, Outline]:
+    """A hook may have put a copy in the state dict, and writing to that would load nothing."""
+    extras = (item for each in module.modules() for item in vars(each).values())
+    own = leaves(
+        outline([*module.parameters(), *module.buffers(), *filter(torch.is_tensor, extras)])
+    )
+    storages = {identity(leaf.local)[0] for leaf in own if not leaf.problem}
+    problem = "is a copy that state_dict() has made, so writing to it would change no weight"
+
+    def checked(child: Outline) -> Outline:
+        if not isinstance(child, Leaf) or child.problem or not child.local.numel():
+            return child
+        return child if identity(child.local)[0] in storages else child._replace(problem=problem)
+
+    return {key: checked(child) for key, child in state.items()}
 
 
 def among(tensors: list[Tensor]) -> Callable[[Tensor], int]:

@@ -71,6 +71,16 @@ def _with_ties(infos: list[TensorInfo], tensors: list[Tensor]) -> list[TensorInf
     ]
 
 
+def _outline_of(value: Any, tensors: list[Tensor], seen: list[Any]) -> tuple[Any, tuple[int, ...]]:
+    """Only for a value with DTensors. Also gives the tensors that are parts of their meshes."""
+    if not (meshes := {id(t.device_mesh): t.device_mesh for t in seen if is_dtensor(t)}):
+        return None, ()
+    inside = values.encode([*meshes.values()], None, lambda tensor: True).diverted
+    known = {*map(outline.identity, inside)}
+    of_meshes = (n for n, tensor in enumerate(tensors) if outline.identity(tensor) in known)
+    return outline.outline(value, outline.among(tensors)), (*of_meshes,)
+
+
 def _copied(tensor: Any) -> Any:
     return tensor.detach().clone() if isinstance(tensor, Tensor) else copy.deepcopy(tensor)
 
@@ -85,8 +95,7 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     are_torchs = infos[0].is_torchs
     if are_torchs and len(tensors) > 1:
         infos = _with_ties(infos, originals)
-    has_shards = are_torchs and any(map(is_dtensor, seen))
-    outlined = outline.outline(value, outline.among(originals)) if has_shards else None
+    outlined, of_meshes = _outline_of(value, originals, seen) if are_torchs else (None, ())
 
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
@@ -99,5 +108,5 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
         weakref.finalize(entry, carrier.withdraw, key, tensors, metadata).atexit = False
     store.add(key, entry)
     source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
-    extras = frame.handles, token, metadata, outlined
+    extras = frame.handles, token, metadata, outlined, of_meshes
     return Published(Descriptor(key, name, source, transport, groups, infos, rest, *extras))

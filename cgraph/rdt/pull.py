@@ -59,6 +59,7 @@ class Pull:
         self.has_changed = False
         self.rest: Callable[[], None] | None = None  # goes on after a timeout
         self._pieces, self._transport = self.wanted.copy(), ""
+        self._unheard = 0
         self._arrived: dict[int, Any] = {}
         self.home = None  # where the producer's GPU tensors go, if not into targets
         if not moves and self.on_gpus() and self._gpu.is_available():
@@ -85,6 +86,8 @@ class Pull:
                 for name, transport in () if self.rest else transports.items():
                     self._transport = name
                     transport.receive(self)
+                    while self._unheard > 0:  # or the next to ask would get its answer
+                        self.hear()
             finally:
                 self.synchronize()
         for tensor in (*self._copies, *(source for source, _ in self._deferred)):
@@ -106,9 +109,11 @@ class Pull:
 
     def ask(self, message: Any) -> None:
         """Has the producer call this transport's `send`. `hear` gives the answers, in order."""
+        self._unheard += 1
         self.client.ask(protocol.Ask(self.key, self._transport, message))
 
     def hear(self) -> Any:
+        self._unheard -= 1
         return self.client.hear()
 
     def check(self) -> None:
@@ -154,6 +159,11 @@ class Pull:
         self, number: int, tensor: Any, rows: slice | None = None, is_borrowed: bool = False
     ) -> None:
         """Takes a wanted piece. One that is a target itself has been written in place."""
+        if not rows and tuple(tensor.shape) != (shape := self._pieces[number].shape):
+            raise ValueError(
+                f"Transport {self._transport} gave a tensor of shape {[*tensor.shape]} for a piece "
+                f"of shape {[*shape]}."
+            )
         self.wanted.pop(number, None)
         if not self.targets:
             self._arrived[number] = tensor

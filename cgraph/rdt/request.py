@@ -24,13 +24,15 @@ class Request:
         self.only_describes = False
         self.has_written = False  # to a target
         self.pulled: dict[bytes, Any] = {}  # the tensors so far, by their ref's key
-        self.has_timed_out = False
+        self.has_timed_out = self._has_given_up = False
         self._whole = Deadline(timeout)
         self._pulls: Deadline | None = None
 
     def deadline(self) -> Deadline:
         """One for all of its pulls."""
         self._pulls = self._pulls or self.for_pulls(self._whole)
+        if self._has_given_up:
+            self._pulls.cut_short()
         return self._pulls
 
     @staticmethod
@@ -60,8 +62,10 @@ class Request:
 
     def give_up(self) -> None:
         """From any thread."""
+        self._has_given_up = True
         self._whole.cut_short()
-        self.deadline().cut_short()
+        if self._pulls:
+            self._pulls.cut_short()
 
 
 current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)

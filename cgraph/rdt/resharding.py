@@ -171,11 +171,21 @@ class Planner:
     ) -> None:
         is_shared = len(replicas) > 1 and _size(part, target.dtype) >= _SHARED_BYTES
         for piece in _split(part, len(replicas)) if is_shared else [part]:
-            number = min(replicas, key=lambda n: (self._loads[n], (n - self.first) % self.count))
-            source, box = sources[number], replicas[number].box(piece)
-            dtype = min(source.dtype, target.dtype, key=lambda name: DTYPES[name].itemsize)
-            key = _name_of(source), str(box), dtype
+            keys = {
+                n: (_name_of(sources[n]), str(b.box(piece)), target.dtype)
+                for n, b in replicas.items()
+            }
+            number = min(  # a tied weight may be on its way already
+                replicas,
+                key=lambda n: (
+                    keys[n] not in self.moves.get(n, ()),
+                    self._loads[n],
+                    (n - self.first) % self.count,
+                ),
+            )
+            source, box, key = sources[number], replicas[number].box(piece), keys[number]
             if key not in self.moves[number]:
+                dtype = min(source.dtype, target.dtype, key=lambda name: DTYPES[name].itemsize)
                 self.moves[number][key] = Move(source.local, box, dtype, [])
                 self._loads[number] += _size(piece, dtype)
             self.moves[number][key].places.append(target.local.detach()[block.box(piece)])
@@ -193,6 +203,11 @@ def _flattened(sources: list[Outline], target: Outline) -> list[Outline]:
         return sources
     if any(_keys(source) != _keys(sources[0]) for source in sources):
         raise ValueError("into is a flat list, so all of the refs must have the same keys.")
+    if (count := len(leaves(sources[0]))) != len(leaves(target)):
+        raise ValueError(
+            f"into is a flat list of {len(leaves(target))} tensors, but the ref has {count}. They "
+            "go by position, so to take only some, pass a dict or a module with strict=False."
+        )
     return [Branch("list", dict(enumerate(leaves(source))), True) for source in sources]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -178,6 +179,20 @@ def test_what_cannot_be_filled_raises_before_anything_is_written(a, b):
         with pytest.raises(ValueError, match=message):
             cgraph.get(sources, into=(target := zeros() | changes), cast=True)
         assert not target["w"].any()
+
+
+def test_nothing_is_left_unwritten_in_silence(a):
+    def hidden():
+        return shard(STATE, (1,), 0, [Shard(0)]) | {"x": SimpleNamespace(w=torch.ones(1))}
+
+    with pytest.raises(ValueError, match="reaches only"):
+        cgraph.get(produce(a, hidden), into=zeros() | {"x": SimpleNamespace(w=None)})
+    ref, model = produce(a, lambda: nn.BatchNorm1d(2).state_dict()), nn.BatchNorm1d(2)
+    with pytest.raises(ValueError, match="flat list of 2 tensors, but the ref has 5"):
+        cgraph.get(ref, into=[*model.parameters()], strict=False)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(bias=model.bias + 0))
+    with pytest.raises(ValueError, match=r"into\['bias'\] is a copy"):
+        cgraph.get(ref, into=model)
 
 
 def test_a_failure_midway_says_that_the_target_is_partly_written(layout, monkeypatch):

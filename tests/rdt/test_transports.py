@@ -91,19 +91,19 @@ def test_conformance_on_devices(ranks, neighbours, name):
 def test_nixl_reads_into_the_target_and_registers_memory_once(a, b):
     def load(self, refs):
         from cgraph.rdt import pull
-        from cgraph.rdt.transports.nixl_agent import Agent
+        from cgraph.rdt.transports.nixl_agent import Agents
 
         self.log = self.log or [torch.ones(10 << 20)]
         real, pull.overwrite = pull.overwrite, None  # which any copy would call
         try:
-            return cgraph.get(refs, into=self.log[0]).max().item(), Agent.get().version
+            return cgraph.get(refs, into=self.log[0]).max().item(), Agents.get().current().version
         finally:
             pull.overwrite = real
 
     def registered():
-        from cgraph.rdt.transports.nixl_agent import Agent
+        from cgraph.rdt.transports.nixl_agent import Agents
 
-        return Agent.get().version, len(Agent.get()._regions)
+        return Agents.get().current().version, len(Agents.get().current()._regions)
 
     def sync():
         ref = a.__ray_call__.options(tensor_transport="nixl").remote(lambda self: self.log[0])
@@ -122,11 +122,11 @@ def test_with_nixl_a_death_on_either_side_hangs_neither(a, layout):
         from cgraph.rdt.transports import nixl
 
         def read_and_kill(*arguments):
-            nixl._read = real
+            nixl._Reading._read = real
             real(*arguments)
             os.kill(victim or os.getpid(), signal.SIGKILL)
 
-        real, nixl._read = nixl._read, read_and_kill
+        real, nixl._Reading._read = nixl._Reading._read, read_and_kill
         cgraph.get(refs, into=torch.zeros(20 << 20))
 
     reader, producer = (Worker.options(**layout(index)).remote() for index in (1, 0))
@@ -136,6 +136,40 @@ def test_with_nixl_a_death_on_either_side_hangs_neither(a, layout):
     with pytest.raises(cgraph.ActorDiedError):
         inside(reader, read, [lasting], None)
     assert ray.get(lasting, timeout=60).sum() == 20 << 20
+
+
+@pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
+def test_a_nixl_read_that_is_cut_off_writes_nothing_later_and_crashes_nobody(layout):
+    def read(self, refs, producer):
+        from cgraph.rdt.transports import nixl
+
+        def stop_and_read(*arguments):
+            nixl._Reading._read = real
+            real(*arguments)
+            os.kill(producer, signal.SIGSTOP)
+
+        real, nixl._Reading._read = nixl._Reading._read, stop_and_read
+        self.log = [torch.zeros(20 << 20)]
+        try:
+            with pytest.raises(cgraph.ActorDiedError, match="partly written"):
+                cgraph.get(refs, into=self.log[0])
+            self.log[0].zero_()
+        finally:
+            os.kill(producer, signal.SIGCONT)
+
+    # Within one machine, UCX would otherwise read without the producer.
+    variables = {"UCX_TLS": "tcp", "CGRAPH_LINK_TIMEOUT": "2"}
+    producer, reader = (
+        Worker.options(**layout(index), runtime_env={"env_vars": variables}).remote()
+        for index in range(2)
+    )
+    ref = produce(producer, torch.ones, 20 << 20, transport="nixl")
+    ray.get(reader.__ray_call__.remote(read, [ref], ray.get(producer.pid.remote())), timeout=100)
+    del ref
+    wait_until(lambda: not holds(producer))
+    again = produce(producer, torch.ones, 1 << 20, transport="nixl")
+    assert ray.get(reader.apply.remote(torch.sum, again), timeout=60) == 1 << 20
+    assert not ray.get(reader.__ray_call__.remote(lambda self: self.log[0].any()))
 
 
 def test_without_nixl_the_error_says_what_to_install(monkeypatch):

@@ -30,6 +30,7 @@ class Asking(cgraph.rdt.TensorTransport):
         for number, piece in [*pull.wanted.items()]:
             pull.ask(piece)
             pull.accept(number, *pull.hear())
+        pull.ask(piece)  # and leaves the answer unheard
         events.append("received")
 
     def withdraw(self, key, tensors, metadata):

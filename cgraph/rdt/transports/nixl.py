@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,22 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cgraph.channels import Closed
 from cgraph.codec import memory
 from cgraph.codec.tensors import DTYPES
-from cgraph.process import cluster
 from cgraph.process.deadline import Deadline
 from cgraph.rdt import protocol
 from cgraph.rdt.protocol import Piece
 from cgraph.rdt.pull import Pull
 from cgraph.rdt.push import Push
 from cgraph.rdt.transports.base import TensorTransport
-from cgraph.rdt.transports.nixl_agent import Agent, place_of
+from cgraph.rdt.transports.nixl_agent import Agent, Agents, place_of
 
 _SHORTEST_RUN = 256  # a slice that is scattered in fewer bytes is quicker to gather at its source
 _LONGEST_RUN = 4 << 20
 _READ_BYTES, _READ_RUNS = 32 << 20, 4096  # the most in one read, which is always seen through
 _PAUSE_SECONDS = 20e-6
-_LINGER_SECONDS = 0.5
+_LINGER_SECONDS = 0.5  # for NIXL to learn that a peer has gone
 
 
 class Layout(NamedTuple):
@@ -74,50 +75,62 @@ def _in_reads(runs: Any) -> Iterator[Any]:
 
 
 class Nixl(TensorTransport):
-    def expose(self, key: bytes, tensors: list[Tensor]) -> str:
+    def expose(self, key: bytes, tensors: list[Tensor]) -> None:
         """Memory is registered only once a reader asks for it."""
-        return str(Agent.get().nixl.name)
+        Agents.get().current()
 
-    def send(self, push: Push, message: tuple[list[Piece], int | None]) -> None:
+    def send(self, push: Push, message: tuple[list[Piece], dict[str, int]]) -> None:
         """Without RDMA a read needs this side's help, which it gives until the reader says `Go`."""
-        (pieces, known), agent = message, Agent.get()
+        (pieces, known), agent = message, Agents.get().current()
         with push.reading(), agent.lock:
             for index in {piece.index for piece in pieces}:
                 memory.check(push.tensors[index])
                 agent.register(push.tensors[index])
             layouts = [Layout.of(piece.cut(push.tensors)) for piece in pieces]
-            metadata = None if known == agent.version else agent.nixl.get_agent_metadata()
-            answer = layouts, agent.version, metadata
-        push.answer(answer)
-        is_done = False
+            is_known = known.get(name := agent.nixl.name) == agent.version
+            peer = name, agent.version, None if is_known else agent.nixl.get_agent_metadata()
+        push.answer((layouts, peer))
         try:
-            is_done = push.await_go(agent.progress, _PAUSE_SECONDS)
-        finally:  # the push keeps the memory, while NIXL learns that its reader has gone
-            linger = Deadline(0 if is_done else _LINGER_SECONDS)
+            if not push.await_go(agent.progress, _PAUSE_SECONDS):
+                Agents.get().kept.append(push.tensors)  # the reader has left a read unfinished
+        except Closed as closed:
+            if "silent" in str(closed.args[0]):  # so it may yet go on with its read
+                Agents.get().kept.append(push.tensors)
+            linger = Deadline(_LINGER_SECONDS)
             while not linger.passed():
                 agent.progress()
                 time.sleep(0.001)
+            raise
 
     def receive(self, pull: Pull) -> None:
-        agent, peer, infos = Agent.get(), pull.metadata, pull.descriptor.tensors
+        infos = pull.descriptor.tensors
         # A piece that its producer must cast has to pass through it anyway.
         pieces = {
             n: p for n, p in pull.wanted.items() if p.nbytes and p.dtype == infos[p.index].dtype
         }
         if not pieces:
             return
-        with _holding(agent.peer_locks[peer], pull):
-            pull.ask(([*pieces.values()], agent.peers.get(peer)))
-            layouts, version, metadata = pull.hear()
+        with _holding(Agents.get().turn_at(pull.descriptor.source), pull):
+            agent = Agents.get().current()
             try:
-                agent.meet(peer, version, metadata)
-                self._read_all(pull, pieces, dict(zip(pieces, layouts, strict=True)))
-            except BaseException:
-                agent.part_with(peer)
-                raise
-            pull.client.ask(protocol.Go())
+                pull.ask(([*pieces.values()], agent.peers.copy()))
+                layouts, peer = pull.hear()
+                agent.meet(*peer)
+                _Reading(pull, agent, peer[0], dict(zip(pieces, layouts, strict=True))).run(pieces)
+            finally:
+                if not agent.is_retired:
+                    pull.client.ask(protocol.Go())
 
-    def _read_all(self, pull: Pull, pieces: dict[int, Piece], layouts: dict[int, Any]) -> None:
+
+@dataclass
+class _Reading:
+    pull: Pull
+    agent: Agent
+    peer: str
+    layouts: dict[int, Layout | None]  # at the producer, by piece
+
+    def run(self, pieces: dict[int, Piece]) -> None:
+        pull = self.pull
         direct: dict[int, Tensor] = {}
         for number, piece in pieces.items():
             targets = pull.targets[number] if pull.targets else ()
@@ -126,7 +139,7 @@ class Nixl(TensorTransport):
             )
             if (target := next(fit, None)) is not None:
                 direct[number] = target
-        self._read_into(pull, direct, layouts, is_in_place=True)
+        self._read_into(direct, is_in_place=True)
         rest = [number for number in pieces if number not in direct]
         batches = ([n for n, _ in batch] for batch in pull.batches(rest, split=False))
         for batch in batches if pull.targets else [rest]:
@@ -138,17 +151,16 @@ class Nixl(TensorTransport):
                 )
                 for n in batch
             }
-            self._read_into(pull, new, layouts, is_in_place=False)
+            self._read_into(new, is_in_place=False)
 
-    def _read_into(
-        self, pull: Pull, tensors: dict[int, Tensor], layouts: dict[int, Any], is_in_place: bool
-    ) -> None:
+    def _read_into(self, tensors: dict[int, Tensor], is_in_place: bool) -> None:
+        pull = self.pull
         by_places = defaultdict(list)
         taken: dict[int, Tensor] = {}
         for number, tensor in tensors.items():
-            here, there = Layout.of(tensor), layouts[number]
+            here, there = Layout.of(tensor), self.layouts[number]
             if here and there and (runs := _runs(pull.wanted[number], here, there)) is not None:
-                Agent.get().register(taken.setdefault(number, tensor))
+                self.agent.register(taken.setdefault(number, tensor))
                 by_places[here.place, there.place].append(runs)
         pull.synchronize()  # new memory may still be in use by earlier kernels
         for places, runs in by_places.items():
@@ -156,11 +168,59 @@ class Nixl(TensorTransport):
                 pull.check()
                 if is_in_place:
                     pull.writing_in_place()
-                _read(pull, places, some)
+                self._read(places, some, taken)
         for number, tensor in taken.items():
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
             pull.accept(number, tensor)
+
+    def _step(self, step: Any, read: Any) -> str:
+        with self.agent.lock:
+            try:
+                return "PROC" if self.agent.is_retired else str(step(read))
+            except Exception as error:  # NIXL's errors have no common class
+                return repr(error)
+
+    def _see_through(self, read: Any, errors: list[BaseException]) -> str:
+        """Gives its last state, and notes what must be raised. A live producer is waited for."""
+        nixl, state, linger = self.agent.nixl, "NEW", Deadline(None)
+        while state in ("NEW", "PROC") and not (linger.passed() or self.agent.is_retired):
+            try:
+                step, state = nixl.transfer if state == "NEW" else nixl.check_xfer_state, "PROC"
+                state = self._step(step, read)
+                if linger.timeout is None:
+                    self.pull.client.tend()
+                os.sched_yield()
+            except Closed as closed:
+                errors[:], linger = [closed], Deadline(_LINGER_SECONDS)
+            except BaseException as interrupt:
+                errors[:] = [interrupt]
+        return state
+
+    def _read(self, places: Any, runs: Any, tensors: Any) -> None:
+        """Nothing is written after it has ended, however it ends."""
+        agent, sides = self.agent, []
+        with agent.lock:
+            for side, (kind, device) in enumerate(places):
+                rows = np.stack([runs[:, side], runs[:, 2], np.full(len(runs), device)], 1)
+                sides.append(agent.nixl.get_xfer_descs(rows.astype(np.uint64), kind))
+            read = agent.nixl.initialize_xfer("READ", *sides, self.peer)
+        errors: list[BaseException] = []
+        state = self._see_through(read, errors)
+        if state == "PROC":
+            Agents.get().retire(agent, self.peer, (read, tensors))
+        else:
+            with agent.lock:
+                read.release()
+                if state != "DONE":
+                    agent.part_with(self.peer)
+        if errors:
+            raise errors.pop()  # from no variable, or a cycle would keep the ref
+        if state != "DONE":
+            time.sleep(0.1)  # for a death to show
+            self.pull.check()
+            reason = "another pull lost its producer" if state == "PROC" else state
+            raise RuntimeError(f"A NIXL read of {self.pull.descriptor.name} failed: {reason}.")
 
 
 @contextlib.contextmanager
@@ -171,46 +231,3 @@ def _holding(lock: Any, pull: Pull) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _read(pull: Pull, places: Any, runs: Any) -> None:
-    """Ends only with the read, or with the peer, so that nothing is written after it."""
-    agent = Agent.get()
-    with agent.lock:
-        sides = [
-            agent.nixl.get_xfer_descs(
-                np.stack([runs[:, side], runs[:, 2], np.full(len(runs), device)], 1).astype(
-                    np.uint64
-                ),
-                kind,
-            )
-            for side, (kind, device) in enumerate(places)
-        ]
-        read = agent.nixl.initialize_xfer("READ", *sides, pull.metadata)
-    state, interrupt, patience = "NEW", None, Deadline(cluster.network_here().timeout)
-    try:
-        while state in ("NEW", "PROC") and not patience.passed():
-            try:
-                with agent.lock:
-                    step = agent.nixl.transfer if state == "NEW" else agent.nixl.check_xfer_state
-                    state = "PROC"
-                    state = step(read)
-                pull.client.tend()
-                os.sched_yield()
-            except KeyboardInterrupt as error:
-                interrupt = error
-            except Exception as error:
-                if not type(error).__name__.startswith("nixl"):
-                    raise
-                state = repr(error)
-    finally:
-        with agent.lock, contextlib.suppress(Exception):  # NIXL keeps one that it cannot release
-            if state != "DONE":
-                agent.part_with(pull.metadata)
-            read.release()
-    if interrupt:
-        raise interrupt
-    if state != "DONE":
-        time.sleep(0.1)  # for a death to show
-        pull.check()
-        raise ConnectionError(f"a NIXL read {'stalled' if state == 'PROC' else f'failed: {state}'}")

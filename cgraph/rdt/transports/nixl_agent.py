@@ -1,10 +1,11 @@
 """This process's NIXL agent, with the memory and the peers that it knows."""
 
+import contextlib
 import os
 import threading
 import uuid
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from typing import Any
 
 from cgraph import accelerators
@@ -17,29 +18,23 @@ def place_of(tensor: Any) -> tuple[str, int]:
     return ("DRAM", 0) if tensor.is_cpu else (accelerators.current.nixl_memory, tensor.device.index)
 
 
-class Agent(ProcessLocal):
+class Agent:
     """Its progress thread would spin for ever, so whoever waits on a read makes the progress."""
 
     def __init__(self) -> None:
+        need_nixl()
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        import nixl
+
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
+        self.nixl = nixl.nixl_agent(f"cgraph-{uuid.uuid4().hex}", config)
         self.lock = threading.RLock()  # for every call into NIXL
+        self.is_retired = False
         self.version = 0  # of what is registered
-        self.peer_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self.peers: dict[str, int] = {}  # the version that each had when it was loaded
-        self._agent: Any = None
+        self._pid = os.getpid()
         self._regions: dict[int, tuple[tuple[int, int], Any]] = {}  # by the id of a storage
         self._freed: deque[Any] = deque()
-
-    @property
-    def nixl(self) -> Any:
-        with self.lock:
-            if not self._agent:
-                need_nixl()
-                os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-                import nixl
-
-                config = nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
-                self._agent = nixl.nixl_agent(f"cgraph-{uuid.uuid4().hex}", config)
-            return self._agent
 
     def register(self, tensor: Any) -> None:
         """Once for each storage, until that is freed or moves, as FSDP's do."""
@@ -60,7 +55,7 @@ class Agent(ProcessLocal):
         """A finaliser. If another thread is in NIXL, the next registration does the rest."""
         del self._regions[key]
         self._freed.append(region)
-        if self is Agent.get() and self.lock.acquire(blocking=False):  # and so not after a fork
+        if self._pid == os.getpid() and not self.is_retired and self.lock.acquire(blocking=False):
             try:
                 self._deregister()
             finally:
@@ -73,7 +68,8 @@ class Agent(ProcessLocal):
 
     def progress(self) -> None:
         with self.lock:
-            self.nixl.get_new_notifs()
+            if not self.is_retired:
+                self.nixl.get_new_notifs()
 
     def meet(self, peer: str, version: int, metadata: bytes | None) -> None:
         """An address that a peer has registered again has a new key, so all is loaded afresh."""
@@ -85,5 +81,37 @@ class Agent(ProcessLocal):
 
     def part_with(self, peer: str) -> None:
         with self.lock:
-            if self.peers.pop(peer, None) is not None:
+            if self.peers.pop(peer, None) is not None and not self.is_retired:
                 self.nixl.remove_remote_agent(peer)
+
+
+class Agents(ProcessLocal):
+    """UCX cannot cancel a read, and goes on with it whenever its agent makes progress.
+
+    So a reader that has to leave one retires its agent, and whatever the read may touch is kept.
+    """
+
+    def __init__(self) -> None:
+        self.kept: list[Any] = []
+        self._lock = threading.Lock()
+        self._agent: Agent | None = None
+        self._turns = weakref.WeakValueDictionary[Any, Any]()
+
+    def current(self) -> Agent:
+        with self._lock:
+            if not self._agent or self._agent.is_retired:
+                self._agent = Agent()
+            return self._agent
+
+    def turn_at(self, producer: Any) -> Any:
+        """A lock, as loading a peer afresh would end any read from it."""
+        with self._lock:
+            return self._turns.setdefault(producer, threading.Lock())
+
+    def retire(self, agent: Agent, peer: str, tensors: Any) -> None:
+        with agent.lock, contextlib.suppress(Exception):
+            self.kept.append((agent, tensors))
+            try:
+                agent.part_with(peer)
+            finally:
+                agent.is_retired = True
