@@ -11,7 +11,7 @@ from cgraph import accelerators, nodes
 from cgraph.compat import handles
 from cgraph.ir.dag import caller_site
 from cgraph.process import gate
-from cgraph.rdt import calls
+from cgraph.rdt import calls, streams
 from cgraph.rdt.names import parse_transport
 from cgraph.runtime.caller.route import Route
 from cgraph.runtime.driver.ref import Ref
@@ -220,7 +220,7 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
         return await calls.produce_async(self, *args)
 
     async def stream(self: Any, /, *args: Any) -> AsyncIterator[Any]:
-        async with contextlib.aclosing(calls.stream_async(self, *args)) as items:
+        async with contextlib.aclosing(streams.stream_async(self, *args)) as items:
             async for item in items:
                 yield item
                 del item

@@ -2,11 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from cgraph.process.state import ProcessLocal, spawn
-from cgraph.rdt.descriptor import Source
 
 MOST_THREADS = 4
 
@@ -20,9 +19,9 @@ class _Line:
 class Background(ProcessLocal):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[Source, _Line] = {}
+        self._lines: dict[Hashable, _Line] = {}
 
-    def run(self, source: Source, job: Callable[[], None]) -> None:
+    def run(self, source: Hashable, job: Callable[[], None]) -> None:
         """The job must raise nothing."""
         with self._lock:
             (line := self._lines.setdefault(source, _Line())).jobs.append(job)
@@ -30,7 +29,7 @@ class Background(ProcessLocal):
                 spawn("pull", self._work, source, line)
                 line.threads += 1
 
-    def _work(self, source: Source, line: _Line) -> None:
+    def _work(self, source: Hashable, line: _Line) -> None:
         while True:
             with self._lock:
                 if not line.jobs:

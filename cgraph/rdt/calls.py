@@ -1,10 +1,8 @@
 """Calls that return tensor refs: the caller's checks, and what runs in the actor."""
 
 import asyncio
-import contextlib
 import inspect
 import warnings
-from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +14,7 @@ from cgraph.compat import handles, refs
 from cgraph.compat.extras import need_torch
 from cgraph.process import gate
 from cgraph.process.state import ProcessLocal
+from cgraph.rdt import streams
 from cgraph.rdt.names import Custom, parse_transport
 
 
@@ -72,37 +71,6 @@ def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
     return gate.run(lambda: ref_call.publish(instance, ref_call.run(instance, arguments)))
 
 
-async def stream_async(
-    self: Any, ref_call: RefCall, /, *arguments: Any
-) -> AsyncGenerator[Any, None]:
-    items = ref_call.run(self, arguments)
-    if not inspect.isasyncgen(items):
-        with contextlib.closing(items):
-            for value in items:
-                yield ref_call.publish(self, value)
-                del value
-        return
-    async with contextlib.aclosing(items):
-        async for value in items:
-            yield ref_call.publish(self, value)
-            del value  # or it would be kept while the next is made
-
-
-def stream(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Iterator[Any]:
-    """For `__ray_call__`. A value is published before the gate opens, for a true snapshot."""
-    items, end = iter(gate.run(ref_call.run, instance, arguments)), object()
-
-    def step() -> Any:
-        value = next(items, end)
-        return value if value is end else ref_call.publish(instance, value)
-
-    try:
-        while (box := [gate.run(step)])[0] is not end:
-            yield box.pop()
-    finally:
-        gate.run(getattr(items, "close", bool))
-
-
 @dataclass
 class _Use:
     producer: str
@@ -116,13 +84,6 @@ class _Uses(ProcessLocal):
         self.by_ref: dict[bytes, _Use] = {}
 
 
-def _call_for_stream(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    options = options | {"num_returns": "streaming"}
-    if method := getattr(actor, "__cgraph_stream__", None):
-        return method.options(**options).remote(*arguments)
-    return handles.stream_call(actor, stream, arguments, **options)
-
-
 def call(
     actor: Any,
     name: str,
@@ -134,8 +95,8 @@ def call(
 ) -> Any:
     facts = handles.method_facts(actor, name)
     returns = options.get("num_returns", facts.num_returns)
-    streams = returns == "streaming" or (facts.is_generator and returns is None)
-    if not streams and (facts.is_generator or returns not in (None, 1)):
+    is_stream = returns == "streaming" or (facts.is_generator and returns is None)
+    if not is_stream and (facts.is_generator or returns not in (None, 1)):
         raise ValueError(
             f"Methods with tensor_transport={transport} only support 1 return value. "
             "Return a tuple, or yield each value."
@@ -153,8 +114,8 @@ def call(
     refs.need_out_of_scope_callback()
     ref_call = RefCall(name, (*kwargs,), transport, snapshot, StandIn().install())
     options = {"name": f"{handles.class_name(actor)}.{name}", **facts.retries, **options}
-    if streams:
-        return _call_for_stream(actor, (ref_call, *args, *kwargs.values()), options)
+    if is_stream:
+        return streams.call(actor, (ref_call, *args, *kwargs.values()), options)
     if method := getattr(actor, "__cgraph_produce__", None):
         ref = method.options(**options).remote(ref_call, *args, *kwargs.values())
     else:

@@ -51,7 +51,7 @@ class Client:
             on_failure.pop_all()
         self._receiver = Receiver(end)
 
-    def ask(self, request: protocol.PullRequest | protocol.Go) -> None:
+    def ask(self, request: protocol.PullRequest | protocol.Go | protocol.LetGo) -> None:
         self._connection.send(request)
 
     def tend(self) -> None:

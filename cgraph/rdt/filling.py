@@ -1,6 +1,7 @@
 """`get(refs, into=target)`. Importing this imports torch."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -62,6 +63,10 @@ def fill(refs: Any, target: Any, request: Request, cast: bool, strict: bool, **o
             f"{[type(ref).__name__ for ref in refs[:5]]}. To hand a method the refs rather than "
             "their values, pass them inside a list."
         )
+    if not isinstance(cast, bool):
+        raise TypeError(f"cast is True or False, not {cast!r}. The target says to which dtype.")
+    if isinstance(target, Iterator):
+        raise TypeError("into= cannot be an iterator. Pass the module itself, or a list.")
     sources = request.describe(refs, **options)
     outlines = [
         _outline_of(each.descriptor) if type(each) is Described else outline.outline(each)
@@ -78,5 +83,7 @@ def fill(refs: Any, target: Any, request: Request, cast: bool, strict: bool, **o
         if not request.has_written:
             raise
         is_ours = isinstance(error, ClosedByDeathError | GraphTimeoutError)
-        raise (type(error) if is_ours else RuntimeError)(f"{error} {_PARTLY}") from error
+        raise (type(error) if is_ours else RuntimeError)(
+            f"{str(error).rstrip('.')}. {_PARTLY}"
+        ) from error
     return target

@@ -1,5 +1,6 @@
 """What `tensor_transport=` takes, and which transports each name stands for."""
 
+import inspect
 import pkgutil
 import threading
 from collections.abc import Sequence
@@ -94,5 +95,7 @@ def register_tensor_transport(
         )
     if isinstance(devices, str) or not isinstance(data_type, type):
         raise TypeError('devices is a list such as ["cpu"], and data_type a class.')
+    if inspect.iscoroutinefunction(getattr(cls, "receive", None)):
+        raise TypeError(f"{cls.__name__}.receive runs on a plain thread, so it cannot be async.")
     name.devices, name.cls, name.data_type = tuple(devices), cls, data_type
     registered[str(name)] = name

@@ -79,6 +79,15 @@ class EndPull(PullRequest):
 
 
 @dataclass(frozen=True)
+class LetGo:
+    """From a stream's caller, of these of its items. It gets no answer."""
+
+    lease: bytes
+    first: int
+    end: int | None
+
+
+@dataclass(frozen=True)
 class Expired:
     """From the producer: exports that the reader must drop."""
 

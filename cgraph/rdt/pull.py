@@ -110,9 +110,17 @@ class Pull:
     def ask(self, message: Any) -> None:
         """Has the producer call this transport's `send`. `hear` gives the answers, in order."""
         self._unheard += 1
+        self.request(message)
+
+    def request(self, message: Any) -> None:
+        """The same, for a transport that reads the client's answers itself."""
         self.client.ask(protocol.Ask(self.key, self._transport, message))
 
     def hear(self) -> Any:
+        if not self._unheard:
+            raise RuntimeError(
+                f"Transport {self._transport} waits for an answer, but has not asked."
+            )
         self._unheard -= 1
         return self.client.hear()
 
@@ -159,6 +167,10 @@ class Pull:
         self, number: int, tensor: Any, rows: slice | None = None, is_borrowed: bool = False
     ) -> None:
         """Takes a wanted piece. One that is a target itself has been written in place."""
+        if self.descriptor.tensors[self._pieces[number].index].is_torchs and not torch.is_tensor(
+            tensor
+        ):
+            raise TypeError(f"Transport {self._transport} gave a {type(tensor)} for a tensor.")
         if not rows and tuple(tensor.shape) != (shape := self._pieces[number].shape):
             raise ValueError(
                 f"Transport {self._transport} gave a tensor of shape {[*tensor.shape]} for a piece "

@@ -49,7 +49,11 @@ class Server(state.ProcessLocal):
         state.shut_down_if_ray_has()
         with self._lock:
             # A reader finds its mappings by the source, so that must stay the same.
-            if Store.get().entries or any(session.exports for session in self.sessions.copy()):
+            if (
+                Store.get().entries
+                or Store.get().leases
+                or any(session.exports for session in self.sessions.copy())
+            ):
                 self._idle = Deadline(_IDLE_SECONDS)
             if over := self._idle.passed():
                 self._source = None
@@ -88,6 +92,9 @@ class _Session:
         while self._connection.fate is Fate.ALIVE:
             if isinstance(request := self._connection.receive(TICK_SECONDS), protocol.PullRequest):
                 self._obey(request)
+            elif isinstance(request, protocol.LetGo):
+                if lease := Store.get().leases.get(request.lease):
+                    lease.let_go(request.first, request.end)
             elif request is None:
                 self.exports.reclaim()
             if expired := self.exports.expired():
@@ -113,7 +120,7 @@ class _Session:
         try:
             if not (push := self._push) or push.key != request.key:
                 if not (entry := Store.get().entries.get(request.key)):
-                    return self._answer(protocol.Freed("it has been freed"))
+                    return self._answer(protocol.Freed("Its producer has freed it. Make it again."))
                 if entry.has_changed():  # so no target is touched
                     return self._answer(Changed())
                 push = Push(request.key, entry, self._connection, self._sender, self.exports)
@@ -124,7 +131,7 @@ class _Session:
         except Closed:
             raise
         except Exception as error:
-            self._answer(RuntimeError(str(error)))
+            self._answer(RuntimeError(f"Its producer could not send it: {error!r}."))
 
     def _work_out(self, push: Push, request: protocol.PullRequest) -> Any:
         match request:

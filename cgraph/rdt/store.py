@@ -1,11 +1,13 @@
 """The tensors that this process holds for refs."""
 
+import math
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from cgraph.codec import memory, values
+from cgraph.compat.dtensor import is_dtensor, local_of
 from cgraph.process.state import ProcessLocal
 
 
@@ -45,10 +47,31 @@ class Entry:
         return not self.shared and (self.is_stepped or self._states != self._read_states())
 
 
+class Lease:
+    """Keeps the items of one stream."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, Any] = {}
+        self._end = math.inf  # of those that its caller can still take
+
+    def add(self, index: int, item: Any) -> None:
+        self._items[index] = item
+        if index >= self._end:
+            self._items.pop(index, None)
+
+    def let_go(self, first: int, end: int | None) -> None:
+        """Without an end, also of all that are yet to come."""
+        if end is None:
+            self._end = first
+        for index in range(first, end) if end else [n for n in self._items.copy() if n >= first]:
+            self._items.pop(index, None)
+
+
 class Store(ProcessLocal):
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.entries: dict[bytes, Entry] = {}  # by their descriptors' keys
+        self.leases: dict[bytes, Lease] = {}  # by the id of a token
         self._hook: Any = None
 
     def add(self, key: bytes, entry: Entry) -> None:
@@ -83,12 +106,13 @@ class Store(ProcessLocal):
             )
 
     def remove(self, key: bytes) -> None:
+        self.leases.pop(key, None)
         with self.changed:
             self.entries.pop(key, None)
             self.changed.notify_all()
 
     def shut_down(self, wait: bool) -> None:
-        for key in self.entries.copy():
+        for key in (*self.entries.copy(), *self.leases.copy()):
             self.remove(key)
 
 
@@ -107,7 +131,7 @@ def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
     if not hasattr(tensor, "untyped_storage"):
         raise TypeError(f"wait_tensor_freed takes one torch tensor, not {type(tensor).__name__}.")
 
-    store = Store.get()
+    store, tensor = Store.get(), local_of(tensor) if is_dtensor(tensor) else tensor
 
     def is_free() -> bool:
         device, start, end = _extent(tensor._values() if tensor.is_sparse else tensor)

@@ -223,3 +223,12 @@ def test_awaiting_leaves_the_loop_free_and_a_cancelled_one_writes_no_more(a, b, 
 
     asyncio.run(main())
     wait_until(lambda: "cgraph-pull" not in footprint())
+
+
+def test_wait_tensor_freed_takes_a_dtensor(cluster):
+    state = shard(STATE, (2,), 0, [Shard(0)])
+    ref = cgraph.put(state, tensor_transport="auto")
+    with pytest.raises(TimeoutError):
+        cgraph.wait_tensor_freed(state["w"], timeout=0)
+    del ref
+    cgraph.wait_tensor_freed(state["w"], timeout=30)

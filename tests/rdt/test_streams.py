@@ -6,7 +6,7 @@ import torch
 
 import cgraph
 from tests.rdt.test_tensor_refs import holds
-from tests.support import wait_until
+from tests.support import is_clean, wait_until
 
 
 class Plain:
@@ -30,7 +30,9 @@ class Async(Plain):
 def test_each_value_has_a_ref_and_is_held_until_that_is_dropped(layout, cls, names):
     actor = cgraph.remote(**layout())(cls).remote()
     for name in names:
-        *refs, last = getattr(actor, name).remote(count=3)
+        stream = getattr(actor, name).remote(count=3)
+        ray.wait([stream.completed()])  # so that no item was waited for as it came
+        *refs, last = stream
         with pytest.raises(LookupError, match="no more"):
             ray.get(last)
         for index in (1, 2, 3):
@@ -46,3 +48,16 @@ def test_a_producer_can_be_kept_from_running_ahead(a):
     options = {"num_returns": "streaming", "_generator_backpressure_num_objects": 1}
     held = a.apply.options(tensor_transport="auto", **options).remote(layers)
     assert [ray.get(ref)[0].item() for ref in held] == [*range(6)]
+
+
+def test_dropping_a_stream_frees_the_items_that_were_not_taken(a):
+    call = a.apply.options(tensor_transport="auto", num_returns="streaming")
+    wait_until(lambda: not holds(a))
+    stream = call.remote(lambda: (torch.full((2,), index) for index in range(4)))
+    first = next(stream)
+    wait_until(lambda: holds(a) == 4)
+    del stream
+    wait_until(lambda: holds(a) == 1)
+    assert ray.get(first).tolist() == [0, 0]
+    del first
+    wait_until(lambda: is_clean(a))

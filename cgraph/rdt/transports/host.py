@@ -31,11 +31,11 @@ class Host(TensorTransport):
             while True:
                 for batch in islice(unasked, protocol.ANSWERS_IN_FLIGHT - 1 - len(asked)):
                     if batch:
-                        pull.ask([(pull.piece(number), rows) for number, rows in batch])
+                        pull.request([(pull.piece(number), rows) for number, rows in batch])
                     else:
                         pull.client.ask(protocol.EndPull(pull.key))
                     asked.append(batch)
-                answer = pull.hear()
+                answer = pull.client.hear()
                 if not (batch := asked.popleft()):
                     pull.has_changed = bool(answer)
                     return

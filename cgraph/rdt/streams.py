@@ -1,0 +1,122 @@
+"""Generator methods that yield tensor refs.
+
+Ray loses count of a ref that is inside a streamed item, if the caller is not yet waiting for that
+item. So the producer keeps each item's token itself, in a lease. The caller says when an item has
+gone, and the lease as a whole has a token that an ordinary call returned, which Ray does count.
+"""
+
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+import ray
+
+from cgraph.compat import handles, refs
+from cgraph.process import gate
+from cgraph.process.deadline import Deadline
+from cgraph.rdt import protocol
+from cgraph.rdt.background import Background
+from cgraph.rdt.client import Clients
+from cgraph.rdt.descriptor import Source
+from cgraph.rdt.server import Server
+from cgraph.rdt.store import Lease, Store
+
+_PATIENCE_SECONDS = 30.0  # after which an item stays until its lease ends
+
+
+class Opened(NamedTuple):
+    token: Any
+    source: Source
+
+
+def _open(instance: Any) -> Opened:
+    token, store = ray.put(None), Store.get()
+    refs.when_out_of_scope(token, store.remove)
+    store.leases[token.binary()] = Lease()
+    return Opened(token, Server.get().source())
+
+
+def _leased(opened: Opened, index: int, item: Any) -> Any:
+    if lease := Store.get().leases.get(opened.token.binary()):
+        lease.add(index, item)
+    return item
+
+
+async def stream_async(
+    self: Any, opened: Opened, ref_call: Any, /, *arguments: Any
+) -> AsyncGenerator[Any, None]:
+    items, indices = ref_call.run(self, arguments), count()
+    if not inspect.isasyncgen(items):
+        with contextlib.closing(items):
+            for value in items:
+                yield _leased(opened, next(indices), ref_call.publish(self, value))
+                del value
+        return
+    async with contextlib.aclosing(items):
+        async for value in items:
+            yield _leased(opened, next(indices), ref_call.publish(self, value))
+            del value  # or it would be kept while the next is made
+
+
+def _stream(instance: Any, opened: Opened, ref_call: Any, /, *arguments: Any) -> Iterator[Any]:
+    """For `__ray_call__`. A value is published before the gate opens, for a true snapshot."""
+    if inspect.isasyncgen(made := gate.run(ref_call.run, instance, arguments)):
+        raise TypeError(
+            f"{ref_call.method} is an async generator, which can yield tensor refs only if its "
+            "class is decorated with cgraph.remote."
+        )
+    items, end, indices = iter(made), object(), count()
+
+    def step() -> Any:
+        if (value := next(items, end)) is end:
+            return end
+        return _leased(opened, next(indices), ref_call.publish(instance, value))
+
+    try:
+        while (box := [gate.run(step)])[0] is not end:
+            yield box.pop()
+    finally:
+        gate.run(getattr(items, "close", bool))
+
+
+def _let_go(opened: Any, first: int, end: int | None) -> None:
+    """For a callback of Ray's, so the work is another thread's."""
+
+    def tell() -> None:
+        with contextlib.suppress(Exception):  # the producer has gone, or the lease will end anyway
+            if ray.is_initialized():
+                token, source = opened.future().result(_PATIENCE_SECONDS)
+                with Clients.get().of(source, None, Deadline(_PATIENCE_SECONDS)) as client:
+                    client.ask(protocol.LetGo(token.binary(), first, end))
+
+    Background.get().run(opened.binary(), tell)
+
+
+class RefStream(ray.ObjectRefGenerator):
+    _opened: Any
+    _taken: list[int]  # one count, which outlives this
+
+    def _tracked(self, ref: Any) -> Any:
+        opened, index = self._opened, self._taken[0]
+        self._taken[0] += 1
+        refs.when_out_of_scope(ref, lambda _: _let_go(opened, index, index + 1))
+        return ref
+
+    def __next__(self) -> Any:
+        return self._tracked(super().__next__())
+
+    async def __anext__(self) -> Any:
+        return self._tracked(await super().__anext__())
+
+
+def call(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    opened, options = actor.__ray_call__.remote(_open), options | {"num_returns": "streaming"}
+    if method := getattr(actor, "__cgraph_stream__", None):
+        stream = method.options(**options).remote(opened, *arguments)
+    else:
+        stream = handles.stream_call(actor, _stream, (opened, *arguments), **options)
+    stream._opened, stream._taken, stream.__class__ = opened, (taken := [0]), RefStream
+    refs.when_out_of_scope(stream.completed(), lambda _: _let_go(opened, taken[0], None))
+    return stream
