@@ -261,7 +261,7 @@ def test_an_async_actor_runs_plain_methods_on_its_loop_and_within_its_limit(layo
         return asyncio.get_running_loop().is_running()
 
     actor = _spare[latch] = AsyncWorker.options(**layout(), max_concurrency=2).remote()
-    actor.reset.remote()
+    ray.get(actor.reset.remote(), timeout=60)
     assert ray.get([actor.ask_self.remote(actor, False) for _ in "ab"], timeout=60)
     actor.reset.submit()
     assert actor.apply.submit(on_a_loop).get(timeout=60)

@@ -224,9 +224,9 @@ def test_cancelled_awaits_leave_the_graph_and_the_event_loop_working(a, b, latch
         assert graph.status().submitted == 2
 
 
-def test_a_ref_cannot_be_passed_to_an_ordinary_call(a):
+def test_a_ref_cannot_be_pickled(a):
     with compiled(a.echo.bind) as graph, pytest.raises(TypeError, match=r"ref\.get\(\)"):
-        a.echo.remote(graph.execute(1))
+        ray.cloudpickle.dumps([graph.execute(1)])
 
 
 def test_an_awaited_stop_iteration_is_still_a_task_error(a):
