@@ -1,5 +1,6 @@
 """Encodes the arguments of an execution or a direct call, with any refs among them."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,18 +29,19 @@ class Arguments:
         self._devices = devices
         self._late: dict[int, list[Callable[[], Passed]]] = {}  # by input
         self._patience: Deadline | None = None
-        reset = reduce_argument.set(self._reduce)
-        try:
-            for value, device in zip(inputs, devices, strict=True):
-                packed = packing.pack(value, limit, device != "gpu")
-                self.messages.append(packed or values.encode(value, device))
+        try:  # in a context of its own, as Ctrl-C could cut the resetting of a variable short
+            contextvars.copy_context().run(self._encode, inputs, limit)
         except Exception as error:
             raise TypeError(
                 f"{name_of(len(self.messages))} cannot be pickled, so nothing was submitted: "
                 f"{error}"
             ) from error
-        finally:
-            reduce_argument.reset(reset)
+
+    def _encode(self, inputs: Sequence[Any], limit: int) -> None:
+        reduce_argument.set(self._reduce)
+        for value, device in zip(inputs, self._devices, strict=True):
+            packed = packing.pack(value, limit, device != "gpu")
+            self.messages.append(packed or values.encode(value, device))
 
     @property
     def size(self) -> int:
