@@ -55,7 +55,7 @@ class Handles(NamedTuple):
     items: list[Any]
 
 
-class _Reduced:
+class Reduced:
     def __init__(self, reduction: Any) -> None:
         self._reduction = reduction
 
@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.CloudPickler):
         self._divert: Divert | None = None
         self._seen: list[Any] | None = None
         self._staged: dict[int, Any] = {}  # the specs of the buffers that a GPU has or gets
-        self._handles: list[tuple[Any, _Reduced]] = []
+        self._handles: list[tuple[Any, Reduced]] = []
         self._diverted: list[Any] = []
         self._classes: list[type] = []  # those that its definition is for
         self._functions: list[CodeType] = []  # of those that went by value
@@ -164,7 +164,7 @@ class _Pickler(cloudpickle.CloudPickler):
                 return _load_code, (marshal.dumps(value),)
         if kind in _RAY_HANDLES and kind in self.dispatch_table:
             reduction = reduce_unpinned(self.dispatch_table[kind], value)
-            self._handles.append((value, _Reduced(reduction)))
+            self._handles.append((value, Reduced(reduction)))
             return reduction
         if isinstance(value, tensor_class()):
             if self._seen is not None:

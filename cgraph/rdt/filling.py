@@ -47,7 +47,8 @@ def _outline_of(descriptor: Descriptor) -> outline.Outline:
 def _copy(source: Any, moves: list[Move], request: Request) -> None:
     entry = type(source) is Described and Store.get().entries.get(source.descriptor.key)
     if type(source) is Described and not entry:
-        return reader.pull_into(source.descriptor, moves, request)
+        reader.pull_for(request, source.descriptor, moves)
+        return
     for move in moves:
         for place in move.places:
             request.has_written = True

@@ -37,7 +37,7 @@ def _has_caught_up(stream: Any) -> bool:
 
 
 class Pull:
-    """One reading of one ref. docs/tensor-refs.md lists what a user's transport may use of it."""
+    """One reading of one ref. docs/weight-sync.md lists what a user's transport may use of it."""
 
     def __init__(
         self,

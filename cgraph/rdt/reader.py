@@ -47,7 +47,7 @@ def pull(
             raise
 
 
-def _pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None) -> list[Any]:
+def pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None) -> list[Any]:
     deadline, tensors = request.deadline(), None
     try:
         if request.has_timed_out:  # and Ray goes on through the list
@@ -78,10 +78,6 @@ def _pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None
     return tensors
 
 
-def pull_into(descriptor: Descriptor, moves: list[Move], request: Request) -> None:
-    _pull_for(request, descriptor, moves)
-
-
 def _rebuild(descriptor: Descriptor, request: Request) -> Any:
     if request.only_describes:
         return Described(descriptor)
@@ -89,7 +85,7 @@ def _rebuild(descriptor: Descriptor, request: Request) -> Any:
         tensors = entry.tensors
     else:
         claimed = not request.has_timed_out and Clients.get().claim(key)
-        tensors = request.pulled[key] = claimed or _pull_for(request, descriptor, None)
+        tensors = request.pulled[key] = claimed or pull_for(request, descriptor, None)
     kind, data = descriptor.rest
     return values.decode(kind, bytearray(data), tensors)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from cgraph.codec import layout, packing, values
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
+from cgraph.codec.values import Reduced
 from cgraph.process.deadline import Deadline
 from cgraph.rdt import held
 
@@ -65,14 +66,6 @@ def _fill_in(kind: int, data: Any, handles: Any, late: list[Any]) -> Any:
         return values.decode(kind, data)
     finally:
         _late_values.reset(reset)
-
-
-class Reduced:
-    def __init__(self, reduction: tuple[Any, ...]) -> None:
-        self._reduction = reduction
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduction
 
 
 def filled_in(template: Frame, late: list[Passed], device: str | None) -> Frame:

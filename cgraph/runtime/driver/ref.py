@@ -38,6 +38,17 @@ reduce_argument: ContextVar[Callable[["Ref[Any]"], Any] | None] = ContextVar(
 )
 
 
+def setter_for_threads(event: asyncio.Event) -> Callback:
+    """Call this on the event's loop. Any thread may call what it returns."""
+    loop = asyncio.get_running_loop()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(event.set)
+
+    return wake
+
+
 class Watchable(Protocol):
     def watch(self, what: Any, callback: Callback, /) -> Callback: ...
 
@@ -170,12 +181,7 @@ class Ref(GraphRefBase, Generic[T]):
             callback()
 
     async def _readiness(self) -> None:
-        loop, progress = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(progress.set)
-
+        wake = setter_for_threads(progress := asyncio.Event())
         while pending := self._pending():
             self._check_wait(blocks=False)
             watchable, what = pending[0]

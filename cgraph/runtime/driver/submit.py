@@ -11,6 +11,7 @@ from cgraph.process.deadline import Deadline
 from cgraph.runtime import borrowing
 from cgraph.runtime.driver.arguments import Arguments
 from cgraph.runtime.driver.deployment import Deployment
+from cgraph.runtime.driver.ref import BRIEF_SECONDS, setter_for_threads
 from cgraph.runtime.driver.results import Watcher
 from cgraph.runtime.native import ResultSlot, Submitter
 
@@ -102,18 +103,14 @@ class Submission:
 
     async def submit_async(self) -> Slots:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(arrived.set)
-
+        wake = setter_for_threads(arrived)
         while (slots := self.attempt()) is None:
             self._check_deadline()
             if not self._behind:
                 await asyncio.sleep(0.001)  # an inbox is full, or another thread came first
                 continue
             watcher, taken = self._behind
-            if not watcher.queue.take(taken + 1, 100e-6) and (oldest := watcher.queue.first):
+            if not watcher.queue.take(taken + 1, BRIEF_SECONDS) and (oldest := watcher.queue.first):
                 arrived.clear()
                 unwatch = watcher.watch(oldest, wake)
                 timer = loop.call_later(self._deadline.remaining(SLICE_SECONDS) or 0, arrived.set)
