@@ -12,6 +12,7 @@ from benchmarks import (
     refs,
     scale,
     tensors,
+    training,
     waking,
     weights,
 )
@@ -21,6 +22,6 @@ Case = Timing | Quantity | Scaling | Breakdown | Counts
 
 _MODULES = (
     *(latency, payloads, waking, breakdown, tensors, device_counts),
-    *(network, refs, weights, calls, models, scale, memory),
+    *(network, refs, weights, calls, models, training, scale, memory),
 )
 CASES: list[Case] = [case for module in _MODULES for case in module.CASES]

@@ -182,6 +182,8 @@ class ActorClass:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
         enabled = bool(self._options.get("enable_tensor_transport"))
+        if prepare := getattr(self._cls, "_cgraph_argument", None):  # what Ray could not pickle
+            args, kwargs = (*map(prepare, args),), {k: prepare(v) for k, v in kwargs.items()}
         return ActorHandle(self._creator().remote(*args, **kwargs), enabled)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,6 +1,6 @@
-"""Trains a model that is split over actors, with a GPipe or 1F1B schedule."""
+"""Trains a model that is split over actors."""
 
-from cgraph.pipeline.graph import Pipeline, build
 from cgraph.pipeline.stage import Stage
+from cgraph.pipeline.training import Pipeline, build
 
 __all__ = ["Pipeline", "Stage", "build"]

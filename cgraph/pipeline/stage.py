@@ -1,38 +1,49 @@
-"""A ready stage. It imports torch only when one is made."""
+"""A ready stage, which runs the passes. It imports torch only when one is made."""
 
+import contextlib
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from cgraph.compat.extras import need_torch_release
+from cgraph.pipeline.roles import Role
+
+if TYPE_CHECKING:
+    from cgraph.pipeline.snapshots import Snapshot
+    from cgraph.pipeline.traced import Part
+
+
+class NoRows:
+    """What goes in place of a microbatch that the batch is too small for."""
+
+
+class ClippedLoss(float):
+    grad_norm: float | None
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _needs_grad(value: Any) -> bool:
-    return getattr(value, "requires_grad", False)
+def _make_scheduler(make: Callable[[Any], Any], optimizer: Any) -> Any:
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-
-def _differentiable(value: Any) -> list[Any]:
-    """The tensors that take gradients. One that appears twice is one tensor on both stages."""
-    from torch import Size, Tensor
-    from torch.utils._pytree import tree_leaves
-
-    leaves = tree_leaves(value)
-    for leaf in leaves:
-        if not isinstance(leaf, Tensor | Size | int | float | str | None):
-            raise TypeError(
-                f"A stage returned a {type(leaf).__name__}, which gradients cannot pass through. "
-                "Return tensors, in tuples, lists or dicts."
-            )
-    return list({id(leaf): leaf for leaf in leaves if _needs_grad(leaf)}.values())
+    scheduler = make(optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
+        raise TypeError(
+            "scheduler must be a function from the optimiser to a scheduler whose step() takes no "
+            f"arguments, but it gave {scheduler!r}."
+        )
+    return scheduler
 
 
 class Stage:
     """One part of a model, and its optimiser. Make actors of it with `cgraph.remote(Stage)`.
 
-    `module` is an nn.Module, or a function that makes one. It takes the tensor, or the tuple, that
-    the stage before returned. `optimizer` is a function of its parameters. The last stage needs a
-    `loss` of its output and the targets, which is a mean over dimension 0, or else a "sum".
+    `module` is an nn.Module, a list of chunks, or a function that makes either. It takes the
+    tensor, or the tuple, that the part before returned. `optimizer` is a function of its
+    parameters, and `scheduler` one of that optimiser. The last stage needs a `loss` of its output
+    and the targets: one of torch's, a mean over dimension 0, a "sum", or a pair (sum, weight).
     """
 
     def __init__(
@@ -43,108 +54,203 @@ class Stage:
         *,
         device: Any = None,
         reduction: str = "mean",
+        scheduler: Callable[[Any], Any] | None = None,
+        autocast: Any = None,
     ) -> None:
         import torch
 
+        from cgraph.pipeline import losses, parts, updates
+
         if reduction not in ("mean", "sum"):
             raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}.')
-        self.module = (module if isinstance(module, torch.nn.Module) else module()).to(device)
+        if autocast not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, not {autocast!r}.")
+        self.module = parts.make(module).to(device)
         parameters = list(self.module.parameters())
         self.optimizer = optimizer(parameters) if parameters else None
-        self._loss, self._reduction = loss, reduction
+        # Subclasses may have a `scheduler` of their own, which they step themselves.
+        self._lr_scheduler = None
+        if scheduler and self.optimizer:
+            self.scheduler = self._lr_scheduler = _make_scheduler(scheduler, self.optimizer)
         self._device = torch.device(device or (parameters[0].device if parameters else "cpu"))
-        self._generators: list[tuple[Any, dict[str, Any]]] = [(torch, {})]
-        if hasattr(module := getattr(torch, self._device.type, None), "get_rng_state"):
-            self._generators.append((module, {"device": self._device}))
-        self._saved: dict[int, tuple[list[Any], list[Any]]] = {}  # inputs, outputs of a microbatch
-        self._undo: tuple[list[Any], list[Any]] | None = None  # while a step is unfinished
-        self._inputs: list[tuple[Any, ...]] = []
-        self._targets: list[tuple[Any, ...]] = []
-        self._total: Any = 0.0
+        self._loss_modules = [loss.to(self._device)] if isinstance(loss, torch.nn.Module) else []
+        self._loss = None if loss is None else losses.Loss(loss, reduction == "sum")
+        self._autocast_dtype = autocast
+        self._traced: dict[Any, Part] = {}  # by module
+        self._assigned = Role()
+        self._update = updates.Update(self.module, Role(), updates.Accumulated(), self._device)
+        self._undo: Snapshot | None = None  # while an execution is unfinished
+        # A pass has the index `chunk * microbatches + microbatch`.
+        self._saved: dict[int, tuple[list[Any], list[Any]]] = {}  # its inputs and outputs
+        self._deferred: dict[int, Callable[[], None] | None] = {}
+        self._forget_batch()
+
+    @staticmethod
+    def _cgraph_argument(value: Any) -> Any:
+        """`remote()` asks this of each argument."""
+        if "torch.distributed.pipelining" not in sys.modules:
+            return value
+        from cgraph.pipeline import traced
+
+        if type(value) in (list, tuple):
+            return type(value)(map(Stage._cgraph_argument, value))
+        is_module = hasattr(type(value), "named_modules")
+        has_part = is_module and any(map(traced.is_part, value.modules()))
+        return traced.Packed(value) if has_part else value
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the module's state, on the CPU."""
         state = self.module.state_dict()
         if self._undo:  # buffers are as they were after the last whole step
-            before = zip(self.module.named_buffers(), self._undo[0], strict=True)
-            state.update({name: copy for (name, _), copy in before if name in state})
-        return {name: item.to("cpu", copy=True) for name, item in state.items()}
+            state.update(self._undo.buffers_of(self.module))
+        return {
+            name: item.to("cpu", copy=True) if hasattr(item, "to") else item
+            for name, item in state.items()
+        }
 
-    def _here(self, value: Any) -> Any:
-        return value.to(self._device) if hasattr(value, "to") else value
-
-    def _split(self, batch: Any, count: int) -> list[tuple[Any, ...]]:
-        if batch is None:
-            return []
-        parts = _as_tuple(batch)
-        if not all(hasattr(part, "tensor_split") for part in parts):
-            raise TypeError(
-                f"A batch is a tensor or a tuple of tensors, not {type(batch).__name__}."
-            )
-        if len(sizes := {len(part) for part in parts}) > 1 or min(sizes) < count:
-            raise ValueError(
-                f"A batch needs {count} rows or more, and the same number in each tensor: {sizes}."
-            )
-        return list(zip(*(self._here(part).tensor_split(count) for part in parts), strict=True))
+    def _forget_batch(self) -> None:
+        self._inputs: list[tuple[Any, int]] | None = None  # each microbatch, and its rows
+        self._targets: list[tuple[Any, int]] | None = None
+        self._results: list[Any] = []
+        self._saved.clear()
+        self._deferred.clear()
 
     def _roll_back(self) -> None:
-        """A failed step must leave no trace in buffers, such as BatchNorm's, or in dropout."""
+        """Undoes an evaluation, or a step that failed or was skipped."""
         if self._undo:
-            for buffer, before in zip(self.module.buffers(), self._undo[0], strict=True):
-                buffer.detach().copy_(before)
-            for (module, which), state in zip(self._generators, self._undo[1], strict=True):
-                module.set_rng_state(state, **which)
+            self._undo.restore()
+            if not self._update.role.evaluates:
+                self.module.zero_grad()
         self._undo = None
-        self._saved.clear()
+        self._forget_batch()
+
+    def _assign(self, role: Role) -> None:
+        self._assigned = role
 
     def begin(self, microbatches: int, inputs: Any, targets: Any, is_last: bool) -> None:
+        from cgraph.pipeline import batches, losses, parts, snapshots, updates
+
         self._roll_back()
-        if is_last and (self._loss is None or targets is None):
+        role, accumulated = self._assigned, self._update.accumulated
+        self._update = updates.Update(self.module, role, accumulated, self._device)
+        if is_last and (self._loss is None if targets is not None else not role.evaluates):
             raise ValueError("The last stage needs a loss function, and each step needs targets.")
-        self._inputs = self._split(inputs, microbatches)
-        self._targets = self._split(targets, microbatches)
-        buffers = [buffer.detach().clone() for buffer in self.module.buffers()]
-        self._undo = buffers, [module.get_rng_state(**which) for module, which in self._generators]
-        self.module.zero_grad()
-        self._total = 0.0
+        if role.splits_backward:
+            need_torch_release('schedule="zero_bubble"', "2.10")
+        self._chunks, self._microbatches = parts.chunks(self.module), microbatches
+        self._last_chunk = len(self._chunks) - 1 if is_last else None
+        where = role.replica, role.replicas, microbatches, self._device
+        if inputs is not None:
+            self._inputs = batches.split(batches.plain(inputs), *where)
+        if targets is not None:
+            targets = batches.plain(targets)
+            targets = targets[0] if isinstance(targets, tuple) and len(targets) == 1 else targets
+            self._targets = batches.split(targets, *where)
+            self._update.estimate = losses.Estimate(
+                *accumulated.estimate or losses.Estimate.of(targets)
+            )
+        self._undo = snapshots.Snapshot(self._device, self.module, *self._loss_modules)
+        if role.evaluates:
+            for module in (self.module, *self._loss_modules):
+                module.eval()
+        else:
+            self.module.zero_grad()
+
+    def _pass_modes(self) -> contextlib.ExitStack:
+        import torch
+
+        stack = contextlib.ExitStack()
+        if self._assigned.evaluates:
+            stack.enter_context(torch.no_grad())
+        if self._autocast_dtype:
+            stack.enter_context(torch.autocast(self._device.type, self._autocast_dtype))
+        return stack
+
+    def _run_chunk(self, chunk: int, value: Any, is_batch: bool) -> Any:
+        module, passed_on = self._chunks[chunk], self._assigned.passed_on
+        if not passed_on:
+            is_mapping = is_batch and isinstance(value, dict)
+            return module(**value) if is_mapping else module(*_as_tuple(value))
+        if module not in self._traced:
+            from cgraph.pipeline.traced import Part
+
+            self._traced[module] = Part(module, self._device)
+        part = self._traced[module]
+        if not isinstance(value, dict):
+            value = part.name_inputs(_as_tuple(value), passed_on[chunk])
+        return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
     def forward(self, index: int, begun: None, received: Any = None) -> Any:
-        from torch.utils._pytree import tree_map
+        from cgraph.pipeline import losses, parts
 
-        inputs = self._inputs[index] if self._inputs else _as_tuple(received)
-        # Cloning lets the module's first operation work in place.
-        output = self.module(
-            *tree_map(lambda x: self._here(x.clone() if _needs_grad(x) else x), inputs)
-        )
-        if self._loss and self._targets:
-            targets = self._targets[index]
-            output = self._loss(output, targets if len(targets) > 1 else targets[0])
-            if self._reduction == "mean":
-                output = output * (len(targets[0]) / sum(len(each[0]) for each in self._targets))
-            self._total = self._total + output.detach()
-        self._saved[index] = _differentiable(inputs), _differentiable(output)
-        return None if self._targets else output
+        chunk, microbatch = divmod(index, self._microbatches)
+        inputs = None if chunk else self._inputs
+        is_last = chunk == self._last_chunk
+        targets = self._targets if is_last else None
+        is_empty = isinstance(received, NoRows) if inputs is None else microbatch >= len(inputs)
+        if targets is not None and is_empty != (microbatch >= len(targets)):
+            raise ValueError("The inputs and targets need the same number of rows.")
+        if is_empty:
+            return None if is_last else NoRows()
+        if inputs is None:
+            value, leaves = parts.receive(received, self._device)
+        else:
+            value, leaves = parts.receive(inputs[microbatch][0], self._device)[0], []
+        with self._pass_modes():
+            output = self._run_chunk(chunk, value, inputs is not None)
+            if targets is not None:
+                assert self._loss and self._update.estimate
+                output, figures = self._loss(output, *targets[microbatch], self._update.estimate)
+                losses.add(self._update.figures, figures)
+        if not self._assigned.evaluates:
+            self._saved[index] = leaves, parts.differentiable(output)
+        elif is_last and targets is None:
+            self._results.append(output)
+        return None if is_last else output
 
     def backward(self, index: int, forwarded: None, gradients: Any = None) -> Any:
         import torch
 
-        inputs, outputs = self._saved.pop(index)
-        if self._targets:
-            torch.autograd.backward(outputs)
-        else:
-            pairs = zip(outputs, _as_tuple(gradients), strict=True)
-            if given := [(x, self._here(g)) for x, g in pairs if g is not None]:
-                torch.autograd.backward([x for x, _ in given], [g for _, g in given])
-        if self._inputs:
+        from cgraph.pipeline import backward, batches
+
+        if index not in self._saved:  # it had no rows
             return None
+        inputs, outputs = self._saved.pop(index)
+        given = None
+        if index // self._microbatches != self._last_chunk:
+            pairs = [p for p in zip(outputs, _as_tuple(gradients), strict=True) if p[1] is not None]
+            outputs, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
+        if outputs and self._assigned.splits_backward:
+            self._deferred[index] = backward.start(outputs, given, inputs)
+        elif outputs:
+            torch.autograd.backward(outputs, given)
         # A lone tensor crosses without a pickle.
         return inputs[0].grad if len(inputs) == 1 else tuple(x.grad for x in inputs)
+
+    def _backward_weights(self, index: int, begun: None) -> None:
+        if rest := self._deferred.pop(index, None):
+            rest()
+
+    def _run_update(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._update, method)(*arguments)
+
+    def _evaluation(self, *forwards: None) -> Any:
+        return self._results if self._targets is None else self._update.figures
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
 
     def step(self, finished: None) -> float:
-        if self.optimizer:
+        update = self._update
+        verdict = update.verdict or update.decide(update.figures)
+        if not verdict.skips:
+            self._undo = None
+        if update.steps and self.optimizer:
             self.optimizer.step()
-        self._undo, self._inputs, self._targets = None, [], []
-        return float(self._total)
+            if self._lr_scheduler:
+                self._lr_scheduler.step()
+        if update.role.clip_grad_norm is None:
+            return verdict.loss
+        loss = ClippedLoss(verdict.loss)
+        loss.grad_norm = verdict.grad_norm
+        return loss

@@ -1,56 +1,24 @@
 import copy
-import functools
+from collections import UserDict
 
 import pytest
 import ray
 import torch
 from torch import nn
 
-import cgraph
-from cgraph.pipeline import Stage, schedules
-from tests.support import at
-
-SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-
-
-class Watched(Stage):
-    """Can be given a new module, and notes how many microbatches it holds."""
-
-    def __init__(self):
-        self.peak = 0
-
-    def load(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.peak = 0
-        torch.manual_seed(0)
-
-    def forward(self, *args):
-        output = super().forward(*args)
-        self.peak = max(self.peak, len(self._saved))
-        return output
-
-    def facts(self):
-        return self.state_dict(), [p.grad for p in self.module.parameters()], self.peak
-
-
-@pytest.fixture(scope="module")
-def stages(cluster):
-    return [cgraph.remote(**at(node))(Watched).remote() for node in ("near", "near", "far")]
-
-
-def load(stages, parts, loss=nn.functional.mse_loss, **options):
-    ray.get(
-        [s.load.remote(part, SGD, loss, **options) for s, part in zip(stages, parts, strict=False)]
-    )
-
-
-def facts(stages):
-    return ray.get([stage.facts.remote() for stage in stages])
-
-
-def batch(seed, rows=11):
-    torch.manual_seed(seed)
-    return torch.randn(rows, 4), torch.randn(rows, 4)
+from cgraph.pipeline import Stage, build, schedules
+from tests.pipeline.support import (
+    SGD,
+    OneProcess,
+    Tripwire,
+    assert_equal,
+    batch,
+    facts,
+    layers,
+    load,
+    noisy_layers,
+    states,
+)
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
@@ -62,7 +30,7 @@ def test_training_matches_one_process(stages, schedule, count, microbatches, red
     whole, loss_of = copy.deepcopy(nn.Sequential(*parts)), nn.MSELoss(reduction=reduction)
     optimizer, stages = SGD(whole.parameters()), stages[:count]
     load(stages, parts, loss_of, reduction=reduction)
-    with cgraph.pipeline.build(stages, microbatches, schedule) as pipeline:
+    with build(stages, microbatches, schedule) as pipeline:
         for step in range(3):
             inputs, targets = batch(step)
             optimizer.zero_grad()
@@ -90,66 +58,111 @@ class Join(nn.Module):
 
 def test_stages_may_pass_nested_and_repeated_tensors_be_frozen_or_have_no_parameters(stages):
     parts = [nn.Linear(4, 4).requires_grad_(False), Fork(4, 4), Join()]
-    load(stages, parts)
+    stages = load(stages, parts)
     inputs, targets = batch(0)
     nn.functional.mse_loss(parts[2](*parts[1](parts[0](inputs))), targets).backward()
-    with cgraph.pipeline.build(stages, 2) as pipeline:
+    with build(stages, 2) as pipeline:
         pipeline.step(inputs, targets)
     torch.testing.assert_close(facts(stages)[1][1], [p.grad for p in parts[1].parameters()])
 
 
-class Tripwire(nn.Module):
-    """Raises on a NaN, on the way forward or on the way back."""
+class Masked(nn.Linear):
+    def forward(self, *, ids, mask, scale, name):
+        assert name == ["a", "b"]
+        return super().forward(ids * mask) * scale
 
-    def __init__(self, backward):
-        super().__init__()
-        self.backward = backward
 
-    def forward(self, x):
-        if x.isnan().any():
-            x.register_hook(lambda grad: 1 / 0) if self.backward else 1 / 0
-        return x
+def test_a_mapping_goes_in_as_keywords_and_what_has_no_rows_goes_to_every_microbatch(stages):
+    def loss(output, targets):
+        return nn.functional.mse_loss(output, targets["values"] + targets["shift"])
+
+    parts, (ids, values) = [Masked(4, 4), nn.Linear(4, 4)], batch(0)
+    inputs = {"ids": ids, "mask": ids > 0, "scale": torch.tensor(2.0), "name": ["a", "b"]}
+    targets = {"values": values, "shift": 3}
+    stages = load(stages, parts, loss)
+    (expected := loss(parts[1](parts[0](**inputs)), targets)).backward()
+    with build(stages, 3) as pipeline:
+        assert pipeline.step(UserDict(inputs), targets) == pytest.approx(expected.item())
+    torch.testing.assert_close(facts(stages)[0][1], [p.grad for p in parts[0].parameters()])
+
+
+@pytest.mark.parametrize("schedule", schedules.NAMES)
+def test_batches_may_have_fewer_rows_than_there_are_microbatches(stages, schedule):
+    stages = load(stages, parts := layers(3))
+    with build(stages, 4, schedule) as pipeline:
+        OneProcess(parts).check(pipeline, [batch(n, n) for n in (1, 9, 3)], stages)
 
 
 @pytest.mark.parametrize(("where", "backward"), [(0, False), (2, False), (0, True), (1, True)])
 def test_a_failed_step_leaves_no_trace_on_any_stage(stages, where, backward):
-    parts = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3)) for _ in range(3)]
+    parts, runs = noisy_layers(3), []
     parts[where].append(Tripwire(backward))
-    runs = []
     for fails in (True, False):
-        load(stages, parts)
-        with cgraph.pipeline.build(stages, 3) as pipeline:
+        stages = load(stages, parts)
+        with build(stages, 3) as pipeline:
             pipeline.step(*batch(0))
             if fails:
                 inputs, targets = batch(1)
                 inputs[-1] = torch.nan
                 with pytest.raises(ZeroDivisionError):
                     pipeline.step(inputs, targets)
-            runs.append((pipeline.step(*batch(2)), [state for state, *_ in facts(stages)]))
-    torch.testing.assert_close(*runs, rtol=0, atol=0)
+            runs.append((pipeline.step(*batch(2)), states(stages)))
+    assert_equal(*runs)
+
+
+def test_evaluate_gives_the_loss_or_the_outputs_of_eval_mode_and_changes_nothing(stages):
+    parts, runs = noisy_layers(4), []
+    model, (inputs, targets) = copy.deepcopy(nn.Sequential(*parts)).eval(), batch(1)
+    for evaluates in (True, False):
+        stages = load(stages[:2], parts)
+        with build(stages, 3, "interleaved", accumulate=2) as pipeline:
+            if evaluates:
+                torch.testing.assert_close(pipeline.evaluate(inputs), model(inputs))
+                torch.testing.assert_close(pipeline.evaluate(inputs[:1]), model(inputs[:1]))
+                expected = nn.functional.mse_loss(model(inputs), targets).item()
+                assert pipeline.evaluate(inputs, targets) == pytest.approx(expected)
+            pipeline.step(*batch(0))
+            if evaluates:
+                pipeline.evaluate(inputs, targets)
+                with pytest.raises(RuntimeError, match="shapes"):
+                    pipeline.evaluate(torch.ones(3, 5))
+            runs.append((pipeline.step(*batch(2)), states(stages)))
+    assert_equal(*runs)
+    with pytest.raises(RuntimeError, match="has ended"):
+        pipeline.evaluate(inputs)
+
+
+def test_evaluate_comes_after_the_steps_in_flight(stages):
+    stages = load(stages, parts := layers(2))
+    alone = OneProcess(parts)
+    with build(stages, 2) as pipeline:
+        refs = [pipeline.graph.execute(*batch(seed)) for seed in range(3)]
+        outputs = pipeline.evaluate(batch(3)[0])
+        assert ray.get(refs) == pytest.approx([alone.step(*batch(seed)) for seed in range(3)])
+    torch.testing.assert_close(outputs, alone.model(batch(3)[0]))
 
 
 def test_mistakes_say_what_to_do(stages):
+    stages = load(stages, layers(3))
     for message, arguments in [
-        ("different actor", (stages * 2, 2)),
-        ("microbatches", (stages, 0)),
-        ("gpipe", (stages, 2, "zb")),
+        ("different actor", {"stages": stages * 2}),
+        ("same number", {"stages": [stages[:2], stages[2:]]}),
+        ("microbatches", {"microbatches": 0}),
+        ("accumulate", {"accumulate": 1.5}),
+        ("gpipe", {"schedule": "zb"}),
+        ("above 0", {"clip_grad_norm": 0}),
     ]:
         with pytest.raises(ValueError, match=message):
-            cgraph.pipeline.build(*arguments)
-    load(stages, [nn.Linear(4, 4)] * 3)
-    with cgraph.pipeline.build(stages, 4) as pipeline:
-        with pytest.raises(ValueError, match="4 rows or more"):
-            pipeline.step(*batch(0, rows=3))
+            build(**{"stages": stages, "microbatches": 2} | arguments)
+    with build(stages, 4) as pipeline:
+        with pytest.raises(TypeError, match="return_tensors"):
+            pipeline.step({"input_ids": [[1, 2]]}, batch(0)[1])
+        with pytest.raises(ValueError, match="1 or more"):
+            pipeline.step(*batch(0, rows=0))
         with pytest.raises(ValueError, match="needs targets"):
             pipeline.step(batch(0)[0], None)
         with pytest.raises(ValueError, match="same number"):
             pipeline.step(batch(0)[0], batch(0, rows=12)[1])
-
-
-def test_1f1b_alternates_once_the_pipeline_is_full():
-    order = "".join(kind[0] + str(index) for kind, index in schedules.passes("1f1b", 0, 2, 4))
-    assert order == "f0f1b0f2b1f3b2b3"
 
 
 def test_a_checkpoint_in_the_middle_of_a_step_shows_the_last_whole_one():

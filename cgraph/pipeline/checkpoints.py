@@ -1,0 +1,129 @@
+"""A pipeline's state, as torch's own state dicts in a plain dict. Importing this imports torch."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cgraph.pipeline import snapshots
+from cgraph.pipeline.layout import Layout, call, run_once
+from cgraph.pipeline.stage import Stage
+from cgraph.pipeline.updates import Accumulated
+
+VERSION = 1
+
+
+def _trainers(stage: Stage) -> dict[str, Any]:
+    return {"optimizer": stage.optimizer, "scheduler": stage._lr_scheduler}
+
+
+def _classes(stage: Stage) -> dict[str, str | None]:
+    return {key: each and type(each).__name__ for key, each in _trainers(stage).items()}
+
+
+def _shared_state(stage: Stage) -> dict[str, Any]:
+    stage._roll_back()
+    states = {key: each and each.state_dict() for key, each in _trainers(stage).items()}
+    return {"module": stage.module.state_dict(), **states, "classes": _classes(stage)}
+
+
+def _own_state(stage: Stage) -> dict[str, Any]:
+    stage._roll_back()
+    random = snapshots.random_state(stage._device)
+    return {"random": random, "accumulated": vars(stage._update.accumulated)}
+
+
+def save(layout: Layout) -> dict[str, Any]:
+    def bind(_: Any) -> list[Any]:
+        nodes = [call(actor, _shared_state) for actor in layout.replicas[0]]
+        nodes += [call(actor, _own_state) for replica in layout.replicas for actor in replica]
+        return [node.with_tensor_transport("shm", device="cpu") for node in nodes]
+
+    states, count = run_once(bind), len(layout.stages)
+    shared, *own = (states[start : start + count] for start in range(0, len(states), count))
+    return {"version": VERSION, "stages": shared, "replicas": own}
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A lazy parameter takes any."""
+    return {
+        name: [*item.shape]
+        if torch.is_tensor(item) and not torch.nn.parameter.is_lazy(item)
+        else ...
+        for name, item in state.items()
+    }
+
+
+def _check(stage: Stage, number: int, shared: Any, own: Any) -> None:
+    def compare(what: str, saved: Any, mine: Any) -> None:
+        if saved != mine and mine is not ...:
+            raise ValueError(
+                f"The checkpoint does not fit stage {number}, and nothing was loaded. For {what}, "
+                f"it has {saved}, and the stage has {mine}."
+            )
+
+    def sizes(optimizer: Any) -> list[int]:
+        return [len(group["params"]) for group in optimizer["param_groups"]]
+
+    saved, mine = _shapes(shared["module"]), _shapes(stage.module.state_dict(keep_vars=True))
+    for name in mine | saved:
+        compare(name, saved.get(name, "nothing"), mine.get(name, "nothing"))
+    for key, kind in _classes(stage).items():
+        compare(f"the {key}", shared["classes"][key], kind)
+        compare(f"the {key}'s state", shared[key] is not None, kind is not None)
+    if stage.optimizer:
+        compare("parameter groups", sizes(shared["optimizer"]), sizes(stage.optimizer.state_dict()))
+    if own:  # trying it is the only check
+        Accumulated(**own["accumulated"])
+        before = snapshots.random_state(stage._device)
+        try:
+            snapshots.set_random_state(own["random"], stage._device)
+        finally:
+            snapshots.set_random_state(before, stage._device)
+
+
+def _load(stage: Stage, shared: Any, own: Any, *checked: None) -> None:
+    stage._roll_back()
+    stage.module.load_state_dict(shared["module"])
+    for key, each in _trainers(stage).items():
+        if each:  # copied, as a received tensor may pin the rest of its message
+            each.load_state_dict(copy.deepcopy(shared[key]))
+    stage._update.accumulated = accumulated = Accumulated(**own["accumulated"] if own else {})
+    for name, gradient in accumulated.gradients.items():
+        accumulated.gradients[name] = gradient.to(
+            stage.module.get_parameter(name).device, copy=True
+        )
+    if own:
+        snapshots.set_random_state(own["random"], stage._device)
+
+
+def load(layout: Layout, state: Any) -> None:
+    if not isinstance(state, Mapping) or not state.keys() >= {"version", "stages", "replicas"}:
+        raise ValueError("load_state_dict() takes what a pipeline's state_dict() gave.")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"The checkpoint has version {state['version']}. Upgrade cgraph to load it."
+        )
+    shared, own, count = state["stages"], state["replicas"], len(layout.stages)
+    if len(shared) != count:
+        raise ValueError(f"The checkpoint has {len(shared)} stages, and this pipeline has {count}.")
+    if len(own) != len(layout.replicas) and own[0][0]["accumulated"]["steps"]:
+        raise ValueError(
+            f"The checkpoint was saved between updates, so it needs its {len(own)} replicas."
+        )
+
+    def bind(inp: Any) -> list[Any]:
+        def arguments(replica: int, stage: int) -> list[Any]:
+            return [inp[stage], inp[(replica + 1) * count + stage] if replica < len(own) else None]
+
+        places = [
+            (actor, stage, arguments(replica, stage))
+            for replica, actors in enumerate(layout.replicas)
+            for stage, actor in enumerate(actors)
+        ]
+        checked = [call(actor, _check, stage, *given) for actor, stage, given in places]
+        return [call(actor, _load, *given, *checked) for actor, _, given in places]
+
+    own = own[: len(layout.replicas)]
+    run_once(bind, *shared, *(each for replica in own for each in replica))

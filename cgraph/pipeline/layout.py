@@ -1,0 +1,97 @@
+"""A pipeline's actors, and one-off work on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cgraph.actors import ActorHandle, adopt
+from cgraph.nodes import InputNode, MultiOutputNode, compile
+from cgraph.pipeline.roles import Description
+from cgraph.pipeline.stage import Stage
+
+Replicas = tuple[tuple[ActorHandle, ...], ...]  # each has the stages, first to last
+
+
+def check(stages: Sequence[Any]) -> Replicas:
+    stages = list(stages)
+    nested = [isinstance(each, list | tuple) for each in stages]
+    if any(nested) and (not all(nested) or len(set(map(len, stages))) > 1):
+        raise ValueError("Replicas are lists of stages, and all need the same number of them.")
+    replicas = tuple(tuple(map(adopt, each)) for each in (stages if any(nested) else [stages]))
+    actors = [actor for replica in replicas for actor in replica]
+    if not actors or len(set(actors)) < len(actors):
+        raise ValueError("A pipeline needs a list of one or more stages, each a different actor.")
+    if strangers := [actor for actor in actors if not hasattr(actor, "_run_update")]:
+        raise ValueError(
+            f"{strangers[0]} is no stage. Make each with cgraph.remote(cgraph.pipeline.Stage), or "
+            "from a subclass of Stage."
+        )
+    return replicas
+
+
+def call(actor: ActorHandle, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Binds a function of the stage."""
+    return actor.__ray_call__.bind(function, *arguments)
+
+
+def run_once(bind: Callable[[InputNode], list[Any]], *inputs: Any) -> list[Any]:
+    """As a graph, this comes after the steps in flight, and needs no room in the object store."""
+    with InputNode() as inp:
+        outputs = bind(inp)
+    with compile(MultiOutputNode(outputs), _max_inflight_executions=1) as graph:
+        return [ref.get() for ref in graph.execute(*inputs)]
+
+
+def _describe(stage: Stage) -> Description:
+    from cgraph.pipeline import parts
+
+    # A subclass may load its module later.
+    return (
+        parts.describe(stage.module, stage._device) if "_update" in vars(stage) else Description()
+    )
+
+
+def _outline(description: Description) -> dict[str, Any]:
+    return {name: weight.form for name, weight in description.weights.items()}
+
+
+@dataclass(frozen=True)
+class Layout:
+    replicas: Replicas
+    descriptions: dict[ActorHandle, Description]
+
+    @staticmethod
+    def survey(replicas: Replicas) -> "Layout":
+        actors = [actor for replica in replicas for actor in replica]
+        found = run_once(lambda _: [call(actor, _describe) for actor in actors])
+        if len(counts := {len(description.prefixes) for description in found}) > 1:
+            raise ValueError(f"All stages need the same number of chunks, not {sorted(counts)}.")
+        layout = Layout(replicas, dict(zip(actors, found, strict=True)))
+        for number, replica in enumerate(replicas):
+            for stage, actor in enumerate(replica):
+                first, mine = _outline(layout.stages[stage]), _outline(layout.descriptions[actor])
+                if odd := sorted(n for n in {*first, *mine} if first.get(n) != mine.get(n)):
+                    raise ValueError(
+                        f"Stage {stage} must have the same weights in every replica, but {odd[0]} "
+                        f"is {first.get(odd[0])} in replica 0, and {mine.get(odd[0])} in {number}."
+                    )
+        return layout
+
+    @property
+    def stages(self) -> list[Description]:
+        return [self.descriptions[actor] for actor in self.replicas[0]]
+
+    @property
+    def chunks(self) -> int:
+        return len(self.stages[0].prefixes)
+
+    def passed_on(self, stage: int) -> tuple[frozenset[str], ...]:
+        """For a model that torch split: what must leave each chunk, for the parts after it."""
+        stages = self.stages
+        wirings = [each.wirings[chunk] for chunk in range(self.chunks) for each in stages]
+        needed: list[frozenset[str]] = [frozenset()]
+        for wiring in reversed(wirings):
+            if wiring is None:
+                return ()
+            needed.insert(0, (needed[0] - wiring.makes) | wiring.takes)
+        return tuple(needed[1:][stage :: len(stages)])

@@ -1,0 +1,84 @@
+"""A stage's module, as the parts of the model that it holds. Importing this imports torch."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Size, Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from cgraph.pipeline import batches, traced
+from cgraph.pipeline.roles import Description, Weight
+
+_SAMPLES = 32
+
+
+def make(module: Any) -> nn.Module:
+    made = module() if callable(module) and not isinstance(module, nn.Module) else module
+    if isinstance(made, list | tuple) and made:
+        return nn.ModuleList(map(make, made))
+    if not isinstance(made, nn.Module):
+        raise TypeError(
+            "A stage's module is an nn.Module, a list of chunks, or a function that makes either, "
+            f"not {made!r:.80}."
+        )
+    return made
+
+
+def chunks(module: nn.Module) -> list[nn.Module]:
+    is_list = isinstance(module, nn.ModuleList) and type(module).forward is nn.ModuleList.forward
+    return [*module] if is_list else [module]  # type: ignore[misc]
+
+
+def differentiable(value: Any) -> list[Tensor]:
+    """The tensors that take gradients. One that appears twice is one tensor on both stages."""
+    leaves = tree_leaves(value)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | Size | int | float | str | None):
+            raise TypeError(
+                f"A stage returned a {type(leaf).__name__}, which gradients cannot pass through. "
+                "Return tensors, in tuples, lists or dicts."
+            )
+    return list({id(x): x for x in leaves if isinstance(x, Tensor) and x.requires_grad}.values())
+
+
+def receive(value: Any, device: torch.device) -> tuple[Any, list[Tensor]]:
+    """The value for a part to take, and the leaves that get its gradients."""
+    leaves: dict[int, Tensor] = {}
+
+    def take(item: Any) -> Any:
+        if not (isinstance(item, Tensor) and item.requires_grad):
+            return batches.move(item, device)
+        if id(item) not in leaves:  # from a chunk on the same actor, it still has its history
+            leaves[id(item)] = batches.move(item.detach(), device).requires_grad_()
+        return leaves[id(item)].clone()  # so that the first operation may work in place
+
+    taken = take(value) if isinstance(value, Tensor) else tree_map(take, value)
+    return taken, list(leaves.values())
+
+
+def _fingerprint(parameter: Tensor) -> Hashable:
+    """Constants, such as a norm's first ones and zeros, are equal without being one weight."""
+    if not parameter.requires_grad or parameter.is_meta or parameter.layout is not torch.strided:
+        return None
+    flat = parameter.detach().reshape(-1)
+    samples = tuple(flat[:: len(flat) // _SAMPLES | 1].tolist())
+    return samples if len(set(samples)) > 1 else None
+
+
+def describe(module: nn.Module, device: torch.device) -> Description:
+    weights: dict[str, Weight] = {}
+    first: dict[Tensor, Weight] = {}
+    for name, each in module.named_parameters(remove_duplicate=False):
+        if type(each) is nn.Parameter:  # neither lazy nor sharded
+            if each not in first:
+                form = tuple(each.shape), str(each.dtype), each.requires_grad
+                first[each] = Weight(name, form, _fingerprint(each))
+            weights[name] = first[each]
+    parts = chunks(module)
+    return Description(
+        device.type == "cpu",
+        ("",) if parts == [module] else tuple(f"{index}." for index in range(len(parts))),
+        weights,
+        tuple(traced.Part(p, device).wiring() if traced.is_part(p) else None for p in parts),
+    )

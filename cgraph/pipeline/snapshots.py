@@ -1,0 +1,68 @@
+"""What a forward pass can change, kept so that it can be undone. Importing this imports torch."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def _generators(device: torch.device) -> dict[str, tuple[Any, dict[str, Any]]]:
+    found: dict[str, tuple[Any, dict[str, Any]]] = {"cpu": (torch, {})}
+    if hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
+        found[device.type] = module, {"device": device}
+    return found
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """In types that `torch.load` takes by default."""
+    kind, keys, *rest = np.random.get_state()
+    state = {name: of.get_rng_state(**which) for name, (of, which) in _generators(device).items()}
+    return state | {"python": random.getstate(), "numpy": (kind, np.array(keys).tolist(), *rest)}
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    """A checkpoint may be from another kind of device."""
+    for name, (module, which) in _generators(device).items():
+        if name in state:
+            module.set_rng_state(state[name].to("cpu", copy=True), **which)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+
+
+class Snapshot:
+    """Of buffers, such as BatchNorm's, of random state, and of training or eval mode."""
+
+    def __init__(self, device: torch.device, *modules: nn.Module) -> None:
+        self._device, self._random = device, random_state(device)
+        self._modes = {each: each.training for module in modules for each in module.modules()}
+        self._buffers = {each: dict(each._buffers) for each in self._modes if each._buffers}
+        self._copies: dict[Tensor, Tensor] = {
+            buffer: buffer.detach().clone()
+            for buffers in self._buffers.values()
+            for buffer in buffers.values()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        }
+
+    def buffers_of(self, root: nn.Module) -> dict[str, Tensor]:
+        """As they were, by their names in its state dict."""
+        return {
+            f"{prefix}.{name}".lstrip("."): self._copies[buffer]
+            for prefix, module in root.named_modules(remove_duplicate=False)
+            for name, buffer in self._buffers.get(module, {}).items()
+            if buffer in self._copies and name not in module._non_persistent_buffers_set
+        }
+
+    def restore(self) -> None:
+        for module, was_training in self._modes.items():  # parents come first
+            if module.training != was_training:
+                module.train(was_training)
+        for module, buffers in self._buffers.items():  # a module may have replaced some
+            module._buffers.update(buffers)
+        for buffer, before in self._copies.items():
+            if buffer.shape == before.shape and 0 not in buffer.stride():
+                buffer.detach().copy_(before)
+            else:  # it was resized, or is expanded and so cannot be written
+                buffer.data = before
+        set_random_state(self._random, self._device)

@@ -1,0 +1,136 @@
+"""Weights that several stages or replicas hold.
+
+A tied weight has one owner. The copies send it their gradients, and get the new weight back. That
+moves no more than an allreduce would, and they stay equal whatever each stage's optimiser does.
+"""
+
+import difflib
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import networkx as nx
+
+from cgraph.pipeline.layout import Layout, call, run_once
+from cgraph.pipeline.roles import Description
+from cgraph.pipeline.stage import Stage
+
+Place = tuple[int, str]  # a stage, and a parameter's name there
+_SHOWN = 3
+
+
+class Link(NamedTuple):
+    """The weights that one stage owns and another copies."""
+
+    owner: int
+    holder: int
+    originals: tuple[str, ...]
+    copies: tuple[str, ...]
+
+
+def _find(stages: list[Description], part: Any, name: Any) -> Place:
+    parts = len(stages) * len(stages[0].prefixes)
+    if not isinstance(part, int) or part not in range(-parts, parts):
+        raise ValueError(f"tied names stage {part!r}, but they go from 0 to {parts - 1}.")
+    chunk, stage = divmod(part % parts, len(stages))
+    weights, prefix = stages[stage].weights, stages[stage].prefixes[chunk]
+    if weight := weights.get(f"{prefix}{name}") or weights.get(name):
+        return stage, weight.name
+    close = difflib.get_close_matches(f"{prefix}{name}", weights, cutoff=0)
+    raise ValueError(f"tied names {name!r}, which stage {stage} lacks. The closest are {close}.")
+
+
+def _declared(stages: list[Description], tied: Any) -> Iterator[list[Place]]:
+    if not isinstance(tied, Sequence) or not all(
+        isinstance(each, Mapping) and len(each) > 1 for each in tied
+    ):
+        raise ValueError(
+            "tied is a list with one mapping for each weight, from two or more stages to its name "
+            f'there, as in [{{0: "wte.weight", 3: "head.weight"}}], not {tied!r}.'
+        )
+    for names in tied:
+        yield [_find(stages, part, name) for part, name in names.items()]
+
+
+def _split_by_torch(stages: list[Description]) -> Iterator[list[Place]]:
+    places = defaultdict(list)
+    for stage, description in enumerate(stages):
+        for prefix, wiring in zip(description.prefixes, description.wirings, strict=True):
+            for original, name in wiring.weights if wiring else ():
+                places[original].append((stage, description.weights[prefix + name].name))
+    return iter(places.values())
+
+
+def _warn_of_lookalikes(stages: list[Description], ties: list[list[Place]]) -> None:
+    alike: dict[Any, set[Place]] = defaultdict(set)
+    for stage, description in enumerate(stages):
+        for weight in description.weights.values():
+            if weight.fingerprint is not None:
+                alike[weight.form, weight.fingerprint].add((stage, weight.name))
+    suspects = []
+    for places in alike.values():
+        holders = {stage for stage, _ in places}
+        covered = any(holders <= {stage for stage, _ in places & {*tie}} for tie in ties)
+        if len(holders) > 1 and not covered:
+            suspects.append(dict(sorted(places, reverse=True)[::-1]))
+    if suspects:
+        more = f", and {len(suspects) - _SHOWN} more" * (len(suspects) > _SHOWN)
+        warnings.warn(
+            "Some weights are equal on different stages. If they are meant to be one shared "
+            f"weight, they will drift apart unless you pass tied={suspects[:_SHOWN]}{more}.",
+            stacklevel=4,
+        )
+
+
+def find(layout: Layout, tied: Any) -> list[Link]:
+    stages, joined = layout.stages, nx.Graph()
+    for places in (*_declared(stages, tied), *_split_by_torch(stages)):
+        joined.add_edges_from(pairwise(places))
+    ties = sorted(map(sorted, nx.connected_components(joined)))
+    names: dict[tuple[int, int], list[tuple[str, str]]] = defaultdict(list)
+    for (owner, original), *copies in ties:
+        form = stages[owner].weights[original].form
+        for holder, copy in copies:
+            if (other := stages[holder].weights[copy].form) != form:
+                raise ValueError(
+                    f"Tied weights need one shape, dtype and requires_grad, but {original} of "
+                    f"stage {owner} has {form}, and {copy} of stage {holder} has {other}."
+                )
+            names[owner, holder].append((original, copy))
+    _warn_of_lookalikes(stages, ties)
+    return [Link(*pair, *zip(*both, strict=True)) for pair, both in names.items()]
+
+
+def _tensors(stage: Stage, names: Sequence[str] | None, *after: None) -> list[Any]:
+    module = stage.module
+    if names is None:
+        return [each.detach() for each in (*module.parameters(), *module.buffers())]
+    return [module.get_parameter(name).detach() for name in names]
+
+
+def _overwrite(stage: Stage, names: Sequence[str] | None, sources: list[Any]) -> None:
+    for mine, source in zip(_tensors(stage, names), sources, strict=True):
+        if 0 not in mine.stride():  # an expanded buffer is constant
+            mine.copy_(source)
+
+
+def make_equal(layout: Layout, links: list[Link]) -> None:
+    """Copies start as their owner, and replicas as the first, as each may have made its own."""
+    first, *others = layout.replicas
+
+    def bind(_: Any) -> list[Any]:
+        def read(stage: int, names: Sequence[str] | None) -> Any:
+            return call(first[stage], _tensors, names).with_tensor_transport("shm", device="cpu")
+
+        done = [
+            call(first[t.holder], _overwrite, t.copies, read(t.owner, t.originals)) for t in links
+        ]
+        for stage, actors in enumerate(zip(*others, strict=True)):
+            tensors = read(stage, None)
+            done += [call(actor, _overwrite, None, tensors) for actor in actors]
+        return done
+
+    if links or others:
+        run_once(bind)

@@ -1,0 +1,185 @@
+"""From a stage's last backward pass to its optimiser step. Importing this imports torch.
+
+Until `settle`, only `.grad` changes, so a step that fails before then leaves nothing behind.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cgraph.pipeline import batches, losses
+from cgraph.pipeline.losses import Estimate, Figures
+from cgraph.pipeline.roles import Role
+
+
+class Verdict(NamedTuple):
+    """What one stage decides for all."""
+
+    loss: float
+    weight: float  # of all the steps since the last update
+    scale: float  # of the gradients
+    grad_norm: float | None
+
+    @property
+    def skips(self) -> bool:
+        return self.grad_norm is not None and not math.isfinite(self.grad_norm)
+
+
+@dataclass
+class Accumulated:
+    """Of the steps since the last update. It is apart from `.grad`, where a step may yet fail."""
+
+    steps: int = 0
+    weight: float = 0.0
+    estimate: tuple[int, ...] = ()  # the first step's, so that all have one scale
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+
+
+def _sum(mine: Tensor | None, other: Tensor) -> Tensor:
+    """It may change `mine`."""
+    return other if mine is None else other + mine if mine.is_sparse else mine.add_(other)
+
+
+def _shaped_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Fused optimisers need the parameter's own strides."""
+    gradient = batches.move(gradient, parameter.device)
+    fits = gradient.is_sparse or gradient.stride() == parameter.stride()
+    return gradient if fits else torch.empty_like(parameter).copy_(gradient)
+
+
+class Update:
+    """One step's. The graph calls these methods in their order here, as far as it needs them."""
+
+    def __init__(
+        self, module: nn.Module, role: Role, accumulated: Accumulated, device: torch.device
+    ) -> None:
+        self._module, self.role, self._device = module, role, device
+        self.accumulated = accumulated
+        self.is_due = accumulated.steps + 1 >= role.accumulate
+        self.estimate: Estimate | None = None  # on a last stage
+        self.figures: Figures = {}
+        self.verdict: Verdict | None = None
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._module.parameters() if p.grad is not None]
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {
+            f"{prefix}.{name}": buffer
+            for prefix, module in self._module.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        }
+
+    def add_accumulated(self, *after: None) -> None:
+        if self.is_due:
+            for name, gradient in self.accumulated.gradients.items():
+                parameter = self._module.get_parameter(name)
+                is_new = parameter.grad is None
+                parameter.grad = _sum(parameter.grad, gradient.clone() if is_new else gradient)
+
+    def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
+        """With no gradient left, this copy is neither counted in the norm nor stepped."""
+        given = []
+        for parameter in map(self._module.get_parameter, names if self.is_due else ()):
+            given.append(parameter.grad)
+            parameter.grad = None
+        return given
+
+    def add_tied_gradients(self, names: Sequence[str], given: list[Any], *after: None) -> None:
+        for name, gradient in zip(names, given, strict=False):
+            if gradient is not None:
+                parameter = self._module.get_parameter(name)
+                parameter.grad = _sum(parameter.grad, _shaped_like(parameter, gradient))
+
+    def give_to_replicas(self, copies: frozenset[str], *after: None) -> dict[str, Any]:
+        """What the allreduce sums. Only the first replica's buffers count, as in torch's DDP."""
+        parameters = {
+            name: parameter
+            for name, parameter in self._module.named_parameters()
+            if self.is_due and parameter.requires_grad and name not in copies
+        }
+        buffers = {
+            name: (torch.zeros_like(each) if self.role.replica else each.detach()).to(
+                torch.uint8 if each.dtype is torch.bool else each.dtype
+            )
+            for name, each in self._buffers().items()
+        }
+        return {
+            "gradients": {
+                name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                for name, parameter in parameters.items()
+            },
+            "buffers": buffers,
+            # On the host, which can read it without waiting for the device.
+            "uses": np.array(
+                [p.grad is not None for p in parameters.values()] or [False], np.int32
+            ),
+        }
+
+    def take_from_replicas(self, sums: dict[str, Any]) -> None:
+        """A parameter that no replica used keeps no gradient, so that the optimiser skips it."""
+        for (name, gradient), uses in zip(sums["gradients"].items(), sums["uses"], strict=False):
+            parameter = self._module.get_parameter(name)
+            parameter.grad = _shaped_like(parameter, gradient) if uses else None
+        if self.role.replica:
+            for name, buffer in self._buffers().items():
+                if 0 not in buffer.stride():  # an expanded one is constant
+                    buffer.detach().copy_(sums["buffers"][name])
+
+    def report(self, *after: None) -> Figures:
+        measures = self.is_due and self.role.clip_grad_norm is not None and not self.role.replica
+        if measures and (gradients := self._gradients()):
+            norms = torch._foreach_norm(
+                [each.coalesce().values() if each.is_sparse else each for each in gradients]
+            )
+            here = torch.stack([batches.move(norm, self._device) for norm in norms])
+            return self.figures | {"squares": here.double().square().sum()}
+        return self.figures
+
+    def decide(self, *reports: Figures) -> Verdict:
+        totals = losses.read(reports, self._device)
+        weight, scale, norm = self.accumulated.weight + totals.get("weight", 0), 1.0, None
+        if "weight" in totals:
+            scale = 1 / weight if weight else 0
+        if self.is_due and (limit := self.role.clip_grad_norm) is not None:
+            norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
+            scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
+        return Verdict(losses.value(totals), weight, scale, norm)
+
+    def settle(self, finished: None, verdict: Verdict) -> None:
+        """Every microbatch has been through every stage of every replica, and back."""
+        self.verdict = verdict
+        if not self.is_due:
+            self._accumulate(verdict.weight)
+            return
+        self.accumulated = Accumulated()
+        if verdict.skips:
+            self._module.zero_grad()
+        elif not math.isclose(verdict.scale, 1) and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, verdict.scale)
+
+    def _accumulate(self, weight: float) -> None:
+        kept = self.accumulated.gradients
+        for name, parameter in self._module.named_parameters():
+            if parameter.grad is not None:
+                kept[name], parameter.grad = _sum(kept.get(name), parameter.grad), None
+        steps = self.accumulated.steps + 1
+        self.accumulated = Accumulated(steps, weight, tuple(self.estimate or ()), kept)
+
+    @property
+    def steps(self) -> bool:
+        return self.is_due and not (self.verdict and self.verdict.skips)
+
+    def give_tied_weights(self, names: Sequence[str], stepped: Any) -> list[Tensor]:
+        return [self._module.get_parameter(name).detach() for name in names if self.steps]
+
+    def take_tied_weights(self, names: Sequence[str], weights: list[Tensor]) -> None:
+        for name, weight in zip(names, weights, strict=False):
+            parameter = self._module.get_parameter(name)
+            parameter.detach().copy_(batches.move(weight, parameter.device))

@@ -1,0 +1,150 @@
+"""Tied weights, clipping, schedulers, autocast and accumulation."""
+
+import functools
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import lr_scheduler
+
+from cgraph.pipeline import Stage, build
+from tests.pipeline.support import (
+    ADAM,
+    SGD,
+    OneProcess,
+    Tripwire,
+    assert_equal,
+    batch,
+    language_model,
+    layers,
+    load,
+    noisy_layers,
+    states,
+    text,
+)
+
+HALVING = functools.partial(lr_scheduler.ExponentialLR, gamma=0.5)
+TIED = [{0: "weight", -1: "weight"}]
+
+
+@pytest.mark.parametrize(
+    ("count", "schedule"), [(4, "1f1b"), (2, "zero_bubble"), (1, "interleaved")]
+)
+def test_tied_weights_train_as_one_and_count_once_in_the_norm(stages, count, schedule):
+    parts = language_model(4, tied=True)
+    stages = load(stages[:count], parts, cross_entropy, ADAM, scheduler=HALVING)
+    with build(stages, 3, schedule, tied=TIED, clip_grad_norm=0.1) as pipeline:
+        alone = OneProcess(parts, cross_entropy, ADAM, 0.1, HALVING)
+        alone.check(pipeline, map(text, range(4)), stages)
+
+
+def test_tied_weights_start_as_the_first_and_stay_equal_to_the_bit(stages):
+    stages = load(stages, parts := language_model(3), cross_entropy)
+    with build(stages, 2, tied=TIED) as pipeline:
+        assert_equal(states(stages)[-1]["weight"], parts[0].weight.detach())
+        pipeline.step(*text(0))
+        first, _, last = states(stages)
+    assert_equal(first["weight"], last["weight"])
+    assert not torch.equal(first["weight"], parts[0].weight)
+
+
+def test_only_a_shared_weight_that_is_not_declared_is_warned_of(stages):
+    stages = load(stages, language_model(3, tied=True))
+    with pytest.warns(UserWarning, match=r"tied=\[{0: 'weight', 2: 'weight'}\]") as caught:
+        build(stages, 2).teardown()
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Some weights")
+        build(stages, 2, tied=TIED).teardown()
+        build(load(stages, layers(3, nn.LayerNorm(4))), 2).teardown()
+
+
+@pytest.mark.parametrize(
+    ("tied", "message"),
+    [
+        ({0: "weight", 2: "weight"}, "a list with one mapping for each weight"),
+        ([{0: "weight", 3: "weight"}], "from 0 to 2"),
+        ([{0: "wieght", 2: "weight"}], r"The closest are \['weight'"),
+        ([{0: "weight", 2: "bias"}], "one shape"),
+    ],
+)
+def test_a_wrong_tie_says_why(stages, tied, message):
+    with pytest.raises(ValueError, match=message):
+        build(load(stages, language_model(3)), 2, tied=tied)
+
+
+@pytest.mark.parametrize("limit", [0.05, 100, math.inf])
+def test_clipping_is_by_the_norm_over_all_stages(stages, limit):
+    stages = load(stages, parts := layers(3))
+    with build(stages, 3, clip_grad_norm=limit) as pipeline:
+        OneProcess(parts, clip=limit).check(pipeline, map(batch, range(3)), stages)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_norm_that_is_not_finite_skips_the_step_on_every_stage(stages, poison):
+    runs = []
+    for poisoned in (True, False):
+        stages = load(stages, noisy_layers(3), optimizer=ADAM, scheduler=HALVING)
+        with build(stages, 3, clip_grad_norm=1) as pipeline:
+            pipeline.step(*batch(0))
+            if poisoned:
+                inputs, targets = batch(1)
+                targets[-1] = poison
+                pipeline.step(inputs, targets)
+                assert not math.isfinite(pipeline.grad_norm)
+            runs.append((pipeline.step(*batch(2)), pipeline.grad_norm, states(stages)))
+    assert_equal(*runs)
+
+
+def test_accumulated_steps_are_one_batch_whatever_their_padding(stages):
+    parts = language_model(3, tied=True)
+    stages = load(stages, parts, cross_entropy, scheduler=HALVING)
+    alone = OneProcess(parts, cross_entropy, clip=0.3, scheduler=HALVING)
+    with build(stages, 2, tied=TIED, accumulate=3, clip_grad_norm=0.3) as pipeline:
+        for update in range(2):
+            window = [text(update * 3 + rows, rows) for rows in (4, 9, 1)]
+            for tokens, labels in window:
+                alone.check_weights(stages)
+                loss = cross_entropy(alone.model(tokens), labels).item()
+                assert pipeline.step(tokens, labels) == pytest.approx(loss, rel=1e-4)
+                assert (pipeline.grad_norm is None) == (len(tokens) != 1)
+            alone.step(*map(torch.cat, zip(*window, strict=True)))
+            assert pipeline.grad_norm == pytest.approx(alone.grad_norm, rel=1e-4)
+    alone.check_weights(stages)
+
+
+@pytest.mark.parametrize("before", [1, 2])
+def test_a_failed_step_keeps_what_was_accumulated(stages, before):
+    parts, window = layers(3), [*map(batch, range(3))]
+    parts[0].append(Tripwire(backward=True))
+    stages = load(stages, parts)
+    with build(stages, 2, accumulate=3) as pipeline:
+        for index, (inputs, targets) in enumerate(window):
+            if index == before:
+                with pytest.raises(ZeroDivisionError):
+                    pipeline.step(inputs * math.nan, targets)
+            pipeline.step(inputs, targets)
+    (alone := OneProcess(parts)).step(*map(torch.cat, zip(*window, strict=True)))
+    alone.check_weights(stages)
+
+
+def test_autocast_matches_one_process_that_uses_it(stages):
+    parts = language_model(3)
+    stages = load(stages, parts, cross_entropy, autocast=torch.bfloat16)
+    alone = OneProcess(parts, torch.autocast("cpu")(cross_entropy))
+    alone.model.forward = torch.autocast("cpu")(alone.model.forward)
+    with build(stages, 1) as pipeline:
+        assert pipeline.evaluate(text(0)[0]).dtype is torch.bfloat16
+        alone.check(pipeline, map(text, range(3)), stages)
+
+
+def test_a_stage_refuses_options_that_cannot_work():
+    with pytest.raises(TypeError, match="takes no arguments"):
+        Stage(nn.Linear(1, 1), SGD, scheduler=lr_scheduler.ReduceLROnPlateau)
+    with pytest.raises(ValueError, match="bfloat16"):
+        Stage(nn.Linear(1, 1), SGD, autocast=True)
+    with pytest.raises(TypeError, match="list of chunks"):
+        Stage([], SGD)
