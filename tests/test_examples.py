@@ -68,18 +68,42 @@ def test_weight_sync_learns_and_matches(cluster):
     assert re.search(r"logits match.* answered [1-9]", output)
 
 
-@DEVICES
-def test_train_pipeline_learns_and_writes_its_trace(cluster, tmp_path, devices):
-    def start_on(device):
-        work = ["--steps=8", "--microbatches=2"] if device == "sim" else ["--steps=30"]
-        trace = f"--trace={tmp_path / device}"
-        return start(cluster, "train_pipeline", *work, trace, f"--device={device}")
+def start_training(cluster, folder, *arguments):
+    files = f"--trace={folder / 'trace.json'}", f"--checkpoint={folder / 'checkpoint.pt'}"
+    return start(cluster, "train_pipeline", "--batch=2", "--microbatches=2", *files, *arguments)
 
-    for device, output in zip(devices, finish_all([*map(start_on, devices)]), strict=True):
-        first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
-        assert last < first - 0.5
-        events = json.loads((tmp_path / device).read_text())["traceEvents"]
-        assert {"forward", "backward"} <= {event["name"] for event in events}
+
+def validation_losses(output):
+    return {int(s): float(x) for s, x in re.findall(r"(\d+): validation loss (.+)", output)}
+
+
+def test_train_pipeline_fine_tunes_distilgpt2_and_writes_its_trace(cluster, tmp_path):
+    (text := tmp_path / "text").write_text("The café opens at nine, and shuts at five.\n\n" * 3)
+    run = start_training(cluster, tmp_path, f"--text={text}", "--steps=2")
+    import transformers  # beside the example's own imports
+
+    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokens = tokenizer(text.read_text().split("\n")[0] + tokenizer.eos_token, return_tensors="pt")
+    expected = model(**tokens, labels=tokens.input_ids).loss.item()
+    losses = validation_losses(finish(run))
+    (tmp_path / "checkpoint.pt").unlink()  # over a gigabyte
+    assert losses[0] == pytest.approx(expected, abs=2e-3)
+    assert losses[2] < losses[0] - 0.2
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {"forward", "backward"} <= {event["name"] for event in events}
+
+
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=needs_gpu)])
+def test_train_pipeline_resumes_on_a_gpu_what_it_began_on_the_cpu(cluster, tmp_path, device):
+    def train(*arguments):
+        run = start_training(cluster, tmp_path, "--random-weights", *arguments)
+        return validation_losses(finish(run))
+
+    begun, resumed = train("--steps=4"), train("--steps=7", "--resume", f"--device={device}")
+    assert [*resumed] == [4, 7]
+    assert begun[0] > begun[4] == pytest.approx(resumed[4], abs=2e-3)
+    assert resumed[7] < resumed[4]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -32,8 +32,9 @@ def decode() -> str:
 
 
 def training() -> str:
-    trace = Path(os.environ["RAY_TMPDIR"], "trace.json")
-    output = _run("train_pipeline", "--steps=15", "--microbatches=2", f"--trace={trace}")
+    folder = Path(os.environ["RAY_TMPDIR"])
+    files = f"--trace={folder / 'trace.json'}", f"--checkpoint={folder / 'checkpoint.pt'}"
+    output = _run("train_pipeline", "--random-weights", "--steps=8", "--microbatches=2", *files)
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 0.5, f"The loss went from {first} to {last}."
     return f"loss from {first} to {last}"
