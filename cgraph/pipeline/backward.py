@@ -1,7 +1,4 @@
-"""A backward pass in two halves, of which only the first holds up another stage.
-
-Importing this imports torch.
-"""
+"""A backward pass in two halves, of which only the first holds up another stage."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

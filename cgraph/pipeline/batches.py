@@ -1,4 +1,4 @@
-"""Splits a batch by rows, and joins outputs again. Importing this imports torch."""
+"""Splits a batch by rows, and joins outputs again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +12,15 @@ from cgraph import accelerators
 
 def plain(batch: Any) -> Any:
     """Tokenizers give a mapping of their own, and a DataLoader gives a list."""
+    if isinstance(batch, Tensor):
+        return batch
     if isinstance(batch, Mapping):
         return dict(batch)
     return tuple(batch) if isinstance(batch, list) else batch
+
+
+def leaves(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Tensor) else tree_leaves(value)
 
 
 def _has_rows(value: Any) -> bool:
@@ -25,7 +31,7 @@ def count_rows(*batches: Any) -> int:
     """Of the batches that are not None."""
     sizes: set[int] = set()
     for batch in batches:
-        found = {len(leaf) for leaf in tree_leaves(batch) if _has_rows(leaf)}
+        found = {leaf.shape[0] for leaf in leaves(batch) if _has_rows(leaf)}
         if batch is not None and not found:
             raise TypeError(
                 "A batch is a tensor, or a tuple or mapping that holds tensors, and this "
@@ -43,7 +49,7 @@ def count_rows(*batches: Any) -> int:
 
 def move(value: Any, device: torch.device) -> Any:
     """The host does not wait for a copy to a GPU."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or value.device == device:
         return value
     if value.is_cpu and device.type == accelerators.current.kind and value.layout is torch.strided:
         return value.contiguous().pin_memory().to(device, non_blocking=True)
@@ -65,11 +71,16 @@ def split(
     def pieces(leaf: Any) -> Sequence[Any]:
         if not _has_rows(leaf):
             return [move(leaf, device)] * len(sizes)
+        share = leaf if replicas == 1 else leaf[start : start + rows]
         # Plain views share a version, so changing one in place would spoil the others' backward.
-        return move(leaf[start : start + rows], device).unsafe_split_with_sizes(sizes)  # type: ignore[no-any-return]
+        return move(share, device).unsafe_split_with_sizes(sizes)  # type: ignore[no-any-return]
 
-    leaves, outline = tree_flatten(batch)
-    columns = zip(*map(pieces, leaves), strict=True) if sizes else ()
+    if not sizes:
+        return []
+    if isinstance(batch, Tensor):
+        return [*zip(pieces(batch), sizes, strict=True)]
+    found, outline = tree_flatten(batch)
+    columns = zip(*map(pieces, found), strict=True)
     return [(tree_unflatten(c, outline), size) for c, size in zip(columns, sizes, strict=True)]
 
 

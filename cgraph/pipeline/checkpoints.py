@@ -1,4 +1,4 @@
-"""A pipeline's state, as torch's own state dicts in a plain dict. Importing this imports torch."""
+"""A pipeline's state, as torch's own state dicts in a plain dict."""
 
 import copy
 from collections.abc import Mapping
@@ -31,6 +31,8 @@ def _shared_state(stage: Stage) -> dict[str, Any]:
 def _own_state(stage: Stage) -> dict[str, Any]:
     stage._roll_back()
     random = snapshots.random_state(stage._device)
+    kind, keys, *rest = random["numpy"]
+    random["numpy"] = kind, keys.tolist(), *rest  # `torch.load` takes no arrays by default
     return {"random": random, "accumulated": vars(stage._update.accumulated)}
 
 

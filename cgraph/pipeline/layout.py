@@ -6,6 +6,7 @@ from typing import Any
 
 from cgraph.actors import ActorHandle, adopt
 from cgraph.nodes import InputNode, MultiOutputNode, compile
+from cgraph.pipeline import parts
 from cgraph.pipeline.roles import Description
 from cgraph.pipeline.stage import Stage
 
@@ -43,8 +44,6 @@ def run_once(bind: Callable[[InputNode], list[Any]], *inputs: Any) -> list[Any]:
 
 
 def _describe(stage: Stage) -> Description:
-    from cgraph.pipeline import parts
-
     # A subclass may load its module later.
     return (
         parts.describe(stage.module, stage._device) if "_update" in vars(stage) else Description()

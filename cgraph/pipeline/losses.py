@@ -1,4 +1,4 @@
-"""A batch's loss from those of its microbatches. Importing this imports torch.
+"""A batch's loss from those of its microbatches.
 
 Each microbatch gives a sum and a weight, and the loss is the sum of one over that of the other.
 The whole weight is known only after the last backward pass. So both are first divided by an
@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from cgraph.pipeline import batches
 
@@ -31,16 +31,25 @@ class Estimate(NamedTuple):
     @staticmethod
     def of(targets: Any) -> "Estimate":
         rows = batches.count_rows(targets)
-        leaves = (leaf for leaf in tree_leaves(targets) if isinstance(leaf, Tensor))
+        leaves = (leaf for leaf in batches.leaves(targets) if isinstance(leaf, Tensor))
         labels = next((leaf for leaf in leaves if leaf.dtype is torch.int64), None)
         if labels is None:
             return Estimate(rows, rows)
-        return Estimate(rows, (int((labels >= 0).sum()) if labels.is_cpu else 0) or labels.numel())
+        count = int(np.count_nonzero(labels.numpy() >= 0)) if labels.is_cpu else 0
+        return Estimate(rows, count or labels.numel())
 
 
 def _wide(value: Any) -> Any:
     """A half-precision sum would overflow, or stop growing."""
     return value.float() if isinstance(value, Tensor) and value.element_size() < 4 else value
+
+
+class _Term(NamedTuple):
+    """A microbatch's part of the loss. Its sum is `value * factor`."""
+
+    value: Any
+    factor: int
+    weight: Any  # None for a sum
 
 
 class _Watch(TorchFunctionMode):
@@ -49,7 +58,7 @@ class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.sums: list[Tensor] = []
-        self.means: list[tuple[Tensor, Tensor, Tensor, int]] = []  # with sum, weight and labels
+        self.means: list[tuple[Tensor, _Term, int]] = []  # and how many labels it had
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,15 +75,22 @@ class _Watch(TorchFunctionMode):
             self.sums.append(result)
         return result
 
-    def _mean_over_labels(self, func: Any, scores: Tensor, labels: Tensor, options: Any) -> Tensor:
+    def _mean_over_labels(self, func: Any, scores: Tensor, labels: Tensor, options: Any) -> Any:
+
+        # Where the host can count the labels, torch's own mean will do, which saves six operations.
+        is_plain = labels.is_cpu and options["weight"] is None and scores.element_size() >= 4
+        if is_plain and (count := int(np.count_nonzero(labels.numpy() != options["ignore_index"]))):
+            mean = func(scores, labels, **options)
+            self.means.append((mean, _Term(mean, count, count), labels.numel()))
+            return mean
         apart = {"reduction": "none", "size_average": None, "reduce": None}
         each = func(scores, labels, **options | apart)
         weights = labels != options["ignore_index"]
         if (by_class := options["weight"]) is not None:
             weights = _wide(by_class)[labels.long() * weights] * weights
         total, weight = _wide(each).sum(), weights.sum()
-        mean: Tensor = (total / weight).to(each.dtype)
-        self.means.append((mean, total, weight, labels.numel()))
+        mean = (total / weight).to(each.dtype)
+        self.means.append((mean, _Term(total, 1, weight), labels.numel()))
         return mean
 
 
@@ -82,7 +98,7 @@ def _scalar(value: Any, what: str) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"the shape {[*value.shape]}" if isinstance(value, Tensor) else f"{value!r}"[:80]
         raise TypeError(f"The {what} must be a tensor of one element, not {found}.")
-    return value.reshape(())
+    return value.reshape(()) if value.ndim else value
 
 
 class Loss:
@@ -91,27 +107,28 @@ class Loss:
 
     def __call__(
         self, output: Any, targets: Any, rows: int, estimate: Estimate
-    ) -> tuple[Tensor, Figures]:
-        """What to differentiate for this microbatch, and its figures. A sum has no weight."""
+    ) -> tuple[Tensor, float, Figures]:
+        """What to differentiate, the gradient to start from, and the microbatch's figures."""
         with _Watch() as watch:
             result = self.function(output, targets)
         figures: Figures = {}
-        if known := [(total, weight) for mean, total, weight, _ in watch.means if mean is result]:
-            (total, weight), unit = known[0], estimate.labels
+        if known := [term for mean, term, _ in watch.means if mean is result]:
+            term, unit = known[0], estimate.labels
         elif isinstance(result, tuple) and len(result) == 2:
-            (total, weight), unit = result, estimate.labels
+            total, weight = result
             if not isinstance(weight, int | float):
                 weight = _scalar(weight, "weight of a loss").detach()
+            term, unit = _Term(total, 1, weight), estimate.labels
         elif self._is_sum or any(result is each for each in watch.sums):
-            total, weight, unit = result, None, 1
+            term, unit = _Term(result, 1, None), 1
         else:
-            total, weight, unit = _wide(_scalar(result, "loss")) * rows, rows, estimate.rows
-            figures["uneven"] = sum(weight != labels for _, _, weight, labels in watch.means)
-        total = _wide(_scalar(total, "loss")) / unit
-        figures["loss"] = total.detach()
-        if weight is not None:
+            term, unit = _Term(result, rows, rows), estimate.rows
+            figures["uneven"] = sum(each.weight != labels for _, each, labels in watch.means)
+        loss, scale = _wide(_scalar(term.value, "loss")), term.factor / unit
+        figures["loss"] = (loss.item() if loss.is_cpu else loss.detach()) * scale
+        if (weight := term.weight) is not None:
             figures["weight"] = (weight.double() if isinstance(weight, Tensor) else weight) / unit
-        return total, figures
+        return loss, scale, figures
 
 
 def add(totals: Figures, figures: Mapping[str, Any]) -> None:

@@ -1,16 +1,17 @@
-"""A stage's module, as the parts of the model that it holds. Importing this imports torch."""
+"""A stage's module, as the parts of the model that it holds."""
 
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from cgraph.pipeline import batches, traced
 from cgraph.pipeline.roles import Description, Weight
 
 _SAMPLES = 32
+_PASSABLE = (Tensor, Size, int, float, str, type(None))
 
 
 def make(module: Any) -> nn.Module:
@@ -30,11 +31,29 @@ def chunks(module: nn.Module) -> list[nn.Module]:
     return [*module] if is_list else [module]  # type: ignore[misc]
 
 
+def modules(*roots: nn.Module) -> list[nn.Module]:
+    """Parents first. Every step begins with this, and torch's own walk takes thrice as long."""
+    found, seen = [*roots], {*roots}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def clear_gradients(root: nn.Module) -> None:
+    for module in modules(root):
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                parameter.grad = None
+
+
 def differentiable(value: Any) -> list[Tensor]:
     """The tensors that take gradients. One that appears twice is one tensor on both stages."""
-    leaves = tree_leaves(value)
+    leaves = batches.leaves(value)
     for leaf in leaves:
-        if not isinstance(leaf, Tensor | Size | int | float | str | None):
+        if not isinstance(leaf, _PASSABLE):
             raise TypeError(
                 f"A stage returned a {type(leaf).__name__}, which gradients cannot pass through. "
                 "Return tensors, in tuples, lists or dicts."

@@ -1,4 +1,4 @@
-"""What a forward pass can change, kept so that it can be undone. Importing this imports torch."""
+"""What a forward pass can change, kept so that it can be undone."""
 
 import random
 from typing import Any
@@ -7,19 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cgraph.pipeline import parts
+
 
 def _generators(device: torch.device) -> dict[str, tuple[Any, dict[str, Any]]]:
     found: dict[str, tuple[Any, dict[str, Any]]] = {"cpu": (torch, {})}
-    if hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
+    if device.type != "cpu" and hasattr(
+        module := getattr(torch, device.type, None), "get_rng_state"
+    ):
         found[device.type] = module, {"device": device}
     return found
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """In types that `torch.load` takes by default."""
-    kind, keys, *rest = np.random.get_state()
     state = {name: of.get_rng_state(**which) for name, (of, which) in _generators(device).items()}
-    return state | {"python": random.getstate(), "numpy": (kind, np.array(keys).tolist(), *rest)}
+    return state | {"python": random.getstate(), "numpy": np.random.get_state()}
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
@@ -36,7 +38,7 @@ class Snapshot:
 
     def __init__(self, device: torch.device, *modules: nn.Module) -> None:
         self._device, self._random = device, random_state(device)
-        self._modes = {each: each.training for module in modules for each in module.modules()}
+        self._modes = {each: each.training for each in parts.modules(*modules)}
         self._buffers = {each: dict(each._buffers) for each in self._modes if each._buffers}
         self._copies: dict[Tensor, Tensor] = {
             buffer: buffer.detach().clone()

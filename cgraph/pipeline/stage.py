@@ -1,16 +1,16 @@
-"""A ready stage, which runs the passes. It imports torch only when one is made."""
+"""A ready stage, which runs the passes."""
 
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from cgraph.compat.extras import need_torch_release
+from cgraph.pipeline import backward, batches, losses, parts, snapshots, traced, updates
 from cgraph.pipeline.roles import Role
-
-if TYPE_CHECKING:
-    from cgraph.pipeline.snapshots import Snapshot
-    from cgraph.pipeline.traced import Part
 
 
 class NoRows:
@@ -21,13 +21,19 @@ class ClippedLoss(float):
     grad_norm: float | None
 
 
+class _Saved(NamedTuple):
+    """From a forward pass, for its backward one."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    scale: float | None  # if the output is the loss
+
+
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
 def _make_scheduler(make: Callable[[Any], Any], optimizer: Any) -> Any:
-    from torch.optim.lr_scheduler import ReduceLROnPlateau
-
     scheduler = make(optimizer)
     if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "step"):
         raise TypeError(
@@ -57,10 +63,6 @@ class Stage:
         scheduler: Callable[[Any], Any] | None = None,
         autocast: Any = None,
     ) -> None:
-        import torch
-
-        from cgraph.pipeline import losses, parts, updates
-
         if reduction not in ("mean", "sum"):
             raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}.')
         if autocast not in (None, torch.bfloat16, torch.float16):
@@ -76,12 +78,12 @@ class Stage:
         self._loss_modules = [loss.to(self._device)] if isinstance(loss, torch.nn.Module) else []
         self._loss = None if loss is None else losses.Loss(loss, reduction == "sum")
         self._autocast_dtype = autocast
-        self._traced: dict[Any, Part] = {}  # by module
+        self._traced: dict[Any, traced.Part] = {}  # by module
         self._assigned = Role()
         self._update = updates.Update(self.module, Role(), updates.Accumulated(), self._device)
-        self._undo: Snapshot | None = None  # while an execution is unfinished
+        self._undo: snapshots.Snapshot | None = None  # while an execution is unfinished
         # A pass has the index `chunk * microbatches + microbatch`.
-        self._saved: dict[int, tuple[list[Any], list[Any]]] = {}  # its inputs and outputs
+        self._saved: dict[int, _Saved] = {}
         self._deferred: dict[int, Callable[[], None] | None] = {}
         self._forget_batch()
 
@@ -90,8 +92,6 @@ class Stage:
         """`remote()` asks this of each argument."""
         if "torch.distributed.pipelining" not in sys.modules:
             return value
-        from cgraph.pipeline import traced
-
         if type(value) in (list, tuple):
             return type(value)(map(Stage._cgraph_argument, value))
         is_module = hasattr(type(value), "named_modules")
@@ -128,8 +128,6 @@ class Stage:
         self._assigned = role
 
     def begin(self, microbatches: int, inputs: Any, targets: Any, is_last: bool) -> None:
-        from cgraph.pipeline import batches, losses, parts, snapshots, updates
-
         self._roll_back()
         role, accumulated = self._assigned, self._update.accumulated
         self._update = updates.Update(self.module, role, accumulated, self._device)
@@ -154,11 +152,11 @@ class Stage:
             for module in (self.module, *self._loss_modules):
                 module.eval()
         else:
-            self.module.zero_grad()
+            parts.clear_gradients(self.module)
 
-    def _pass_modes(self) -> contextlib.ExitStack:
-        import torch
-
+    def _pass_modes(self) -> contextlib.AbstractContextManager[Any]:
+        if not (self._assigned.evaluates or self._autocast_dtype):
+            return contextlib.nullcontext()
         stack = contextlib.ExitStack()
         if self._assigned.evaluates:
             stack.enter_context(torch.no_grad())
@@ -172,17 +170,13 @@ class Stage:
             is_mapping = is_batch and isinstance(value, dict)
             return module(**value) if is_mapping else module(*_as_tuple(value))
         if module not in self._traced:
-            from cgraph.pipeline.traced import Part
-
-            self._traced[module] = Part(module, self._device)
+            self._traced[module] = traced.Part(module, self._device)
         part = self._traced[module]
         if not isinstance(value, dict):
             value = part.name_inputs(_as_tuple(value), passed_on[chunk])
         return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
     def forward(self, index: int, begun: None, received: Any = None) -> Any:
-        from cgraph.pipeline import losses, parts
-
         chunk, microbatch = divmod(index, self._microbatches)
         inputs = None if chunk else self._inputs
         is_last = chunk == self._last_chunk
@@ -196,28 +190,28 @@ class Stage:
             value, leaves = parts.receive(received, self._device)
         else:
             value, leaves = parts.receive(inputs[microbatch][0], self._device)[0], []
+        scale = None
         with self._pass_modes():
             output = self._run_chunk(chunk, value, inputs is not None)
             if targets is not None:
                 assert self._loss and self._update.estimate
-                output, figures = self._loss(output, *targets[microbatch], self._update.estimate)
+                output, scale, figures = self._loss(
+                    output, *targets[microbatch], self._update.estimate
+                )
                 losses.add(self._update.figures, figures)
         if not self._assigned.evaluates:
-            self._saved[index] = leaves, parts.differentiable(output)
+            self._saved[index] = _Saved(leaves, parts.differentiable(output), scale)
         elif is_last and targets is None:
             self._results.append(output)
         return None if is_last else output
 
     def backward(self, index: int, forwarded: None, gradients: Any = None) -> Any:
-        import torch
-
-        from cgraph.pipeline import backward, batches
-
         if index not in self._saved:  # it had no rows
             return None
-        inputs, outputs = self._saved.pop(index)
-        given = None
-        if index // self._microbatches != self._last_chunk:
+        inputs, outputs, scale = self._saved.pop(index)
+        if scale is not None:
+            given = [torch.full_like(loss, scale) for loss in outputs]
+        else:
             pairs = [p for p in zip(outputs, _as_tuple(gradients), strict=True) if p[1] is not None]
             outputs, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
         if outputs and self._assigned.splits_backward:

@@ -1,4 +1,4 @@
-"""Parts that `torch.distributed.pipelining.pipeline` split. Importing this imports torch.
+"""Parts that `torch.distributed.pipelining.pipeline` split.
 
 Such a part takes values from any earlier one, in an order of its own. So values go by the names
 that they had in the whole model's graph.

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import torch
+
 from cgraph.nodes import compile
-from cgraph.pipeline import layout, schedules, ties
+from cgraph.pipeline import batches, checkpoints, layout, losses, schedules, ties
 from cgraph.pipeline.graph import Recipe
 from cgraph.pipeline.layout import Layout
 from cgraph.pipeline.roles import Role
@@ -32,8 +34,6 @@ class Pipeline:
 
     @staticmethod
     def _checked(inputs: Any, targets: Any) -> tuple[Any, Any]:
-        from cgraph.pipeline import batches
-
         pair = batches.plain(inputs), batches.plain(targets)
         batches.count_rows(*pair)
         return pair
@@ -55,10 +55,6 @@ class Pipeline:
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Any:
         """The loss, or without targets the outputs, in eval mode. It changes nothing."""
-        import torch
-
-        from cgraph.pipeline import batches, losses
-
         batch = self._checked(inputs, targets)
         with self._lock:
             recipe = self._between_steps("evaluate()")
@@ -72,14 +68,10 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """All that training needs to go on, on the CPU, for `torch.save`."""
-        from cgraph.pipeline import checkpoints
-
         return checkpoints.save(self._between_steps("state_dict()").layout)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """If it does not fit one stage, none is changed."""
-        from cgraph.pipeline import checkpoints
-
         recipe = self._between_steps("load_state_dict()")
         checkpoints.load(recipe.layout, state_dict)
 

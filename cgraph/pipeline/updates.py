@@ -1,4 +1,4 @@
-"""From a stage's last backward pass to its optimiser step. Importing this imports torch.
+"""From a stage's last backward pass to its optimiser step.
 
 Until `settle`, only `.grad` changes, so a step that fails before then leaves nothing behind.
 """
