@@ -104,6 +104,11 @@ class Update:
             for name, parameter in self._module.named_parameters()
             if self.is_due and parameter.requires_grad and name not in copies
         }
+        for name, parameter in parameters.items():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                raise TypeError(
+                    f"Replicas cannot sum the sparse gradient of {name}. Make it dense."
+                )
         buffers = {
             name: (torch.zeros_like(each) if self.role.replica else each.detach()).to(
                 torch.uint8 if each.dtype is torch.bool else each.dtype

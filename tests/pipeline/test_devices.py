@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import cgraph
 from cgraph import mock_nccl
-from cgraph.pipeline import build
+from cgraph.pipeline import Stage, build
 from tests.accelerators.controls import counts
 from tests.pipeline.support import (
     WORDS,
@@ -22,6 +22,7 @@ from tests.pipeline.support import (
     states,
     text,
 )
+from tests.pipeline.test_traced import Model, check_training, split
 from tests.ranks import needs_gpu, real_gpu
 from tests.support import at
 
@@ -64,6 +65,12 @@ def test_stages_may_be_on_the_cpu_and_on_gpus(stages, on_gpus, device):
     ]
     with build(mixed, 2, tied=TIED, clip_grad_norm=0.3) as pipeline:
         OneProcess(parts, cross_entropy, clip=0.3).check(pipeline, map(text, range(2)), mixed)
+
+
+def test_parts_that_were_traced_on_the_cpu_train_on_gpus(on_gpus, device):
+    parts = Stage._cgraph_argument(split(model := Model(), "last"))
+    with build(load(on_gpus, parts, cross_entropy, device=device), 3) as pipeline:
+        check_training(pipeline, model)
 
 
 def test_a_run_on_gpus_resumes_and_skips_without_a_trace(on_gpus, device):

@@ -101,3 +101,11 @@ def test_a_step_that_fails_in_one_replica_leaves_no_trace_in_any(stages, row, ba
             runs.append((pipeline.step(*batch(2)), states(stages)))
     assert_equal(*runs)
     assert_equal(*map(states, replicas))
+
+
+def test_a_sparse_gradient_is_refused_by_name(stages):
+    parts = language_model(2)
+    parts[0].sparse = True
+    replicas = replicate(stages, parts, cross_entropy)
+    with build(replicas, 2) as pipeline, pytest.raises(TypeError, match="gradient of weight"):
+        pipeline.step(*text(0))
