@@ -10,13 +10,18 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from cgraph import accelerators
 
 
+def _opened(leaf: Any) -> Any:
+    holds_rows = isinstance(leaf, Mapping) and any(map(_has_rows, leaf.values()))
+    return plain(leaf) if holds_rows else leaf
+
+
 def plain(batch: Any) -> Any:
     """Tokenizers give a mapping of their own, and a DataLoader gives a list."""
     if isinstance(batch, Tensor):
         return batch
-    if isinstance(batch, Mapping):
-        return dict(batch)
-    return tuple(batch) if isinstance(batch, list) else batch
+    if isinstance(batch, Mapping | list):
+        batch = tuple(batch) if isinstance(batch, list) else dict(batch)
+    return tree_map(_opened, batch)
 
 
 def leaves(value: Any) -> list[Any]:
@@ -34,8 +39,8 @@ def count_rows(*batches: Any) -> int:
         found = {leaf.shape[0] for leaf in leaves(batch) if _has_rows(leaf)}
         if batch is not None and not found:
             raise TypeError(
-                "A batch is a tensor, or a tuple or mapping that holds tensors, and this "
-                f'{type(batch).__name__} has none. Ask a tokenizer for return_tensors="pt".'
+                "A batch is a tensor, or a tuple, list or mapping that holds tensors, and this one "
+                'has none. Ask a tokenizer for return_tensors="pt".'
             )
         sizes |= found
     if len(sizes) > 1 or 0 in sizes:

@@ -33,7 +33,7 @@ def _own_state(stage: Stage) -> dict[str, Any]:
     random = snapshots.random_state(stage._device)
     kind, keys, *rest = random["numpy"]
     random["numpy"] = kind, keys.tolist(), *rest  # `torch.load` takes no arrays by default
-    return {"random": random, "accumulated": vars(stage._update.accumulated)}
+    return {"random": random, "accumulated": vars(stage._step_update.accumulated)}
 
 
 def save(layout: Layout) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _load(stage: Stage, shared: Any, own: Any, *checked: None) -> None:
     for key, each in _trainers(stage).items():
         if each:  # copied, as a received tensor may pin the rest of its message
             each.load_state_dict(copy.deepcopy(shared[key]))
-    stage._update.accumulated = accumulated = Accumulated(**own["accumulated"] if own else {})
+    stage._step_update.accumulated = accumulated = Accumulated(**own["accumulated"] if own else {})
     for name, gradient in accumulated.gradients.items():
         accumulated.gradients[name] = gradient.to(
             stage.module.get_parameter(name).device, copy=True

@@ -52,7 +52,7 @@ class Recipe:
         for replica, actors in enumerate(self.layout.replicas):
             for stage, actor in enumerate(actors):
                 passed_on = self.layout.passed_on(stage)
-                actor._assign.bind(
+                actor._assign_role.bind(
                     replace(self.role, replica=replica, evaluates=evaluates, passed_on=passed_on)
                 )
                 batch = inp[0] if stage == 0 else None, inp[1] if stage == last else None
@@ -76,10 +76,7 @@ class Recipe:
         return after, ends
 
     def _sum_gradients(self, after: After) -> None:
-        """Over accumulated steps, then over tied copies, and then over replicas."""
-        if self.role.accumulate > 1:
-            for actor in self._actors():
-                after[actor] = [_update(actor, "add_accumulated", *after[actor])]
+        """Over tied copies, and then over replicas."""
         for actors in self.layout.replicas:
             for tie in self.ties:
                 owner, holder = actors[tie.owner], actors[tie.holder]
@@ -136,7 +133,9 @@ class Recipe:
         with InputNode() as inp:
             _, ends = self._passes(inp, evaluates=True)
             results = [
-                actors[-1]._evaluation.bind(*forwards).with_tensor_transport("shm", device="cpu")
+                actors[-1]
+                ._evaluation_results.bind(*forwards)
+                .with_tensor_transport("shm", device="cpu")
                 for actors, forwards in zip(self.layout.replicas, ends, strict=True)
             ]
             self._roll_back()

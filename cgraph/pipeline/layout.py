@@ -1,7 +1,8 @@
 """A pipeline's actors, and one-off work on them."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cgraph.actors import ActorHandle, adopt
@@ -9,6 +10,7 @@ from cgraph.nodes import InputNode, MultiOutputNode, compile
 from cgraph.pipeline import parts
 from cgraph.pipeline.roles import Description
 from cgraph.pipeline.stage import Stage
+from cgraph.pipeline.updates import Accumulated
 
 Replicas = tuple[tuple[ActorHandle, ...], ...]  # each has the stages, first to last
 
@@ -44,10 +46,15 @@ def run_once(bind: Callable[[InputNode], list[Any]], *inputs: Any) -> list[Any]:
 
 
 def _describe(stage: Stage) -> Description:
-    # A subclass may load its module later.
-    return (
-        parts.describe(stage.module, stage._device) if "_update" in vars(stage) else Description()
-    )
+    if "_step_update" not in vars(stage):  # a subclass may load its module later
+        return Description()
+    kept = stage._step_update.accumulated
+    description = parts.describe(stage.module, stage._device)
+    return replace(description, accumulated=(kept.steps, kept.replicas))
+
+
+def _drop_accumulated(stage: Stage) -> None:
+    stage._step_update.accumulated = Accumulated()
 
 
 def _outline(description: Description) -> dict[str, Any]:
@@ -75,6 +82,18 @@ class Layout:
                         f"is {first.get(odd[0])} in replica 0, and {mine.get(odd[0])} in {number}."
                     )
         return layout
+
+    def drop_partial_gradients(self) -> None:
+        """Steps that an earlier pipeline accumulated count only if all their shares are here."""
+        kept = {actor: each.accumulated for actor, each in self.descriptions.items()}
+        steps = max(steps for steps, _ in kept.values())
+        if steps and {*kept.values()} != {(steps, len(self.replicas))}:
+            run_once(lambda _: [call(a, _drop_accumulated) for a in kept if kept[a][0]])
+            warnings.warn(
+                f"The gradients of {steps} accumulated steps are dropped, as the stages or "
+                "replicas are not those that made them.",
+                stacklevel=3,
+            )
 
     @property
     def stages(self) -> list[Description]:

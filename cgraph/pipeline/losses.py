@@ -5,21 +5,23 @@ The whole weight is known only after the last backward pass. So both are first d
 estimate of it, which keeps gradients in range, and the update corrects for the difference.
 """
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from cgraph.pipeline import batches
-
-_LABELLED = (functional.cross_entropy, functional.nll_loss)
+from cgraph.pipeline.reductions import Watch
 
 Figures = dict[str, Any]  # numbers, or tensors of no dimensions, which add up over a step
+
+
+def _may_be_labels(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int64
 
 
 class Estimate(NamedTuple):
@@ -31,10 +33,10 @@ class Estimate(NamedTuple):
     @staticmethod
     def of(targets: Any) -> "Estimate":
         rows = batches.count_rows(targets)
-        leaves = (leaf for leaf in batches.leaves(targets) if isinstance(leaf, Tensor))
-        labels = next((leaf for leaf in leaves if leaf.dtype is torch.int64), None)
+        leaves = [leaf for leaf in batches.leaves(targets) if isinstance(leaf, Tensor)]
+        labels = next(filter(_may_be_labels, leaves), None)
         if labels is None:
-            return Estimate(rows, rows)
+            return Estimate(rows, max(rows, *(leaf.numel() for leaf in leaves)))
         count = int(np.count_nonzero(labels.numpy() >= 0)) if labels.is_cpu else 0
         return Estimate(rows, count or labels.numel())
 
@@ -44,56 +46,6 @@ def _wide(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.element_size() < 4 else value
 
 
-class _Term(NamedTuple):
-    """A microbatch's part of the loss. Its sum is `value * factor`."""
-
-    value: Any
-    factor: int
-    weight: Any  # None for a sum
-
-
-class _Watch(TorchFunctionMode):
-    """Notes how torch's losses reduce, however they are wrapped."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sums: list[Tensor] = []
-        self.means: list[tuple[Tensor, _Term, int]] = []  # and how many labels it had
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        reduction = kwargs.get("reduction")
-        if kwargs.get("reduce") is not None or kwargs.get("size_average") is not None:
-            older = kwargs.get("size_average"), kwargs.get("reduce")
-            reduction = torch.nn._reduction.legacy_get_string(*older, emit_warning=False)
-        if func in _LABELLED:
-            kwargs = kwargs | {"weight": batches.move(kwargs["weight"], args[0].device)}
-            if reduction == "mean" and not args[1].is_floating_point():
-                return self._mean_over_labels(func, args[0], args[1], kwargs)
-        result = func(*args, **kwargs)
-        if reduction == "sum":
-            self.sums.append(result)
-        return result
-
-    def _mean_over_labels(self, func: Any, scores: Tensor, labels: Tensor, options: Any) -> Any:
-
-        # Where the host can count the labels, torch's own mean will do, which saves six operations.
-        is_plain = labels.is_cpu and options["weight"] is None and scores.element_size() >= 4
-        if is_plain and (count := int(np.count_nonzero(labels.numpy() != options["ignore_index"]))):
-            mean = func(scores, labels, **options)
-            self.means.append((mean, _Term(mean, count, count), labels.numel()))
-            return mean
-        apart = {"reduction": "none", "size_average": None, "reduce": None}
-        each = func(scores, labels, **options | apart)
-        weights = labels != options["ignore_index"]
-        if (by_class := options["weight"]) is not None:
-            weights = _wide(by_class)[labels.long() * weights] * weights
-        total, weight = _wide(each).sum(), weights.sum()
-        mean = (total / weight).to(each.dtype)
-        self.means.append((mean, _Term(total, 1, weight), labels.numel()))
-        return mean
-
-
 def _scalar(value: Any, what: str) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"the shape {[*value.shape]}" if isinstance(value, Tensor) else f"{value!r}"[:80]
@@ -101,34 +53,80 @@ def _scalar(value: Any, what: str) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
+def _spread(watch: Watch, rows: int) -> Figures:
+    """Enough to tell whether labels fell evenly over the rows."""
+    if not (weights := [each.weight for each in watch.seen if each.weight is not None]):
+        return {}
+    labels = _exact(sum(weights))
+    return {"rows": rows, "labels": labels, "labels squared": labels * labels / rows}
+
+
+def _exact(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) else value
+
+
+def _seed(loss: Tensor, scale: Any) -> Tensor:
+    return scale.to(loss.dtype) if isinstance(scale, Tensor) else torch.full_like(loss, scale)
+
+
 class Loss:
     def __init__(self, function: Callable[[Any, Any], Any], is_sum: bool) -> None:
-        self.function, self._is_sum = function, is_sum
+        if isinstance(function, type) and issubclass(function, torch.nn.Module):
+            raise TypeError(f"The loss is a class. Make one, as in {function.__name__}().")
+        self._function: Callable[[Any, Any], Any] = function
+        self._is_sum, self._watch = is_sum, Watch()
+        self._inputs_kind: Hashable = None
+        self._needs_no_watch: set[Hashable] = set()  # kinds of inputs
+
+    def watching(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
+        """For the last part, which may compute the loss itself if it is given labels.
+
+        Watching slows each operation, so it stops once such inputs have led to no loss.
+        """
+        self._watch.seen = []
+        candidates = sum(map(_may_be_labels, batches.leaves(inputs)))
+        self._inputs_kind = candidates, torch.is_grad_enabled()
+        is_worth_it = candidates and self._inputs_kind not in self._needs_no_watch
+        return self._watch if is_worth_it else contextlib.nullcontext()
 
     def __call__(
         self, output: Any, targets: Any, rows: int, estimate: Estimate
-    ) -> tuple[Tensor, float, Figures]:
+    ) -> tuple[Tensor, Tensor, Figures]:
         """What to differentiate, the gradient to start from, and the microbatch's figures."""
-        with _Watch() as watch:
-            result = self.function(output, targets)
+        watch = self._watch
+        if not watch.seen:
+            self._needs_no_watch.add(self._inputs_kind)
+        with watch:
+            result = self._function(output, targets)
         figures: Figures = {}
-        if known := [term for mean, term, _ in watch.means if mean is result]:
-            term, unit = known[0], estimate.labels
+        known, is_mean = watch.find(result), True
+        weight: Any
+        if known and known.kind == "mean" and known.weight is not None:
+            if known.total is not None and known.total.requires_grad == result.requires_grad:
+                result, is_mean = known.total, False
+            else:
+                known.guard_gradients()
+            weight = _exact(known.weight) / estimate.labels
         elif isinstance(result, tuple) and len(result) == 2:
-            total, weight = result
+            (result, weight), is_mean = result, False
             if not isinstance(weight, int | float):
                 weight = _scalar(weight, "weight of a loss").detach()
-            term, unit = _Term(total, 1, weight), estimate.labels
-        elif self._is_sum or any(result is each for each in watch.sums):
-            term, unit = _Term(result, 1, None), 1
+            weight = _exact(weight) / estimate.labels
+        elif self._is_sum or (known and known.kind == "sum"):
+            weight, is_mean = None, False
         else:
-            term, unit = _Term(result, rows, rows), estimate.rows
-            figures["uneven"] = sum(each.weight != labels for _, each, labels in watch.means)
-        loss, scale = _wide(_scalar(term.value, "loss")), term.factor / unit
-        figures["loss"] = (loss.item() if loss.is_cpu else loss.detach()) * scale
-        if (weight := term.weight) is not None:
-            figures["weight"] = (weight.double() if isinstance(weight, Tensor) else weight) / unit
-        return loss, scale, figures
+            weight, figures = rows / estimate.rows, _spread(watch, rows)
+        watch.seen = []
+        scale = weight if is_mean else 1 if weight is None else 1 / estimate.labels
+        loss = _wide(_scalar(result, "loss"))
+        share = (loss.item() if loss.is_cpu else loss.detach()) * scale
+        # A mean over no labels is NaN.
+        figures["loss"] = share.where(scale != 0, 0) if torch.is_tensor(scale) else scale and share
+        if weight is not None:
+            figures["weight"] = weight
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            figures["detached"] = figures["loss"]
+        return loss, _seed(loss, scale), figures
 
 
 def add(totals: Figures, figures: Mapping[str, Any]) -> None:
@@ -143,13 +141,17 @@ def read(several: Sequence[Figures], device: torch.device) -> dict[str, float]:
         add(totals, {name: batches.move(value, device) for name, value in figures.items()})
     if tensors := {name: x.double() for name, x in totals.items() if isinstance(x, Tensor)}:
         totals |= zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True)
-    if totals.get("uneven"):
+    if "labels" in totals and (
+        totals["labels squared"] > totals["labels"] ** 2 / totals["rows"] * (1 + 1e-9)
+    ):
         warnings.warn(
-            "The loss changes a mean of cross_entropy or nll_loss over padded or weighted labels. "
-            "Its microbatches are then weighted by rows, which differs from one process. Return "
-            "(sum, weight) from it instead.",
+            "The loss goes on from cross_entropy or nll_loss, over labels that are padded or "
+            "weighted unevenly. Its microbatches are then weighted by rows, which matches one "
+            "process only if it is a mean over rows. Return (sum, weight) from it instead.",
             stacklevel=1,
         )
+    if totals.get("detached"):
+        warnings.warn("The loss has no gradient, so it trains nothing.", stacklevel=1)
     return totals
 
 

@@ -40,3 +40,4 @@ class Description:
     prefixes: tuple[str, ...] = ("",)  # of the names in each chunk
     weights: dict[str, Weight] = field(default_factory=dict)
     wirings: tuple[Wiring | None, ...] = (None,)  # of each chunk
+    accumulated: tuple[int, int] = (0, 1)  # how many steps, among how many replicas

@@ -40,6 +40,7 @@ class Snapshot:
         self._device, self._random = device, random_state(device)
         self._modes = {each: each.training for each in parts.modules(*modules)}
         self._buffers = {each: dict(each._buffers) for each in self._modes if each._buffers}
+        self._attributes = {each: dict(vars(each)) for each in self._buffers}
         self._copies: dict[Tensor, Tensor] = {
             buffer: buffer.detach().clone()
             for buffers in self._buffers.values()
@@ -56,12 +57,21 @@ class Snapshot:
             if buffer in self._copies and name not in module._non_persistent_buffers_set
         }
 
+    def _is_in_place(self, now: Tensor | None, buffer: Tensor | None) -> bool:
+        return now is buffer and (now not in self._copies or now.shape == self._copies[now].shape)
+
     def restore(self) -> None:
         for module, was_training in self._modes.items():  # parents come first
             if module.training != was_training:
                 module.train(was_training)
-        for module, buffers in self._buffers.items():  # a module may have replaced some
-            module._buffers.update(buffers)
+        for module, buffers in self._buffers.items():
+            now = dict(module._buffers)
+            if not all(self._is_in_place(now.get(n), each) for n, each in buffers.items()):
+                # Like a cache that grew, it may have noted their new size in an attribute.
+                vars(module).clear()
+                vars(module).update(self._attributes[module])
+                for name, buffer in buffers.items():  # TorchScript's mapping has no `update`
+                    module._buffers[name] = buffer
         for buffer, before in self._copies.items():
             if buffer.shape == before.shape and 0 not in buffer.stride():
                 buffer.detach().copy_(before)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,11 +27,28 @@ class _Saved(NamedTuple):
 
     inputs: list[Any]
     outputs: list[Any]
-    scale: float | None  # if the output is the loss
+    seed: torch.Tensor | None  # the gradient to start from, if the output is the loss
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def _make_optimizer(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
+    if not callable(make):
+        raise TypeError(
+            "optimizer must be a function from the parameters to an optimiser, such as "
+            f"functools.partial(torch.optim.AdamW, lr=1e-4), not a {type(make).__name__}."
+        )
+    mine, optimizer = {*parameters}, make(parameters)
+    held = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+    if held and mine.isdisjoint(held):  # no error, as it may keep master copies
+        warnings.warn(
+            "The optimiser holds none of its stage's parameters. Make it from those that it is "
+            "given, as the driver's are only copies.",
+            stacklevel=1,
+        )
+    return optimizer
 
 
 def _make_scheduler(make: Callable[[Any], Any], optimizer: Any) -> Any:
@@ -69,7 +87,7 @@ class Stage:
             raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, not {autocast!r}.")
         self.module = parts.make(module).to(device)
         parameters = list(self.module.parameters())
-        self.optimizer = optimizer(parameters) if parameters else None
+        self.optimizer = _make_optimizer(optimizer, parameters) if parameters else None
         # Subclasses may have a `scheduler` of their own, which they step themselves.
         self._lr_scheduler = None
         if scheduler and self.optimizer:
@@ -79,8 +97,8 @@ class Stage:
         self._loss = None if loss is None else losses.Loss(loss, reduction == "sum")
         self._autocast_dtype = autocast
         self._traced: dict[Any, traced.Part] = {}  # by module
-        self._assigned = Role()
-        self._update = updates.Update(self.module, Role(), updates.Accumulated(), self._device)
+        self._assigned_role = Role()
+        self._step_update = updates.Update(self.module, Role(), updates.Accumulated(), self._device)
         self._undo: snapshots.Snapshot | None = None  # while an execution is unfinished
         # A pass has the index `chunk * microbatches + microbatch`.
         self._saved: dict[int, _Saved] = {}
@@ -111,7 +129,7 @@ class Stage:
     def _forget_batch(self) -> None:
         self._inputs: list[tuple[Any, int]] | None = None  # each microbatch, and its rows
         self._targets: list[tuple[Any, int]] | None = None
-        self._results: list[Any] = []
+        self._microbatch_outputs: list[Any] = []
         self._saved.clear()
         self._deferred.clear()
 
@@ -119,24 +137,24 @@ class Stage:
         """Undoes an evaluation, or a step that failed or was skipped."""
         if self._undo:
             self._undo.restore()
-            if not self._update.role.evaluates:
+            if not self._step_update.role.evaluates:
                 self.module.zero_grad()
         self._undo = None
         self._forget_batch()
 
-    def _assign(self, role: Role) -> None:
-        self._assigned = role
+    def _assign_role(self, role: Role) -> None:
+        self._assigned_role = role
 
     def begin(self, microbatches: int, inputs: Any, targets: Any, is_last: bool) -> None:
         self._roll_back()
-        role, accumulated = self._assigned, self._update.accumulated
-        self._update = updates.Update(self.module, role, accumulated, self._device)
+        role, accumulated = self._assigned_role, self._step_update.accumulated
+        self._step_update = updates.Update(self.module, role, accumulated, self._device)
         if is_last and (self._loss is None if targets is not None else not role.evaluates):
             raise ValueError("The last stage needs a loss function, and each step needs targets.")
         if role.splits_backward:
             need_torch_release('schedule="zero_bubble"', "2.10")
-        self._chunks, self._microbatches = parts.chunks(self.module), microbatches
-        self._last_chunk = len(self._chunks) - 1 if is_last else None
+        self._module_chunks, self._microbatch_count = parts.chunks(self.module), microbatches
+        self._last_chunk = len(self._module_chunks) - 1 if is_last else None
         where = role.replica, role.replicas, microbatches, self._device
         if inputs is not None:
             self._inputs = batches.split(batches.plain(inputs), *where)
@@ -144,7 +162,7 @@ class Stage:
             targets = batches.plain(targets)
             targets = targets[0] if isinstance(targets, tuple) and len(targets) == 1 else targets
             self._targets = batches.split(targets, *where)
-            self._update.estimate = losses.Estimate(
+            self._step_update.estimate = losses.Estimate(
                 *accumulated.estimate or losses.Estimate.of(targets)
             )
         self._undo = snapshots.Snapshot(self._device, self.module, *self._loss_modules)
@@ -153,19 +171,20 @@ class Stage:
                 module.eval()
         else:
             parts.clear_gradients(self.module)
+            self._step_update.start_from_accumulated()
 
     def _pass_modes(self) -> contextlib.AbstractContextManager[Any]:
-        if not (self._assigned.evaluates or self._autocast_dtype):
+        if not (self._assigned_role.evaluates or self._autocast_dtype):
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        if self._assigned.evaluates:
+        if self._assigned_role.evaluates:
             stack.enter_context(torch.no_grad())
         if self._autocast_dtype:
             stack.enter_context(torch.autocast(self._device.type, self._autocast_dtype))
         return stack
 
     def _run_chunk(self, chunk: int, value: Any, is_batch: bool) -> Any:
-        module, passed_on = self._chunks[chunk], self._assigned.passed_on
+        module, passed_on = self._module_chunks[chunk], self._assigned_role.passed_on
         if not passed_on:
             is_mapping = is_batch and isinstance(value, dict)
             return module(**value) if is_mapping else module(*_as_tuple(value))
@@ -177,7 +196,7 @@ class Stage:
         return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
     def forward(self, index: int, begun: None, received: Any = None) -> Any:
-        chunk, microbatch = divmod(index, self._microbatches)
+        chunk, microbatch = divmod(index, self._microbatch_count)
         inputs = None if chunk else self._inputs
         is_last = chunk == self._last_chunk
         targets = self._targets if is_last else None
@@ -190,31 +209,34 @@ class Stage:
             value, leaves = parts.receive(received, self._device)
         else:
             value, leaves = parts.receive(inputs[microbatch][0], self._device)[0], []
-        scale = None
+        seed = None
         with self._pass_modes():
-            output = self._run_chunk(chunk, value, inputs is not None)
-            if targets is not None:
-                assert self._loss and self._update.estimate
-                output, scale, figures = self._loss(
-                    output, *targets[microbatch], self._update.estimate
+            if targets is None:
+                output = self._run_chunk(chunk, value, inputs is not None)
+            else:
+                assert self._loss and self._step_update.estimate
+                with self._loss.watching(value):
+                    output = self._run_chunk(chunk, value, inputs is not None)
+                output, seed, figures = self._loss(
+                    output, *targets[microbatch], self._step_update.estimate
                 )
-                losses.add(self._update.figures, figures)
-        if not self._assigned.evaluates:
-            self._saved[index] = _Saved(leaves, parts.differentiable(output), scale)
+                losses.add(self._step_update.figures, figures)
+        if not self._assigned_role.evaluates:
+            self._saved[index] = _Saved(leaves, parts.differentiable(output), seed)
         elif is_last and targets is None:
-            self._results.append(output)
+            self._microbatch_outputs.append(output)
         return None if is_last else output
 
     def backward(self, index: int, forwarded: None, gradients: Any = None) -> Any:
         if index not in self._saved:  # it had no rows
             return None
-        inputs, outputs, scale = self._saved.pop(index)
-        if scale is not None:
-            given = [torch.full_like(loss, scale) for loss in outputs]
+        inputs, outputs, seed = self._saved.pop(index)
+        if seed is not None:
+            given = [seed]
         else:
             pairs = [p for p in zip(outputs, _as_tuple(gradients), strict=True) if p[1] is not None]
             outputs, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
-        if outputs and self._assigned.splits_backward:
+        if outputs and self._assigned_role.splits_backward:
             self._deferred[index] = backward.start(outputs, given, inputs)
         elif outputs:
             torch.autograd.backward(outputs, given)
@@ -226,16 +248,16 @@ class Stage:
             rest()
 
     def _run_update(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._update, method)(*arguments)
+        return getattr(self._step_update, method)(*arguments)
 
-    def _evaluation(self, *forwards: None) -> Any:
-        return self._results if self._targets is None else self._update.figures
+    def _evaluation_results(self, *forwards: None) -> Any:
+        return self._microbatch_outputs if self._targets is None else self._step_update.figures
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
 
     def step(self, finished: None) -> float:
-        update = self._update
+        update = self._step_update
         verdict = update.verdict or update.decide(update.figures)
         if not verdict.skips:
             self._undo = None

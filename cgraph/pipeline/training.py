@@ -123,5 +123,6 @@ def build(
     recipe = Recipe(found, order, role, ties.find(found, tied or ()), transport)
     pipeline = Pipeline(compile(recipe.step(), **options))
     pipeline._recipe, pipeline._options = recipe, options
+    found.drop_partial_gradients()
     ties.make_equal(found, recipe.ties)
     return pipeline

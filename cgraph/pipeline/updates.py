@@ -38,6 +38,7 @@ class Accumulated:
     weight: float = 0.0
     estimate: tuple[int, ...] = ()  # the first step's, so that all have one scale
     gradients: dict[str, Tensor] = field(default_factory=dict)
+    replicas: int = 1  # each has its own share of the gradients
 
 
 def _sum(mine: Tensor | None, other: Tensor) -> Tensor:
@@ -76,12 +77,11 @@ class Update:
             if name not in module._non_persistent_buffers_set
         }
 
-    def add_accumulated(self, *after: None) -> None:
+    def start_from_accumulated(self) -> None:
         if self.is_due:
             for name, gradient in self.accumulated.gradients.items():
                 parameter = self._module.get_parameter(name)
-                is_new = parameter.grad is None
-                parameter.grad = _sum(parameter.grad, gradient.clone() if is_new else gradient)
+                parameter.grad = _shaped_like(parameter, gradient.clone())
 
     def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
         """With no gradient left, this copy is neither counted in the norm nor stepped."""
@@ -174,8 +174,8 @@ class Update:
         for name, parameter in self._module.named_parameters():
             if parameter.grad is not None:
                 kept[name], parameter.grad = _sum(kept.get(name), parameter.grad), None
-        steps = self.accumulated.steps + 1
-        self.accumulated = Accumulated(steps, weight, tuple(self.estimate or ()), kept)
+        steps, estimate = self.accumulated.steps + 1, tuple(self.estimate or ())
+        self.accumulated = Accumulated(steps, weight, estimate, kept, self.role.replicas)
 
     @property
     def steps(self) -> bool:

@@ -97,6 +97,11 @@ def language_model(count, tied=False):
     return parts
 
 
+class _FailsBackward(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda *_: 1 / 0)
+
+
 class Tripwire(nn.Module):
     """Raises on a NaN, on the way forward or on the way back."""
 
@@ -106,7 +111,7 @@ class Tripwire(nn.Module):
 
     def forward(self, x):
         if x.isnan().any():
-            x.register_hook(lambda grad: 1 / 0) if self.backward else 1 / 0
+            return _FailsBackward.apply(x) if self.backward else 1 / 0
         return x
 
 

@@ -13,6 +13,7 @@ from tests.accelerators.controls import counts
 from tests.pipeline.support import (
     WORDS,
     OneProcess,
+    Tripwire,
     Watched,
     assert_equal,
     batch,
@@ -73,14 +74,17 @@ def test_parts_that_were_traced_on_the_cpu_train_on_gpus(on_gpus, device):
         check_training(pipeline, model)
 
 
-def test_a_run_on_gpus_resumes_and_skips_without_a_trace(on_gpus, device):
-    stages = load(on_gpus, noisy_layers(2), device=device, autocast=torch.bfloat16)
+def test_a_run_on_gpus_resumes_skips_and_fails_without_a_trace(on_gpus, device):
+    (parts := noisy_layers(2))[0].append(Tripwire(backward=True))
+    stages = load(on_gpus, parts, device=device, autocast=torch.bfloat16)
     with build(stages, 2, clip_grad_norm=1) as pipeline:
         pipeline.step(*batch(0))
         state = pipeline.state_dict()
         unbroken = pipeline.step(*batch(1)), states(stages)
         pipeline.load_state_dict(state)
         pipeline.step(batch(2)[0], batch(2)[1] * math.nan)
+        with pytest.raises(ZeroDivisionError):
+            pipeline.step(batch(2)[0] * math.nan, batch(2)[1])
         assert_equal((pipeline.step(*batch(1)), states(stages)), unbroken)
     assert all(each.is_cpu for each in state["stages"][0]["module"].values())
 

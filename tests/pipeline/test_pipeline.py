@@ -74,11 +74,11 @@ class Masked(nn.Linear):
 
 def test_a_mapping_goes_in_as_keywords_and_what_has_no_rows_goes_to_every_microbatch(stages):
     def loss(output, targets):
-        return nn.functional.mse_loss(output, targets["values"] + targets["shift"])
+        return nn.functional.mse_loss(output, targets["inner"]["values"] + targets["shift"])
 
     parts, (ids, values) = [Masked(4, 4), nn.Linear(4, 4)], batch(0)
     inputs = {"ids": ids, "mask": ids > 0, "scale": torch.tensor(2.0), "name": ["a", "b"]}
-    targets = {"values": values, "shift": 3}
+    targets = {"inner": UserDict(values=values), "shift": 3}
     stages = load(stages, parts, loss)
     (expected := loss(parts[1](parts[0](**inputs)), targets)).backward()
     with build(stages, 3) as pipeline:
@@ -130,6 +130,30 @@ def test_evaluate_gives_the_loss_or_the_outputs_of_eval_mode_and_changes_nothing
     assert_equal(*runs)
     with pytest.raises(RuntimeError, match="has ended"):
         pipeline.evaluate(inputs)
+
+
+class Positions(nn.Module):
+    """Its table grows on demand, as those of rotary embeddings do."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("table", torch.arange(0), persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(len(x))
+        return x + self.table[: len(x), None]
+
+
+def test_evaluate_leaves_caches_and_scripted_modules_fit_to_train(stages):
+    def scripted():
+        return torch.jit.script(nn.BatchNorm1d(4))
+
+    parts = [Positions(), nn.BatchNorm1d(4)]
+    with build(load(stages, [parts[0], scripted]), 1) as pipeline:
+        pipeline.evaluate(*batch(0))
+        OneProcess(parts).check(pipeline, [batch(0)], stages[:2])
 
 
 def test_evaluate_comes_after_the_steps_in_flight(stages):

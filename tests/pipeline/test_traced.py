@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import cgraph
 from cgraph.pipeline import Stage, build
-from tests.pipeline.support import SGD, WORDS, batch, layers, load, text
+from tests.pipeline.support import SGD, WORDS, OneProcess, batch, language_model, layers, load, text
 from tests.support import at
 
 
@@ -74,6 +74,22 @@ def test_evaluate_undoes_the_training_mode_that_tracing_wrote_in(stages):
     parts, (inputs, _) = split(model := Model(dropout=0.5), "last"), inputs_of(0)
     with build(load(stages, Stage._cgraph_argument(parts)), 3) as pipeline:
         torch.testing.assert_close(pipeline.evaluate(inputs), model.eval()(**inputs))
+
+
+class WithLabels(nn.Sequential):
+    def forward(self, tokens, labels):
+        return cross_entropy(super().forward(tokens), labels)
+
+
+def test_a_traced_model_may_compute_its_padded_loss_itself(stages):
+    alone = OneProcess(parts := language_model(2), cross_entropy)
+    points = {"1": pipelining.SplitPoint.BEGINNING}
+    pipe = pipelining.pipeline(WithLabels(*parts), text(0, rows=3), split_spec=points)
+    parts = Stage._cgraph_argument([*map(pipe.get_stage_module, range(2))])
+    with build(load(stages, parts, lambda loss, _: loss), 3) as pipeline:
+        for tokens, labels in map(text, range(2)):
+            loss = pipeline.step({"tokens": tokens, "labels": labels}, labels)
+            assert loss == pytest.approx(alone.step(tokens, labels), rel=1e-4)
 
 
 class Difference(nn.Sequential):

@@ -131,6 +131,29 @@ def test_a_failed_step_keeps_what_was_accumulated(stages, before):
     alone.check_weights(stages)
 
 
+def test_a_new_pipeline_goes_on_from_the_steps_that_its_stages_accumulated(stages):
+    stages, window = load(stages, parts := layers(2)), [*map(batch, range(3))]
+    with build(stages, 2, accumulate=4) as pipeline:
+        pipeline.step(*window[0]), pipeline.step(*window[1])
+    with build(stages, 2) as pipeline:
+        pipeline.step(*window[2])
+    (alone := OneProcess(parts)).step(*map(torch.cat, zip(*window, strict=True)))
+    alone.check_weights(stages)
+
+
+@pytest.mark.parametrize("lost", ["stage", "replica"])
+def test_accumulated_steps_are_dropped_if_some_of_their_gradients_are_lost(stages, lost):
+    parts = layers(2)
+    first, second = (load(half, parts) for half in (stages[:2], stages[2:]))
+    with build([first, second], 2, accumulate=2) as pipeline:
+        pipeline.step(*batch(0))
+    replicas = [first] if lost == "replica" else [first, [*load(second, parts[:1]), second[1]]]
+    with pytest.warns(UserWarning, match="accumulated steps are dropped"):
+        pipeline = build(replicas, 2)
+    with pipeline:
+        OneProcess(parts).check(pipeline, [batch(1)], *replicas)
+
+
 def test_autocast_matches_one_process_that_uses_it(stages):
     parts = language_model(3)
     stages = load(stages, parts, cross_entropy, autocast=torch.bfloat16)
@@ -146,5 +169,9 @@ def test_a_stage_refuses_options_that_cannot_work():
         Stage(nn.Linear(1, 1), SGD, scheduler=lr_scheduler.ReduceLROnPlateau)
     with pytest.raises(ValueError, match="bfloat16"):
         Stage(nn.Linear(1, 1), SGD, autocast=True)
+    with pytest.raises(TypeError, match="not a SGD"):
+        Stage(layer := nn.Linear(1, 1), SGD(layer.parameters()))
+    with pytest.raises(TypeError, match=r"MSELoss\(\)"):
+        Stage(nn.Linear(1, 1), SGD, nn.MSELoss)
     with pytest.raises(TypeError, match="list of chunks"):
         Stage([], SGD)
