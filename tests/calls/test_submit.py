@@ -12,6 +12,7 @@ import ray
 import torch
 
 import cgraph
+from cgraph.errors import GraphClosedError
 from cgraph.runtime.caller import line
 from tests.calls.actors import AsyncWorker, PlainTalker, Talker
 from tests.support import (
@@ -208,6 +209,29 @@ def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a
         mortal.pid.submit().get(timeout=60)
     mortal.record.submit("lost")
     wait_until(lambda: "PlainTalker.record, before it was sent" in caplog.text)
+
+
+def test_a_connection_that_fails_as_a_call_opens_it_fails_that_calls_ref(mortal, monkeypatch):
+    submitted, usual_open = threading.Event(), line.Line.open
+
+    def load(calls, *_):
+        calls.fail("It broke.")
+        submitted.wait(60)
+        calls.check_health()
+
+    def open_slowly(self):
+        calls = usual_open(self)
+        wait_until(lambda: calls.is_stopping, 60)
+        return calls
+
+    monkeypatch.setattr(line.load, "load", load)
+    monkeypatch.setattr(line.Line, "open", open_slowly)
+    try:
+        ref = mortal.pid.submit()
+    finally:
+        submitted.set()
+    with pytest.raises(GraphClosedError, match="It broke"):
+        ref.get(timeout=60)
 
 
 def test_a_caller_that_dies_leaves_nothing_and_one_that_exits_is_waited_for(cluster, layout):

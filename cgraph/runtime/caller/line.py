@@ -121,6 +121,8 @@ class Calls(Deployment):
 
     def inputs(self, results: int) -> Inputs:
         if results not in self._inputs:
+            if self.is_stopping:  # it may never have been loaded
+                raise self.refusal()
             submitter = self.submitter_for(self.sender, [(0, 0)], [ANSWERS_LINK] * results)
             self._inputs[results] = Inputs(self, submitter, [0], {0: [0]})
         return self._inputs[results]
