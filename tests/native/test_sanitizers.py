@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,10 +22,9 @@ WORK = [
     "tests/runtime/test_loop.py",
 ]
 
-pytestmark = [
-    pytest.mark.timeout(300),
-    pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"]),
-]
+SANITIZERS = ["thread", "address,undefined"]
+
+pytestmark = pytest.mark.timeout(400)
 
 
 def flags_of(sanitizer):
@@ -39,6 +39,7 @@ def run(command, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_the_ring_survives_two_threads(sanitizer, tmp_path):
     program = tmp_path / "ring_stress"
     sources = [ROOT / "tests/native/ring_stress.c", CHANNELS / "ring.c", CHANNELS / "wait.c"]
@@ -49,14 +50,17 @@ def test_the_ring_survives_two_threads(sanitizer, tmp_path):
     assert int(result.stdout) > 30_000
 
 
-def test_the_extension_survives_its_tests_and_mangled_input(sanitizer, tmp_path, compile_all):
-    copy, leftovers = tmp_path / "copy", shutil.ignore_patterns("*.so")
+def build_copy(sanitizer, copy, compile_all):
+    leftovers = shutil.ignore_patterns("*.so")
     for folder in ("cgraph", "tests", "tools"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=leftovers)
     shutil.copy(ROOT / "pyproject.toml", copy)
     extension = copy / f"cgraph/_native/extension{sysconfig.get_config_var('EXT_SUFFIX')}"
     objects = compile_all(*flags_of(sanitizer)).values()
     subprocess.run(["cc", "-shared", *flags_of(sanitizer), *objects, "-o", extension], check=True)
+
+
+def exercise(sanitizer, copy):
     name = f"-print-file-name=lib{sanitizer[0]}san.so"
     settings = {
         "LD_PRELOAD": subprocess.check_output(["cc", name], text=True).strip(),
@@ -71,3 +75,11 @@ def test_the_extension_survives_its_tests_and_mangled_input(sanitizer, tmp_path,
     for arguments in (tests,) if sanitizer == "thread" else (tests, fuzz):
         result = run([*python, *arguments], cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)})
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+
+
+def test_the_extension_survives_its_tests_and_mangled_input(tmp_path, compile_all):
+    copies = [tmp_path / f"copy{index}" for index in range(len(SANITIZERS))]
+    for sanitizer, copy in zip(SANITIZERS, copies, strict=True):
+        build_copy(sanitizer, copy, compile_all)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(exercise, SANITIZERS, copies))
