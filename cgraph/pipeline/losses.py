@@ -99,25 +99,25 @@ class Loss:
         with watch:
             result = self._function(output, targets)
         figures: Figures = {}
-        known, is_mean = watch.find(result), True
+        known = watch.find(result)
         weight: Any
         if known and known.kind == "mean" and known.weight is not None:
+            scale = weight = _exact(known.weight) / estimate.labels
             if known.total is not None and known.total.requires_grad == result.requires_grad:
-                result, is_mean = known.total, False
+                result, scale = known.total, 1 / estimate.labels
             else:
                 known.guard_gradients()
-            weight = _exact(known.weight) / estimate.labels
         elif isinstance(result, tuple) and len(result) == 2:
-            (result, weight), is_mean = result, False
+            result, weight = result
             if not isinstance(weight, int | float):
                 weight = _scalar(weight, "weight of a loss").detach()
-            weight = _exact(weight) / estimate.labels
+            scale, weight = 1 / estimate.labels, _exact(weight) / estimate.labels
         elif self._is_sum or (known and known.kind == "sum"):
-            weight, is_mean = None, False
+            scale, weight = 1, None
         else:
-            weight, figures = rows / estimate.rows, _spread(watch, rows)
+            scale = weight = rows / estimate.rows
+            figures = _spread(watch, rows)
         watch.seen = []
-        scale = weight if is_mean else 1 if weight is None else 1 / estimate.labels
         loss = _wide(_scalar(result, "loss"))
         share = (loss.item() if loss.is_cpu else loss.detach()) * scale
         # A mean over no labels is NaN.
