@@ -24,7 +24,7 @@ WORK = [
 
 SANITIZERS = ["thread", "address,undefined"]
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(300)
 
 
 def flags_of(sanitizer):
