@@ -28,19 +28,22 @@ static void put(mailbox *box, int number) {
 }
 
 static void await(mailbox *box, int number) {
-    while (box->number != number) syscall(SYS_futex, box, FUTEX_WAIT, number - 1, NULL, NULL, 0);
+    while (box->number != number)
+        syscall(SYS_futex, box, FUTEX_WAIT, number - 1, NULL, NULL, 0);
 }
 
 int main(int count, char **arguments) {
     if (count != 4) return 2;
     long length = atol(arguments[1]), work = atol(arguments[2]);
-    mailbox *boxes = mmap(NULL, (length + 1) * sizeof *boxes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    mailbox *boxes = mmap(NULL, (length + 1) * sizeof *boxes, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (long place = 0; place < length; place++) {
         if (fork()) continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         for (int number = 1;; number++) {
             await(&boxes[place], number);
-            for (long until = work ? now_ns() + work : 0; until && now_ns() < until;) {}
+            for (long until = work ? now_ns() + work : 0; until && now_ns() < until;) {
+            }
             put(&boxes[place + 1], number);
         }
     }

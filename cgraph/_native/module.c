@@ -40,23 +40,24 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "cgraph._native.extension",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){
-        {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
-        {"slice_blocks", slice_blocks, METH_O, NULL},
-        {"snapshot", snapshot, METH_O, NULL},
-        {"is_unchanged", is_unchanged, METH_O, NULL},
-        {"set_packing_hooks", set_packing_hooks, METH_VARARGS, NULL},
-        {"find_obstacle", find_obstacle, METH_VARARGS, NULL},
-        {"set_torch", set_torch, METH_VARARGS, NULL},
-        {"export_tensor", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL, NULL},
-        {"tensor_over", (PyCFunction)(void (*)(void))tensor_over, METH_FASTCALL, NULL},
-        {"sum_into", sum_into, METH_VARARGS, NULL},
-        {"ticks", read_ticks, METH_NOARGS, NULL},
-        {"intercept_calls_while", intercept_calls_while, METH_VARARGS, NULL},
-        {"unpack", unpack_any, METH_O, NULL},
-        {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
-        {NULL},
-    },
+    .m_methods =
+        (PyMethodDef[]){
+            {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
+            {"slice_blocks", slice_blocks, METH_O, NULL},
+            {"snapshot", snapshot, METH_O, NULL},
+            {"is_unchanged", is_unchanged, METH_O, NULL},
+            {"set_packing_hooks", set_packing_hooks, METH_VARARGS, NULL},
+            {"find_obstacle", find_obstacle, METH_VARARGS, NULL},
+            {"set_torch", set_torch, METH_VARARGS, NULL},
+            {"export_tensor", (PyCFunction)(void (*)(void))export_tensor, METH_FASTCALL, NULL},
+            {"tensor_over", (PyCFunction)(void (*)(void))tensor_over, METH_FASTCALL, NULL},
+            {"sum_into", sum_into, METH_VARARGS, NULL},
+            {"ticks", read_ticks, METH_NOARGS, NULL},
+            {"intercept_calls_while", intercept_calls_while, METH_VARARGS, NULL},
+            {"unpack", unpack_any, METH_O, NULL},
+            {"pack", (PyCFunction)(void (*)(void))pack, METH_FASTCALL, NULL},
+            {NULL},
+        },
 };
 
 PyMODINIT_FUNC PyInit_extension(void) {
@@ -64,21 +65,39 @@ PyMODINIT_FUNC PyInit_extension(void) {
     if (!module) return NULL;
     Closed = PyErr_NewException("cgraph._native.Closed", NULL, NULL);
     PyTypeObject *types[] = {
-        &Pool_Type, &Buffer_Type, &End_Type, &RingEnd_Type, &StreamEnd_Type, &Sender_Type, &Receiver_Type,
-        &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type, &Program_Type, &Loop_Type, &Lane_Type,
+        &Pool_Type,    &Buffer_Type,   &End_Type,        &RingEnd_Type,     &StreamEnd_Type,
+        &Sender_Type,  &Receiver_Type, &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type,
+        &Program_Type, &Loop_Type,     &Lane_Type,
     };
     struct {
         const char *name;
         long value;
     } constants[] = {
-        NAMED(INLINE_LIMIT), NAMED(KIND_HANDLES), NAMED(RING_ALIGN), NAMED(STEP_READ), NAMED(STEP_RELAY),
-        NAMED(STEP_CALL), NAMED(STEP_WRITE), NAMED(STEP_DROP), NAMED(STEP_AWAIT), NAMED(STEP_OTHER),
-        NAMED(KIND_HELD), NAMED(TAG_FOR_ALL), NAMED(BUCKETS), NAMED(BUCKET_BITS),
-        NAMED(KIND_HANDOVER), NAMED(KIND_DROPPED), NAMED(KIND_PACKED), NAMED(KIND_FAILURE), NAMED(HANDOVER_BYTES),
-        {"HEADER_SIZE", sizeof(header)}, {"RING_OVERHEAD", sizeof(ring_memory)},
+        NAMED(INLINE_LIMIT),
+        NAMED(KIND_HANDLES),
+        NAMED(RING_ALIGN),
+        NAMED(STEP_READ),
+        NAMED(STEP_RELAY),
+        NAMED(STEP_CALL),
+        NAMED(STEP_WRITE),
+        NAMED(STEP_DROP),
+        NAMED(STEP_AWAIT),
+        NAMED(STEP_OTHER),
+        NAMED(KIND_HELD),
+        NAMED(TAG_FOR_ALL),
+        NAMED(BUCKETS),
+        NAMED(BUCKET_BITS),
+        NAMED(KIND_HANDOVER),
+        NAMED(KIND_DROPPED),
+        NAMED(KIND_PACKED),
+        NAMED(KIND_FAILURE),
+        NAMED(HANDOVER_BYTES),
+        {"HEADER_SIZE", sizeof(header)},
+        {"RING_OVERHEAD", sizeof(ring_memory)},
     };
     bool failed = PyModule_AddObjectRef(module, "Closed", Closed);
-    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++)
+        failed = PyModule_AddType(module, types[i]);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(constants); i++)
         failed = PyModule_AddIntConstant(module, constants[i].name, constants[i].value);
     if (failed) Py_CLEAR(module);

@@ -24,5 +24,6 @@ int fallocate64(int fd, int mode, off64_t offset, off64_t length) {
 }
 
 int madvise(void *address, size_t length, int advice) {
-    return advice == MADV_REMOVE ? (errno = ENOSYS, -1) : syscall(SYS_madvise, address, length, advice);
+    return advice == MADV_REMOVE ? (errno = ENOSYS, -1)
+                                 : syscall(SYS_madvise, address, length, advice);
 }

@@ -21,11 +21,14 @@ static uint64_t largest(const setup *s) {
 
 /* All small sizes, all large ones, and those within two bytes of a record's end. */
 static uint64_t next_size(const setup *s, uint64_t size) {
-    while (++size > 200 && size + 200 < largest(s) && (size + sizeof(header) + 2) % RING_ALIGN > 4) continue;
+    while (++size > 200 && size + 200 < largest(s) && (size + sizeof(header) + 2) % RING_ALIGN > 4)
+        continue;
     return size;
 }
 
-static char byte_at(uint64_t number, uint64_t index) { return (char)(number * 31 + index * 7); }
+static char byte_at(uint64_t number, uint64_t index) {
+    return (char)(number * 31 + index * 7);
+}
 
 static void *produce(void *context) {
     setup *s = context;
@@ -34,11 +37,13 @@ static void *produce(void *context) {
     for (int round = 0; round < ROUNDS; round++)
         for (uint64_t size = 0; size <= largest(s); size = next_size(s, size), number++) {
             char *payload = malloc(size + !size); /* exact, so that ASan sees any overrun */
-            for (uint64_t i = 0; i < size; i++) payload[i] = byte_at(number, i);
+            for (uint64_t i = 0; i < size; i++)
+                payload[i] = byte_at(number, i);
             uint64_t cut = number % (size + 1), record = ring_record_size(size);
             struct iovec parts[] = {{payload, cut}, {NULL, 0}, {payload + cut, size - cut}};
             /* A lost wake-up would outlast the test's timeout. */
-            while (!ring_has_room(&r, record)) ring_wait_room(&r, record, now_ns() + 600 * SECOND);
+            while (!ring_has_room(&r, record))
+                ring_wait_room(&r, record, now_ns() + 600 * SECOND);
             ring_write(&r, &(header){.number = number, .size = size}, parts, 3);
             free(payload);
         }
@@ -62,7 +67,8 @@ static uint64_t consume(setup *s, bool sleepy) {
         char *payload = malloc(h.size + !h.size);
         ring_read(&r, &h, payload);
         assert(h.number == number);
-        for (uint64_t i = 0; i < h.size; i++) assert(payload[i] == byte_at(number, i));
+        for (uint64_t i = 0; i < h.size; i++)
+            assert(payload[i] == byte_at(number, i));
         free(payload);
         number++;
     }

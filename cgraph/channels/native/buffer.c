@@ -10,7 +10,8 @@ static LIST_HEAD(, Buffer) gapped; /* blocks that have lost half of their parts'
 
 static int compare_ranges(const void *a, const void *b) {
     const Buffer *left = a, *right = b;
-    return (left->data >= right->data + right->block.length) - (right->data >= left->data + left->block.length);
+    return (left->data >= right->data + right->block.length) -
+           (right->data >= left->data + left->block.length);
 }
 
 static void add_to_index(Buffer *self) {
@@ -23,7 +24,8 @@ static void add_to_index(Buffer *self) {
 }
 
 Buffer *buffer_containing(char *address) {
-    Buffer key = {.data = address, .block.length = 1}, **node = tfind(&key, &by_address, compare_ranges);
+    Buffer key = {.data = address, .block.length = 1},
+           **node = tfind(&key, &by_address, compare_ranges);
     return node ? *node : NULL;
 }
 
@@ -76,7 +78,8 @@ PyObject *buffer_new_slice(PyObject *owner, char *address, size_t size) {
 
 /* One that is out of order is a mere slice, and while it lives no page goes. */
 PyObject *buffer_new_part(Buffer *whole, size_t start, size_t size) {
-    Buffer *self = (Buffer *)buffer_new_slice(size ? (PyObject *)whole : Py_None, whole->data + start, size);
+    Buffer *self =
+        (Buffer *)buffer_new_slice(size ? (PyObject *)whole : Py_None, whole->data + start, size);
     if (!self || !whole->pool || !size) return (PyObject *)self;
     Buffer *last = TAILQ_LAST(&whole->parts, part_list);
     if (last && self->data < last->data + last->size) return (PyObject *)self;
@@ -88,8 +91,11 @@ PyObject *buffer_new_part(Buffer *whole, size_t start, size_t size) {
 }
 
 static void free_gap(Buffer *whole, char *start, char *end) {
-    uintptr_t page = getpagesize(), from = ((uintptr_t)start + page - 1) & -page, to = (uintptr_t)end & -page;
-    if (to > from && !madvise((void *)from, to - from, whole->is_detached ? MADV_DONTNEED : MADV_REMOVE)) whole->has_holes = true;
+    uintptr_t page = getpagesize(), from = ((uintptr_t)start + page - 1) & -page,
+              to = (uintptr_t)end & -page;
+    if (to > from &&
+        !madvise((void *)from, to - from, whole->is_detached ? MADV_DONTNEED : MADV_REMOVE))
+        whole->has_holes = true;
 }
 
 static void free_gaps(Buffer *whole) {
@@ -108,7 +114,8 @@ static void free_gaps(Buffer *whole) {
     free_gap(whole, start, whole->data + whole->block.length);
 }
 
-/* Usually all parts go together, and their block is reused whole. So this waits for housekeeping. */
+/* Usually all parts go together, and their block is reused whole. So this waits for housekeeping.
+ */
 void buffers_free_gaps(void) {
     for (Buffer *whole = LIST_FIRST(&gapped), *next; whole; whole = next) {
         next = LIST_NEXT(whole, among_gapped);
@@ -132,7 +139,8 @@ static PyObject *part_method(Buffer *self, PyObject *const *args, Py_ssize_t cou
     if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a start and a size");
     size_t start = PyLong_AsSize_t(args[0]), size = PyErr_Occurred() ? 0 : PyLong_AsSize_t(args[1]);
     if (PyErr_Occurred()) return NULL;
-    if (start > (size_t)self->size || size > self->size - start) return PyErr_Format(PyExc_ValueError, "no such part");
+    if (start > (size_t)self->size || size > self->size - start)
+        return PyErr_Format(PyExc_ValueError, "no such part");
     return buffer_new_part(self, start, size);
 }
 
@@ -141,7 +149,8 @@ static PyObject *copy_method(Buffer *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "expected an owner, an address and a size");
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "expected an owner, an address and a size");
     char *address = PyLong_AsVoidPtr(args[1]);
     size_t size = PyLong_AsSize_t(args[2]);
     return PyErr_Occurred() ? NULL : buffer_new_slice(args[0], address, size);
@@ -153,9 +162,11 @@ static void buffer_dealloc(Buffer *self) {
         LIST_REMOVE(self, among_pools);
         if (self->indexed) tdelete(self, &by_address, compare_ranges);
         if (self->is_gapped) LIST_REMOVE(self, among_gapped);
-        bool wanted = pool->memory && !pool->memory->closed, has_pages = !self->is_detached && !self->has_holes;
+        bool wanted = pool->memory && !pool->memory->closed,
+             has_pages = !self->is_detached && !self->has_holes;
         if (self->mapping) block_unmap(self);
-        if (self->owned && !pool->inherited) pool_give_back(&pool->pool, self->block, wanted, has_pages);
+        if (self->owned && !pool->inherited)
+            pool_give_back(&pool->pool, self->block, wanted, has_pages);
         pool_unpin(&pool->pool, self->block);
         Py_DECREF(pool);
     } else if (self->is_part) {
@@ -173,22 +184,26 @@ static int buffer_get_view(Buffer *self, Py_buffer *view, int flags) {
     return PyBuffer_FillInfo(view, (PyObject *)self, self->data, self->size, 0, flags);
 }
 
-static Py_ssize_t buffer_length(Buffer *self) { return self->size; }
+static Py_ssize_t buffer_length(Buffer *self) {
+    return self->size;
+}
 
 PyTypeObject Buffer_Type = {
     TYPE_HEAD(Buffer, 0),
     .tp_dealloc = (destructor)buffer_dealloc,
     .tp_as_sequence = &(PySequenceMethods){.sq_length = (lenfunc)buffer_length},
     .tp_as_buffer = &(PyBufferProcs){(getbufferproc)buffer_get_view, NULL},
-    .tp_methods = (PyMethodDef[]){
-        {"part", (PyCFunction)(void (*)(void))part_method, METH_FASTCALL, NULL},
-        {"copy", (PyCFunction)copy_method, METH_NOARGS, NULL},
-        {NULL},
-    },
-    .tp_members = (PyMemberDef[]){
-        {"kind", T_UINT, offsetof(Buffer, kind), READONLY, NULL},
-        {"size", T_PYSSIZET, offsetof(Buffer, size), READONLY, NULL},
-        {"slices", T_OBJECT, offsetof(Buffer, slices), 0, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"part", (PyCFunction)(void (*)(void))part_method, METH_FASTCALL, NULL},
+            {"copy", (PyCFunction)copy_method, METH_NOARGS, NULL},
+            {NULL},
+        },
+    .tp_members =
+        (PyMemberDef[]){
+            {"kind", T_UINT, offsetof(Buffer, kind), READONLY, NULL},
+            {"size", T_PYSSIZET, offsetof(Buffer, size), READONLY, NULL},
+            {"slices", T_OBJECT, offsetof(Buffer, slices), 0, NULL},
+            {NULL},
+        },
 };

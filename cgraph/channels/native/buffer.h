@@ -14,8 +14,9 @@
 
 #define BUFFER_ALIGNMENT 64 /* what torch gives its own tensors */
 
-#define TYPE_HEAD(name, flags)                                                                    \
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "cgraph._native." #name, .tp_basicsize = sizeof(name), \
+#define TYPE_HEAD(name, flags)                                                                     \
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "cgraph._native." #name,                              \
+                                .tp_basicsize = sizeof(name),                                      \
                                 .tp_flags = Py_TPFLAGS_DEFAULT | (flags)
 
 /* What this process does with a pool. With neither, it is another link's, and only lends blocks. */
@@ -37,7 +38,8 @@ typedef struct Pool {
     LIST_ENTRY(Pool) among_all;
 } Pool;
 
-/* A message's bytes: a copy on the heap, a block of a pool, or a slice of another object's memory. */
+/* A message's bytes: a copy on the heap, a block of a pool, or a slice of another object's memory.
+ */
 typedef struct Buffer {
     PyObject_HEAD
     char *data;
@@ -46,15 +48,18 @@ typedef struct Buffer {
     PyObject *owner; /* of a slice */
     Pool *pool;      /* of a block */
     block block;
-    bool owned;        /* the block goes back to the pool with this object */
-    bool is_in_transit; /* being filled or handed over, so no value has it, and a fork leaves it be */
-    bool is_detached;  /* from the file, so that a fork copies it as it does any memory */
+    bool owned;         /* the block goes back to the pool with this object */
+    bool is_in_transit; /* being filled or handed over, so no value has it, and a fork leaves it be
+                         */
+    bool is_detached;   /* from the file, so that a fork copies it as it does any memory */
     struct forked *mapping; /* the private one that it lies in, if it was held at a fork */
-    bool indexed;      /* for buffer_containing */
-    PyObject *slices;  /* of the blocks that were handed over with it, by their places among its parts */
+    bool indexed;           /* for buffer_containing */
+    PyObject
+        *slices; /* of the blocks that were handed over with it, by their places among its parts */
     LIST_ENTRY(Buffer) among_pools;
 
-    /* A block's parts are slices that own their bytes. The pages between those that are left can go. */
+    /* A block's parts are slices that own their bytes. The pages between those that are left can
+     * go. */
     TAILQ_HEAD(part_list, Buffer) parts; /* by address */
     TAILQ_ENTRY(Buffer) among_parts;
     LIST_ENTRY(Buffer) among_gapped;
@@ -76,7 +81,8 @@ void buffers_free_gaps(void);
 /* pool_object.c */
 extern PyObject *Closed;
 PyObject *raise_closed(PyObject *reason, void *end_or_pool); /* the reason may be NULL */
-Pool *pool_object_open(int fd, uint64_t capacity, int role); /* takes over `fd`, and fails with errno */
+Pool *pool_object_open(int fd, uint64_t capacity,
+                       int role); /* takes over `fd`, and fails with errno */
 Pool *pool_object_create(int role);
 PyObject *pool_object_loan(Pool *pool, PyObject *size);
 PyObject *pool_object_trim(Pool *pool, PyObject *age);

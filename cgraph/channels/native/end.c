@@ -79,7 +79,8 @@ bool end_accept_dropped(End *self, incoming *message) {
 
 bool end_accept_bytes(End *self, incoming *message, const char *bytes) {
     header *h = &message->header;
-    if (h->kind != KIND_PLAIN) return end_accept_buffer(self, message, buffer_new_copy(bytes, h->size, h->kind));
+    if (h->kind != KIND_PLAIN)
+        return end_accept_buffer(self, message, buffer_new_copy(bytes, h->size, h->kind));
     message->buffer = NULL;
     message->bytes = bytes;
     return true;
@@ -103,14 +104,16 @@ bool end_read(End *self, int64_t deadline, bool sliced, incoming *message) {
     while (!end_take(self, message)) {
         int status = end_is_usable(self) ? end_wait(self, deadline, sliced) : 0;
         if (status > 0) continue;
-        if (!status) end_is_usable(self) ? PyErr_SetNone(PyExc_TimeoutError) : (void)end_raise_closed(self);
+        if (!status)
+            end_is_usable(self) ? PyErr_SetNone(PyExc_TimeoutError) : (void)end_raise_closed(self);
         return false;
     }
     return true;
 }
 
 bool end_write(End *self, outgoing *message) {
-    if (self->closed) return false; /* by another thread, while an earlier write had released the GIL */
+    if (self->closed)
+        return false; /* by another thread, while an earlier write had released the GIL */
     self->sent++;
     self->busy++;
     bool written = self->transport->write(self, message);
@@ -123,13 +126,17 @@ typedef struct {
     uint32_t turn;
 } in_line;
 
-static bool turn_came(void *context) { return ((in_line *)context)->end->turns_done == ((in_line *)context)->turn; }
+static bool turn_came(void *context) {
+    return ((in_line *)context)->end->turns_done == ((in_line *)context)->turn;
+}
 
 bool end_write_in_turn(End *self, outgoing *message) {
     in_line me = {self, message->turn};
     if (!turn_came(&me)) {
         Py_BEGIN_ALLOW_THREADS
-        while (!wait_for_bell(&(waiter){0}, &self->turn_bell, turn_came, &me, next_slice(FOREVER))) {}
+        while (
+            !wait_for_bell(&(waiter){0}, &self->turn_bell, turn_came, &me, next_slice(FOREVER))) {
+        }
         Py_END_ALLOW_THREADS
     }
     bool written = end_write(self, message);
@@ -148,17 +155,21 @@ void end_wait_room(End *self, uint64_t wanted, int64_t deadline) {
 static PyObject *read_method(End *self, PyObject *timeout) {
     int64_t deadline;
     incoming message;
-    if (!parse_deadline(timeout, &deadline) || !end_read(self, deadline, true, &message)) return NULL;
+    if (!parse_deadline(timeout, &deadline) || !end_read(self, deadline, true, &message))
+        return NULL;
     if (message.buffer && message.buffer->kind == KIND_DROPPED) {
         Py_DECREF(message.buffer);
         return end_fail(self, "there is no memory for a message"), end_raise_closed(self);
     }
-    return (PyObject *)(message.buffer ? message.buffer : buffer_new_copy(message.bytes, message.header.size, KIND_PLAIN));
+    return (PyObject *)(message.buffer
+                            ? message.buffer
+                            : buffer_new_copy(message.bytes, message.header.size, KIND_PLAIN));
 }
 
 static PyObject *write_method(End *self, PyObject *data) {
     if (!PyBytes_CheckExact(data) || self->transport->shares_memory)
-        return PyErr_Format(PyExc_TypeError, "only bytes go without a sender, and only on a socket");
+        return PyErr_Format(PyExc_TypeError,
+                            "only bytes go without a sender, and only on a socket");
     outgoing message;
     describe_bytes(&message, PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data), KIND_BYTES);
     return PyBool_FromLong(end_is_usable(self) && end_write(self, &message));
@@ -186,7 +197,8 @@ static PyObject *traffic_method(End *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 static PyObject *backlog_method(End *self, PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromSize_t(!self->closed && self->transport->backlog ? self->transport->backlog(self) : 0);
+    return PyLong_FromSize_t(
+        !self->closed && self->transport->backlog ? self->transport->backlog(self) : 0);
 }
 
 static PyObject *fileno_method(End *self, PyObject *Py_UNUSED(ignored)) {
@@ -217,25 +229,27 @@ static void end_dealloc(End *self) {
 PyTypeObject End_Type = {
     TYPE_HEAD(End, 0),
     .tp_dealloc = (destructor)end_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"read", (PyCFunction)read_method, METH_O, NULL},
-        {"write", (PyCFunction)write_method, METH_O, NULL},
-        {"loan", (PyCFunction)loan_method, METH_O, NULL},
-        {"trim", (PyCFunction)trim_method, METH_O, NULL},
-        {"check_silence", (PyCFunction)check_silence_method, METH_NOARGS, NULL},
-        {"traffic", (PyCFunction)traffic_method, METH_NOARGS, NULL},
-        {"backlog", (PyCFunction)backlog_method, METH_NOARGS, NULL},
-        {"fileno", (PyCFunction)fileno_method, METH_NOARGS, NULL},
-        {"shutdown", (PyCFunction)shutdown_method, METH_NOARGS, NULL},
-        {"close", (PyCFunction)close_method, METH_NOARGS, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"read", (PyCFunction)read_method, METH_O, NULL},
+            {"write", (PyCFunction)write_method, METH_O, NULL},
+            {"loan", (PyCFunction)loan_method, METH_O, NULL},
+            {"trim", (PyCFunction)trim_method, METH_O, NULL},
+            {"check_silence", (PyCFunction)check_silence_method, METH_NOARGS, NULL},
+            {"traffic", (PyCFunction)traffic_method, METH_NOARGS, NULL},
+            {"backlog", (PyCFunction)backlog_method, METH_NOARGS, NULL},
+            {"fileno", (PyCFunction)fileno_method, METH_NOARGS, NULL},
+            {"shutdown", (PyCFunction)shutdown_method, METH_NOARGS, NULL},
+            {"close", (PyCFunction)close_method, METH_NOARGS, NULL},
+            {NULL},
+        },
     .tp_getset = (PyGetSetDef[]){{"shared", (getter)get_shared, NULL, NULL, NULL}, {NULL}},
-    .tp_members = (PyMemberDef[]){
-        {"closed", T_BOOL, offsetof(End, closed), READONLY, NULL},
-        {"error", T_OBJECT, offsetof(End, error), READONLY, NULL},
-        {"count", T_LONGLONG, offsetof(End, count), READONLY, NULL},
-        {"sent", T_LONGLONG, offsetof(End, sent), READONLY, NULL},
-        {NULL},
-    },
+    .tp_members =
+        (PyMemberDef[]){
+            {"closed", T_BOOL, offsetof(End, closed), READONLY, NULL},
+            {"error", T_OBJECT, offsetof(End, error), READONLY, NULL},
+            {"count", T_LONGLONG, offsetof(End, count), READONLY, NULL},
+            {"sent", T_LONGLONG, offsetof(End, sent), READONLY, NULL},
+            {NULL},
+        },
 };

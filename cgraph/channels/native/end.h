@@ -25,7 +25,8 @@ static inline void describe_bytes(outgoing *out, void *data, size_t size, unsign
     out->own_parts[1] = (struct iovec){data, size};
 }
 
-/* A message that was taken. A plain one has `bytes`, valid until the next take, and any other a buffer. */
+/* A message that was taken. A plain one has `bytes`, valid until the next take, and any other a
+ * buffer. */
 typedef struct {
     header header;
     Buffer *buffer;
@@ -41,16 +42,19 @@ typedef struct {
 
     /* Never waits. A message that cannot be taken fails the end, as the next would be misplaced. */
     bool (*take)(End *end, incoming *message);
-    /* May release the GIL. Returns whether something came. Unless `sliced`, it may sleep until a poke. */
+    /* May release the GIL. Returns whether something came. Unless `sliced`, it may sleep until a
+     * poke. */
     bool (*wait)(End *end, int64_t deadline, bool sliced);
     void (*poke)(End *end);
 
     /* For a selector. A transport without the first two has news when its socket is readable. */
-    bool (*has_data)(End *end);               /* needs no GIL, and nor does the next */
-    int (*want_knock)(End *end, bool wanted); /* returns a descriptor that will be readable, or -1 */
-    void (*absorb)(End *end);                 /* takes in what made that so, without waiting */
+    bool (*has_data)(End *end); /* needs no GIL, and nor does the next */
+    int (*want_knock)(End *end,
+                      bool wanted); /* returns a descriptor that will be readable, or -1 */
+    void (*absorb)(End *end);       /* takes in what made that so, without waiting */
 
-    /* Whether all of these messages could be written now. If so, `write` fails only with the link. */
+    /* Whether all of these messages could be written now. If so, `write` fails only with the link.
+     */
     room (*has_room)(End *end, const outgoing *messages, size_t count, uint64_t *wanted);
     void (*wait_room)(End *end, uint64_t wanted, int64_t deadline);
     bool (*write)(End *end, outgoing *message);
@@ -77,7 +81,8 @@ struct End {
     uint32_t turns_taken;
     _Atomic uint32_t turns_done;
     bell turn_bell;
-    PyObject *written[CARRIED_PLACES], *taken[CARRIED_PLACES]; /* what the codec remembers of the link */
+    PyObject *written[CARRIED_PLACES],
+        *taken[CARRIED_PLACES]; /* what the codec remembers of the link */
     LIST_ENTRY(End) among_open;
 };
 
@@ -86,14 +91,18 @@ extern PyTypeObject End_Type, RingEnd_Type, StreamEnd_Type;
 End *end_new(PyTypeObject *type, const transport *transport, int socket); /* takes it over */
 void end_close(End *end);
 void end_leave(End *end); /* ends a call that added itself to `busy` */
-void ends_disown(void); /* in the child of a fork, whose sockets would hide the parent's death */
+void ends_disown(void);   /* in the child of a fork, whose sockets would hide the parent's death */
 
-static inline bool end_is_usable(End *end) { return !end->closed && !end->error; }
+static inline bool end_is_usable(End *end) {
+    return !end->closed && !end->error;
+}
 
 /* Replaces any exception, and does nothing to an end that has closed. Returns false, for `take`. */
 bool end_fail(End *end, const char *reason);
 
-static inline PyObject *end_raise_closed(End *end) { return raise_closed(end->error, end); }
+static inline PyObject *end_raise_closed(End *end) {
+    return raise_closed(end->error, end);
+}
 
 /* For `take`: these give the message its payload, or fail the end. */
 bool end_accept_bytes(End *end, incoming *message, const char *bytes);
@@ -105,7 +114,9 @@ bool end_write(End *end, outgoing *message);
 
 /* Writing to a socket releases the GIL. So a sender first takes its turn at all of its sockets, and
    must then use each. That gives all readers one order, with no lock that unrelated links share. */
-static inline void end_take_turn(End *end, outgoing *message) { message->turn = end->turns_taken++; }
+static inline void end_take_turn(End *end, outgoing *message) {
+    message->turn = end->turns_taken++;
+}
 bool end_write_in_turn(End *end, outgoing *message);
 
 void end_wait_room(End *end, uint64_t wanted, int64_t deadline);

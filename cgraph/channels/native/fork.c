@@ -14,7 +14,9 @@ static void make_segment_private(Pool *pool, block b) {
     if (!made || !pool_make_private(&pool->pool, b, &made->segment)) return free(made);
     Buffer *each;
     LIST_FOREACH(each, &pool->buffers, among_pools) {
-        if (each->data < made->segment.address || each->data >= made->segment.address + made->segment.size) continue;
+        if (each->data < made->segment.address ||
+            each->data >= made->segment.address + made->segment.size)
+            continue;
         each->mapping = made;
         made->buffers++;
     }
@@ -23,8 +25,9 @@ static void make_segment_private(Pool *pool, block b) {
 static bool detach(Buffer *whole) {
     bool copied = whole->has_holes || pool_copy_privately(whole->data, whole->block.length);
     Buffer *part;
-    TAILQ_FOREACH(part, &whole->parts, among_parts) /* filling the holes would take their memory again */
-        copied = copied && (!whole->has_holes || pool_copy_privately(part->data, part->size));
+    TAILQ_FOREACH(part, &whole->parts,
+                  among_parts) /* filling the holes would take their memory again */
+    copied = copied && (!whole->has_holes || pool_copy_privately(part->data, part->size));
     return copied && pool_detach(&whole->pool->pool, whole->block);
 }
 
@@ -35,7 +38,8 @@ void blocks_detach(Pool *pool) {
         if (!each->mapping) make_segment_private(pool, each->block);
         each->is_detached = each->mapping && detach(each);
         if (each->is_detached) continue;
-        each->owned = false; /* the child may go on reading the file, so the block must stay as it is */
+        each->owned =
+            false; /* the child may go on reading the file, so the block must stay as it is */
         pool->has_lent = true;
     }
 }

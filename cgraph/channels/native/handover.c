@@ -20,7 +20,9 @@ PyObject *slice_blocks(PyObject *Py_UNUSED(module), PyObject *parts) {
         if (!PyMemoryView_Check(PyList_GET_ITEM(parts, i))) continue;
         Py_buffer *view = PyMemoryView_GET_BUFFER(PyList_GET_ITEM(parts, i));
         Buffer *whole = buffer_containing(view->buf);
-        if (!whole || !whole->owned || !view->len || (char *)view->buf + view->len > whole->data + whole->size) continue;
+        if (!whole || !whole->owned || !view->len ||
+            (char *)view->buf + view->len > whole->data + whole->size)
+            continue;
         PyObject *slice = buffer_new_slice((PyObject *)whole, view->buf, view->len);
         if (!slice || PyList_SetItem(parts, i, slice)) return NULL;
         found = true;
@@ -30,7 +32,8 @@ PyObject *slice_blocks(PyObject *Py_UNUSED(module), PyObject *parts) {
 
 static Buffer *block_of(PyObject *part) {
     PyObject *owner = Py_IS_TYPE(part, &Buffer_Type) ? ((Buffer *)part)->owner : NULL;
-    return owner && Py_IS_TYPE(owner, &Buffer_Type) && ((Buffer *)owner)->pool ? (Buffer *)owner : NULL;
+    return owner && Py_IS_TYPE(owner, &Buffer_Type) && ((Buffer *)owner)->pool ? (Buffer *)owner
+                                                                               : NULL;
 }
 
 /* Returns the pool's number on this link, or -1. */
@@ -38,9 +41,14 @@ static int introduce(handover *h, Pool *source) {
     for (int number = 0; number < MOST_FOREIGN_POOLS; number++) {
         if (h->sent[number] == source->inode) return number;
         if (h->sent[number]) continue;
-        one_descriptor control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+        one_descriptor control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
+                                             .cmsg_level = SOL_SOCKET,
+                                             .cmsg_type = SCM_RIGHTS}};
         memcpy(CMSG_DATA(&control.header), &source->pool.fd, sizeof(int));
-        struct msghdr message = {.msg_iov = &(struct iovec){"", 1}, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+        struct msghdr message = {.msg_iov = &(struct iovec){"", 1},
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = sizeof control};
         if (sendmsg(h->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) return -1;
         h->sent[number] = source->inode;
         return number;
@@ -60,10 +68,13 @@ static int by_start(const void *a, const void *b) {
 
 /* Overlapping slices would arrive joined, and a small part would pin a large block. */
 static bool may_go(Buffer *whole, candidate *slices, Py_ssize_t count) {
-    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed || whole->mapping || whole->has_holes) return false;
+    if (Py_REFCNT(whole) != count || !whole->owned || whole->pool->closed || whole->mapping ||
+        whole->has_holes)
+        return false;
     Py_ssize_t used = 0;
     for (Py_ssize_t i = 0; i < count; used += slices[i++].slice->size)
-        if (i && slices[i].slice->data < slices[i - 1].slice->data + slices[i - 1].slice->size) return false;
+        if (i && slices[i].slice->data < slices[i - 1].slice->data + slices[i - 1].slice->size)
+            return false;
     return used >= whole->size / 2;
 }
 
@@ -74,21 +85,27 @@ PyObject *handover_offer(handover *h, PyObject *parts, Pool *withheld) {
     if (!entries) return PyErr_NoMemory();
     candidate *slices = (candidate *)(entries + most + 1);
     for (Py_ssize_t i = 0; i < most; i++)
-        if (block_of(PyList_GET_ITEM(parts, i))) slices[found++] = (candidate){(Buffer *)PyList_GET_ITEM(parts, i), i};
+        if (block_of(PyList_GET_ITEM(parts, i)))
+            slices[found++] = (candidate){(Buffer *)PyList_GET_ITEM(parts, i), i};
     qsort(slices, found, sizeof *slices, by_start);
     for (Py_ssize_t first = 0, last; first < found; first = last) {
         Buffer *whole = (Buffer *)slices[first].slice->owner;
-        for (last = first; last < found && slices[last].slice->owner == (PyObject *)whole;) last++;
-        int number = whole->pool != withheld && may_go(whole, slices + first, last - first) ? introduce(h, whole->pool) : -1;
+        for (last = first; last < found && slices[last].slice->owner == (PyObject *)whole;)
+            last++;
+        int number = whole->pool != withheld && may_go(whole, slices + first, last - first)
+                         ? introduce(h, whole->pool)
+                         : -1;
         whole->is_in_transit |= number >= 0;
         for (candidate *c = slices + first; number >= 0 && c < slices + last; c++)
-            entries[count++] = (entry){whole->block, number, c->slice->data - whole->data, c->slice->size, c->index};
+            entries[count++] = (entry){whole->block, number, c->slice->data - whole->data,
+                                       c->slice->size, c->index};
     }
     memcpy(entries + count, &count, sizeof count);
     PyObject *moved = count ? PyDict_New() : NULL;
     for (entry *e = entries; moved && e < entries + count; e++) {
         PyObject *index = PyLong_FromSsize_t(e->position);
-        if (!index || PyDict_SetItem(moved, index, PyList_GET_ITEM(parts, e->position))) Py_CLEAR(moved);
+        if (!index || PyDict_SetItem(moved, index, PyList_GET_ITEM(parts, e->position)))
+            Py_CLEAR(moved);
         Py_XDECREF(index);
     }
     Py_ssize_t size = count * sizeof(entry) + sizeof count;
@@ -107,23 +124,33 @@ void handover_give_up(PyObject *moved) {
     }
 }
 
-void handover_knock(handover *h) { send(h->socket, "k", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+void handover_knock(handover *h) {
+    send(h->socket, "k", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
 
 static void open_next_pool(handover *h, one_descriptor *control) {
     int fd = -1;
-    if (control->header.cmsg_len == CMSG_LEN(sizeof(int))) memcpy(&fd, CMSG_DATA(&control->header), sizeof fd);
+    if (control->header.cmsg_len == CMSG_LEN(sizeof(int)))
+        memcpy(&fd, CMSG_DATA(&control->header), sizeof fd);
     Pool **next = h->received;
-    while (next < h->received + MOST_FOREIGN_POOLS && *next) next++;
-    if (fd < 0) h->error = h->error ? h->error : EMFILE;
-    else if (h->error || next == h->received + MOST_FOREIGN_POOLS) close(fd);
-    else if (!(*next = pool_object_open(fd, 0, 0))) h->error = errno;
+    while (next < h->received + MOST_FOREIGN_POOLS && *next)
+        next++;
+    if (fd < 0)
+        h->error = h->error ? h->error : EMFILE;
+    else if (h->error || next == h->received + MOST_FOREIGN_POOLS)
+        close(fd);
+    else if (!(*next = pool_object_open(fd, 0, 0)))
+        h->error = errno;
 }
 
 void handover_listen(handover *h) {
     while (!h->is_silent) {
         char knock;
         one_descriptor control = {0};
-        struct msghdr message = {.msg_iov = &(struct iovec){&knock, 1}, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+        struct msghdr message = {.msg_iov = &(struct iovec){&knock, 1},
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = sizeof control};
         ssize_t got = recvmsg(h->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
         if (got < 0 && errno == EAGAIN) return;
         if (got == 1 && !knock) open_next_pool(h, &control);
@@ -158,10 +185,12 @@ int handover_claim(handover *h, Buffer *message) {
     if (collecting) PyGC_Enable();
     Buffer *whole = NULL;
     entry e, last = {0};
-    for (uint64_t i = 0; i < count; i++, last = e) { /* without memory too, so that every block goes back */
+    for (uint64_t i = 0; i < count;
+         i++, last = e) { /* without memory too, so that every block goes back */
         memcpy(&e, message->data + message->size + i * sizeof e, sizeof e);
         Pool *foreign = find_pool(h, e.pool);
-        if (!foreign || !pool_holds(&foreign->pool, e.block) || e.start > e.block.length || e.size > e.block.length - e.start) {
+        if (!foreign || !pool_holds(&foreign->pool, e.block) || e.start > e.block.length ||
+            e.size > e.block.length - e.start) {
             error = foreign || errno == ENOMEM ? EBADMSG : errno;
             break;
         }

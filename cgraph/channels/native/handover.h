@@ -11,10 +11,10 @@
 
 typedef struct {
     int socket;
-    uint64_t sent[MOST_FOREIGN_POOLS];   /* the writer's: each pool's inode */
-    Pool *received[MOST_FOREIGN_POOLS];  /* the reader's */
-    int error;                           /* why the next of those could not be opened */
-    bool is_silent;                      /* the socket will bring no more */
+    uint64_t sent[MOST_FOREIGN_POOLS];  /* the writer's: each pool's inode */
+    Pool *received[MOST_FOREIGN_POOLS]; /* the reader's */
+    int error;                          /* why the next of those could not be opened */
+    bool is_silent;                     /* the socket will bring no more */
 } handover;
 
 PyObject *slice_blocks(PyObject *module, PyObject *parts);

@@ -16,7 +16,8 @@ enum {
     KIND_BLOCK = 0x100,     /* flag, rings only: the bytes that follow locate a pool block */
     KIND_HEARTBEAT = 0x200, /* streams only: shows that the link is alive */
     KIND_HANDOVER = 0x400,  /* flag, rings only: the message ends in a manifest of other blocks */
-    KIND_DROPPED = 0x800,   /* never sent: it stands for a message that its reader had no memory for */
+    KIND_DROPPED =
+        0x800, /* never sent: it stands for a message that its reader had no memory for */
 };
 
 /* The most bytes that a message carries in a ring, or as KIND_PLAIN. */

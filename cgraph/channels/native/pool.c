@@ -25,21 +25,27 @@ struct spare {
     spare *next;
 };
 
-static int floor_order(uint64_t n) { return 63 - __builtin_clzll(n); }
+static int floor_order(uint64_t n) {
+    return 63 - __builtin_clzll(n);
+}
 
 static int block_order(uint64_t length) {
     uint64_t page = getpagesize();
     return floor_order((length < page ? page : length) - 1) + 1;
 }
 
-static uint64_t block_size(uint64_t length) { return 1ULL << block_order(length); }
+static uint64_t block_size(uint64_t length) {
+    return 1ULL << block_order(length);
+}
 
 /* On failure the pages merely stay. */
 static bool punch(int fd, uint64_t from, uint64_t to) {
     return to > from && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
 }
 
-static bool can_punch(int fd) { return punch(fd, LAST_OFFSET - FIRST_OFFSET, LAST_OFFSET); }
+static bool can_punch(int fd) {
+    return punch(fd, LAST_OFFSET - FIRST_OFFSET, LAST_OFFSET);
+}
 
 static bool allocate(int fd, uint64_t from, uint64_t to) {
     while (fallocate(fd, 0, from, to - from))
@@ -75,7 +81,8 @@ static char *map_segment(pool *p, int order, int sharing) {
 
 static char *locate(pool *p, uint64_t offset) {
     int order = floor_order(offset);
-    if (!p->segments[order] && !(p->segments[order] = map_segment(p, order, MAP_SHARED))) return NULL;
+    if (!p->segments[order] && !(p->segments[order] = map_segment(p, order, MAP_SHARED)))
+        return NULL;
     return p->segments[order] + (offset - (1ULL << order));
 }
 
@@ -89,10 +96,13 @@ static void unmap_if_unused(pool *p, int order) {
 bool pool_make_private(pool *p, block b, private_segment *made) {
     int order = floor_order(b.offset);
     *made = (private_segment){p->segments[order], 1ULL << order};
-    if (!p->reserves[order] && !(p->reserves[order] = map_segment(p, order, MAP_PRIVATE))) return false;
-    char *shared = p->fd >= 0 ? map_segment(p, order, MAP_SHARED) : mremap(made->address, 0, made->size, MREMAP_MAYMOVE);
+    if (!p->reserves[order] && !(p->reserves[order] = map_segment(p, order, MAP_PRIVATE)))
+        return false;
+    char *shared = p->fd >= 0 ? map_segment(p, order, MAP_SHARED)
+                              : mremap(made->address, 0, made->size, MREMAP_MAYMOVE);
     if (!shared || shared == MAP_FAILED) return false;
-    if (mremap(p->reserves[order], made->size, made->size, MREMAP_MAYMOVE | MREMAP_FIXED, made->address) == MAP_FAILED)
+    if (mremap(p->reserves[order], made->size, made->size, MREMAP_MAYMOVE | MREMAP_FIXED,
+               made->address) == MAP_FAILED)
         return munmap(shared, made->size), false;
     p->segments[order] = shared;
     p->reserves[order] = NULL;
@@ -104,7 +114,9 @@ bool pool_copy_privately(char *address, uint64_t size) {
     if (!madvise(first, end - first, POPULATE_WRITE)) return true;
     if (errno != EINVAL) return false;
     for (char *at = first; at < end; at += getpagesize()) /* a write that changes nothing */
-        for (char seen = *at; !__atomic_compare_exchange_n(at, &seen, seen, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);) {}
+        for (char seen = *at; !__atomic_compare_exchange_n(at, &seen, seen, false, __ATOMIC_SEQ_CST,
+                                                           __ATOMIC_SEQ_CST);) {
+        }
     return true;
 }
 
@@ -151,7 +163,8 @@ int pool_create_file(uint64_t size, uint64_t committed) {
 
 void pool_init(pool *p, int fd, _Atomic uint64_t *returned, uint64_t reserved) {
     uint64_t first = reserved > FIRST_OFFSET ? reserved : FIRST_OFFSET;
-    *p = (pool){.fd = fd, .returned = returned, .punches = can_punch(fd), .first = first, .top = first};
+    *p = (pool){
+        .fd = fd, .returned = returned, .punches = can_punch(fd), .first = first, .top = first};
 }
 
 bool pool_take(pool *p, block *b, uint64_t *committed) {
@@ -170,7 +183,8 @@ bool pool_take(pool *p, block *b, uint64_t *committed) {
     if (!p->vacant.items && !ranges_add(&p->vacant, p->first, LAST_OFFSET)) return false;
     b->offset = ranges_find(&p->vacant, 1ULL << order, LAST_OFFSET);
     uint64_t end = b->offset + (1ULL << order);
-    if (end > LAST_OFFSET || !locate(p, b->offset) || !ranges_remove(&p->vacant, b->offset, end)) return false;
+    if (end > LAST_OFFSET || !locate(p, b->offset) || !ranges_remove(&p->vacant, b->offset, end))
+        return false;
     if (end > p->top) p->top = end;
     *committed = 0;
     return true;
@@ -188,15 +202,18 @@ static uint64_t read_limit(const char *path, const char *format, uint64_t unit) 
     char line[128];
     unsigned long long number;
     bool found = false;
-    while (file && !found && fgets(line, sizeof line, file)) found = sscanf(line, format, &number) == 1;
+    while (file && !found && fgets(line, sizeof line, file))
+        found = sscanf(line, format, &number) == 1;
     if (file) fclose(file);
     return found ? number * unit : UINT64_MAX;
 }
 
-/* A memfd is charged page by page, so asking for too much wakes the OOM killer instead of failing. */
+/* A memfd is charged page by page, so asking for too much wakes the OOM killer instead of failing.
+ */
 static bool could_fit(uint64_t size) {
-    return size < CHECKED_BYTES || (size <= read_limit("/proc/meminfo", "MemAvailable: %llu", 1024) &&
-                                    size <= read_limit("/sys/fs/cgroup/memory.max", "%llu", 1));
+    return size < CHECKED_BYTES ||
+           (size <= read_limit("/proc/meminfo", "MemAvailable: %llu", 1024) &&
+            size <= read_limit("/sys/fs/cgroup/memory.max", "%llu", 1));
 }
 
 bool pool_commit(pool *p, block b, char *address, uint64_t from, uint64_t to) {
@@ -237,8 +254,10 @@ void pool_give_back(pool *p, block b, bool wanted, bool has_pages) {
     if (!wanted && punch(p->fd, b.offset, b.offset + block_size(b.length))) return;
     block link = {atomic_load(p->returned), b.length | (has_pages ? 0 : LACKS_PAGES)};
     do {
-        if (address) memcpy(address, &link, sizeof link);
-        else if (pwrite(p->fd, &link, sizeof link, b.offset) != sizeof link) return;
+        if (address)
+            memcpy(address, &link, sizeof link);
+        else if (pwrite(p->fd, &link, sizeof link, b.offset) != sizeof link)
+            return;
     } while (!atomic_compare_exchange_weak(p->returned, &link.offset, b.offset));
 }
 
@@ -246,7 +265,8 @@ void pool_trim(pool *p, int64_t cutoff) {
     gather_returned(p);
     for (int order = 0; order < POOL_ORDERS; order++) {
         spare **list = &p->warm[order], *s;
-        while (*list && (*list)->since > cutoff) list = &(*list)->next;
+        while (*list && (*list)->since > cutoff)
+            list = &(*list)->next;
         while ((s = *list)) {
             *list = s->next;
             vacate(p, s->block);
@@ -272,12 +292,14 @@ void pool_keep_only(pool *p, block *kept, size_t count, bool alone) {
 }
 
 static void free_spares(spare **list) {
-    for (spare *s; (s = *list); free(s)) *list = s->next;
+    for (spare *s; (s = *list); free(s))
+        *list = s->next;
 }
 
 void pool_close(pool *p) {
     for (int order = 0; p->fd >= 0 && order < POOL_ORDERS; order++)
-        if (p->pins[order] && !p->reserves[order]) p->reserves[order] = map_segment(p, order, MAP_PRIVATE);
+        if (p->pins[order] && !p->reserves[order])
+            p->reserves[order] = map_segment(p, order, MAP_PRIVATE);
     if (p->fd >= 0) close(p->fd);
     p->fd = -1;
     ranges_clear(&p->vacant);

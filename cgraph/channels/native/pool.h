@@ -7,7 +7,8 @@
 
    Pages go back through holes punched in the file. A kernel that refuses those, as gVisor may,
    frees only the file's tail. So blocks are cut as low as they fit, and there they also move down
-   as they return. Touching the file past its end is fatal, so a tail goes only if nobody holds it. */
+   as they return. Touching the file past its end is fatal, so a tail goes only if nobody holds it.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -30,13 +31,15 @@ typedef struct {
     uint64_t first, top;        /* all pages of blocks lie between these */
     uint64_t file_size;         /* as last seen */
     char *segments[POOL_ORDERS];
-    char *reserves[POOL_ORDERS]; /* private mappings for pool_make_private, once the file is closed */
+    char *
+        reserves[POOL_ORDERS]; /* private mappings for pool_make_private, once the file is closed */
     uint32_t pins[POOL_ORDERS];
     spare *warm[POOL_ORDERS]; /* spare blocks with their pages, newest first */
     ranges vacant;            /* what is in no block, from the first pool_take on */
 } pool;
 
-/* Makes unnamed memory, which vanishes with its last user however that user ends. Fails with errno. */
+/* Makes unnamed memory, which vanishes with its last user however that user ends. Fails with errno.
+ */
 int pool_create_file(uint64_t size, uint64_t committed);
 
 /* The first `reserved` bytes of the file are not the pool's. */

@@ -1,4 +1,5 @@
-/* Opens a pool's file, lends its blocks as buffers, and leaves only what is still held as it closes. */
+/* Opens a pool's file, lends its blocks as buffers, and leaves only what is still held as it
+ * closes. */
 #include "buffer.h"
 
 #include <sys/mman.h>
@@ -10,7 +11,8 @@ PyObject *Closed;
 static LIST_HEAD(, Pool) all_pools;
 
 PyObject *raise_closed(PyObject *reason, void *what) {
-    PyObject *arguments = reason ? Py_BuildValue("OO", reason, what) : Py_BuildValue("sO", "it was closed", what);
+    PyObject *arguments =
+        reason ? Py_BuildValue("OO", reason, what) : Py_BuildValue("sO", "it was closed", what);
     if (arguments) PyErr_SetObject(Closed, arguments);
     Py_XDECREF(arguments);
     return NULL;
@@ -20,8 +22,10 @@ static ring_memory *map_ring(int fd, uint64_t capacity, struct stat *status) {
     uint64_t size = sizeof(ring_memory) + capacity;
     if (fstat(fd, status)) return MAP_FAILED;
     errno = EINVAL;
-    if (capacity % RING_ALIGN || size < capacity || size > (uint64_t)status->st_size) return MAP_FAILED;
-    return mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | (ring_is_sparse(capacity) ? 0 : MAP_POPULATE), fd, 0);
+    if (capacity % RING_ALIGN || size < capacity || size > (uint64_t)status->st_size)
+        return MAP_FAILED;
+    return mmap(NULL, size, PROT_READ | PROT_WRITE,
+                MAP_SHARED | (ring_is_sparse(capacity) ? 0 : MAP_POPULATE), fd, 0);
 }
 
 Pool *pool_object_open(int fd, uint64_t capacity, int role) {
@@ -63,7 +67,7 @@ static void keep_held_blocks(Pool *self) {
 static bool has_blocks_in_use(Pool *self) {
     Buffer *buffer;
     LIST_FOREACH(buffer, &self->buffers, among_pools)
-        if (buffer->owned) return true;
+    if (buffer->owned) return true;
     return self->has_lent;
 }
 
@@ -81,7 +85,8 @@ static void leave(Pool *self) {
 void pool_object_close(Pool *self) {
     if (self->closed) return;
     self->closed = true;
-    if (self->role) self->memory->closed = 1; /* so that blocks which come back give up their pages */
+    if (self->role)
+        self->memory->closed = 1; /* so that blocks which come back give up their pages */
     self->busy++;
     leave(self);
 }
@@ -142,7 +147,8 @@ static PyObject *close_method(Pool *self, PyObject *Py_UNUSED(ignored)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
+static PyObject *pool_new(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(args),
+                          PyObject *Py_UNUSED(keywords)) {
     Pool *self = pool_object_create(POOL_TAKES);
     return self ? (PyObject *)self : PyErr_SetFromErrno(PyExc_OSError);
 }
@@ -157,10 +163,11 @@ PyTypeObject Pool_Type = {
     TYPE_HEAD(Pool, 0),
     .tp_new = pool_new,
     .tp_dealloc = (destructor)pool_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"loan", (PyCFunction)pool_object_loan, METH_O, NULL},
-        {"trim", (PyCFunction)pool_object_trim, METH_O, NULL},
-        {"close", (PyCFunction)close_method, METH_NOARGS, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"loan", (PyCFunction)pool_object_loan, METH_O, NULL},
+            {"trim", (PyCFunction)pool_object_trim, METH_O, NULL},
+            {"close", (PyCFunction)close_method, METH_NOARGS, NULL},
+            {NULL},
+        },
 };

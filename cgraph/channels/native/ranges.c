@@ -8,8 +8,10 @@ static size_t reaching(const ranges *set, uint64_t offset) {
     size_t low = 0, high = set->count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if (set->items[middle].to < offset) low = middle + 1;
-        else high = middle;
+        if (set->items[middle].to < offset)
+            low = middle + 1;
+        else
+            high = middle;
     }
     return low;
 }

@@ -31,11 +31,13 @@ bool ring_has_room(ring *r, uint64_t bytes) {
 
 /* The writer does this, as only it can be sure that nothing is being written there. */
 static void free_what_was_read(ring *r, uint64_t written) {
-    uint64_t read = atomic_load_explicit(&r->memory->read, memory_order_acquire), page = getpagesize();
+    uint64_t read = atomic_load_explicit(&r->memory->read, memory_order_acquire),
+             page = getpagesize();
     if (written > r->freed + r->capacity) r->freed = written - r->capacity;
     while (read >= r->freed + FREE_STEP && read <= written) {
         uint64_t offset = r->freed % r->capacity, size = before_wrap(r, offset, read - r->freed);
-        uintptr_t start = (uintptr_t)r->memory->data + offset, from = (start + page - 1) & -page, to = (start + size) & -page;
+        uintptr_t start = (uintptr_t)r->memory->data + offset, from = (start + page - 1) & -page,
+                  to = (start + size) & -page;
         if (to > from) madvise((void *)from, to - from, MADV_REMOVE);
         r->freed += offset + size == r->capacity ? size : to - start;
     }
@@ -58,7 +60,9 @@ void ring_write(ring *r, const header *h, const struct iovec *parts, size_t coun
     bell_ring(&m->data_bell);
 }
 
-uint64_t ring_position(ring *r) { return own(&r->memory->read); }
+uint64_t ring_position(ring *r) {
+    return own(&r->memory->read);
+}
 
 int ring_peek(ring *r, header *h) {
     uint64_t start = ring_position(r);
@@ -99,9 +103,13 @@ bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline) {
     return wait_for_bell(&r->waiter, &r->memory->room_bell, room_came, &g, deadline);
 }
 
-bool ring_has_data(ring *r) { return r->memory->written != ring_position(r) || ring_is_closed(r); }
+bool ring_has_data(ring *r) {
+    return r->memory->written != ring_position(r) || ring_is_closed(r);
+}
 
-bool ring_needs_knock(ring *r) { return r->memory->wants_knock && atomic_exchange(&r->memory->wants_knock, 0); }
+bool ring_needs_knock(ring *r) {
+    return r->memory->wants_knock && atomic_exchange(&r->memory->wants_knock, 0);
+}
 
 void ring_poke(ring *r) {
     r->poked = true;
@@ -114,4 +122,6 @@ void ring_close(ring *r) {
     bell_ring(&r->memory->room_bell);
 }
 
-bool ring_is_closed(ring *r) { return r->memory->closed; }
+bool ring_is_closed(ring *r) {
+    return r->memory->closed;
+}

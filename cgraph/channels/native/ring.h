@@ -19,7 +19,7 @@ typedef struct {
     bell room_bell;
     _Atomic uint32_t wants_knock; /* the reader sleeps on the link's socket, and not on the bell */
     _Atomic uint32_t closed;
-    _Atomic uint32_t writer_left; /* and will touch no block of the pool again */
+    _Atomic uint32_t writer_left;           /* and will touch no block of the pool again */
     alignas(128) _Atomic uint64_t returned; /* the pool's list of returned blocks */
     alignas(128) char data[];
 } ring_memory;
@@ -38,8 +38,11 @@ static inline uint64_t ring_record_size(uint64_t payload) {
     return (sizeof(header) + payload + RING_ALIGN - 1) & ~(uint64_t)(RING_ALIGN - 1);
 }
 
-/* Such a ring has pages only around its unread messages, so a high limit costs nothing until it is used. */
-static inline bool ring_is_sparse(uint64_t capacity) { return capacity > 4 << 20; }
+/* Such a ring has pages only around its unread messages, so a high limit costs nothing until it is
+ * used. */
+static inline bool ring_is_sparse(uint64_t capacity) {
+    return capacity > 4 << 20;
+}
 
 bool ring_has_room(ring *r, uint64_t bytes);
 

@@ -8,7 +8,9 @@ typedef struct {
     handover handover;
 } RingEnd;
 
-static ring *ring_of(End *end) { return &((RingEnd *)end)->ring; }
+static ring *ring_of(End *end) {
+    return &((RingEnd *)end)->ring;
+}
 
 static bool take(End *end, incoming *message) {
     header *h = &message->header;
@@ -21,15 +23,18 @@ static bool take(End *end, incoming *message) {
     if (h->kind & KIND_BLOCK) {
         block b = {0};
         if (h->size == sizeof b) memcpy(&b, message->scratch, sizeof b);
-        if (!pool_holds(&end->pool->pool, b)) return end_fail(end, "it named a block outside its pool");
+        if (!pool_holds(&end->pool->pool, b))
+            return end_fail(end, "it named a block outside its pool");
         if (!(message->buffer = buffer_new_block(end->pool, b, h->kind ^ KIND_BLOCK))) {
-            pool_give_back(&end->pool->pool, b, true, true); /* any that it hands over end with their graph */
+            pool_give_back(&end->pool->pool, b, true,
+                           true); /* any that it hands over end with their graph */
             return end_accept_dropped(end, message);
         }
     } else if (!end_accept_bytes(end, message, message->scratch)) {
         return false;
     }
-    int error = h->kind & KIND_HANDOVER ? handover_claim(&((RingEnd *)end)->handover, message->buffer) : 0;
+    int error =
+        h->kind & KIND_HANDOVER ? handover_claim(&((RingEnd *)end)->handover, message->buffer) : 0;
     if (!error) return true;
     Py_DECREF(message->buffer);
     return error == ENOMEM ? end_accept_dropped(end, message) : end_fail(end, strerror(error));
@@ -46,23 +51,30 @@ static bool wait_data(End *end, int64_t deadline, bool sliced) {
     return came;
 }
 
-static void poke(End *end) { ring_poke(ring_of(end)); }
+static void poke(End *end) {
+    ring_poke(ring_of(end));
+}
 
-static bool has_data(End *end) { return ring_has_data(ring_of(end)); }
+static bool has_data(End *end) {
+    return ring_has_data(ring_of(end));
+}
 
 static int want_knock(End *end, bool wanted) {
     ring_of(end)->memory->wants_knock = wanted;
     return wanted && !((RingEnd *)end)->handover.is_silent ? end->socket : -1;
 }
 
-static void absorb(End *end) { handover_listen(&((RingEnd *)end)->handover); }
+static void absorb(End *end) {
+    handover_listen(&((RingEnd *)end)->handover);
+}
 
 static void knock_if_wanted(End *end) {
     if (ring_needs_knock(ring_of(end))) handover_knock(&((RingEnd *)end)->handover);
 }
 
 static room has_room(End *end, const outgoing *messages, size_t count, uint64_t *wanted) {
-    for (*wanted = 0; count--;) *wanted += ring_record_size(messages++->header.size);
+    for (*wanted = 0; count--;)
+        *wanted += ring_record_size(messages++->header.size);
     if (ring_is_closed(ring_of(end))) return READER_GONE;
     if (*wanted > ring_of(end)->capacity) return NEVER_ROOM;
     return ring_has_room(ring_of(end), *wanted) ? ROOM : NO_ROOM_YET;
@@ -96,7 +108,8 @@ static void release(End *end) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback); /* an end may be freed while an exception passes */
     incoming unread;                        /* whose blocks must go back */
-    while (end->pool->role == POOL_RECEIVES && !end->error && take(end, &unread)) Py_XDECREF(unread.buffer);
+    while (end->pool->role == POOL_RECEIVES && !end->error && take(end, &unread))
+        Py_XDECREF(unread.buffer);
     PyErr_Restore(type, error, traceback);
     handover_close(&((RingEnd *)end)->handover);
 }
@@ -157,9 +170,10 @@ PyTypeObject RingEnd_Type = {
     TYPE_HEAD(RingEnd, 0),
     .tp_base = &End_Type,
     .tp_new = ring_end_new,
-    .tp_methods = (PyMethodDef[]){
-        {"create_file", create_file, METH_O | METH_STATIC, NULL},
-        {"offer_blocks", (PyCFunction)offer_blocks, METH_VARARGS, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"create_file", create_file, METH_O | METH_STATIC, NULL},
+            {"offer_blocks", (PyCFunction)offer_blocks, METH_VARARGS, NULL},
+            {NULL},
+        },
 };

@@ -12,12 +12,14 @@ typedef struct {
 } watched;
 
 bool selector_open(selector *s) {
-    return (s->alarm = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) >= 0 || PyErr_SetFromErrno(PyExc_OSError);
+    return (s->alarm = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) >= 0 ||
+           PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static bool memory_has_news(watched *w) {
     for (size_t i = 0; i < w->count; i++)
-        if (w->ends[i]->transport->has_data && w->ends[i]->transport->has_data(w->ends[i])) return true;
+        if (w->ends[i]->transport->has_data && w->ends[i]->transport->has_data(w->ends[i]))
+            return true;
     return w->selector->woken;
 }
 
@@ -28,7 +30,8 @@ static bool has_news(void *context) {
 
 static void want_knocks(watched *w, bool wanted) {
     for (size_t i = 0; i < w->count; i++)
-        if (w->ends[i]->transport->want_knock) w->files[i].fd = w->ends[i]->transport->want_knock(w->ends[i], wanted);
+        if (w->ends[i]->transport->want_knock)
+            w->files[i].fd = w->ends[i]->transport->want_knock(w->ends[i], wanted);
 }
 
 static void await_news(watched *w, int64_t deadline) {
@@ -37,7 +40,8 @@ static void await_news(watched *w, int64_t deadline) {
     want_knocks(w, true);
     int64_t left = deadline - now_ns();
     bool came = memory_has_news(w) ||
-                (left > 0 && ppoll(w->files, w->count + 1, &(struct timespec){left / SECOND, left % SECOND}, NULL) > 0);
+                (left > 0 && ppoll(w->files, w->count + 1,
+                                   &(struct timespec){left / SECOND, left % SECOND}, NULL) > 0);
     want_knocks(w, false);
     wait_learn(&w->selector->waiter, start, came);
 }

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#define STALL_MS 10 /* a sender waits this long for progress before it uses the backlog */
+#define STALL_MS 10        /* a sender waits this long for progress before it uses the backlog */
 #define LAST_STALL_MS 5000 /* unless there is no memory for a copy */
-#define COPY_NS 2   /* for a byte. Nor does it wait for a link that is slower than copying there */
+#define COPY_NS 2 /* for a byte. Nor does it wait for a link that is slower than copying there */
 
 struct chunk {
     chunk *next;
@@ -18,7 +18,9 @@ struct chunk {
     char data[];
 };
 
-static bool would_block(void) { return errno == EAGAIN || errno == EINTR; }
+static bool would_block(void) {
+    return errno == EAGAIN || errno == EINTR;
+}
 
 static bool await_writable(stream *s, int timeout_ms) {
     struct pollfd request = {.fd = s->fd, .events = POLLOUT};
@@ -27,7 +29,8 @@ static bool await_writable(stream *s, int timeout_ms) {
 
 static int enqueue(stream *s, const struct iovec *parts, size_t count) {
     size_t size = 0;
-    for (size_t i = 0; i < count; i++) size += parts[i].iov_len;
+    for (size_t i = 0; i < count; i++)
+        size += parts[i].iov_len;
     chunk *c = malloc(sizeof *c + size);
     if (!c) return ENOMEM;
     *c = (chunk){0};
@@ -67,7 +70,8 @@ static void *help(void *context) {
     stream *s = context;
     pthread_setname_np(pthread_self(), "cgraph-socket");
     pthread_mutex_lock(&s->lock);
-    while (!s->stopping && !s->send_error) (s->first ? send_from_backlog : await_work)(s);
+    while (!s->stopping && !s->send_error)
+        (s->first ? send_from_backlog : await_work)(s);
     pthread_mutex_unlock(&s->lock);
     return NULL;
 }
@@ -102,11 +106,14 @@ static int send_locked(stream *s, struct iovec *parts, size_t count, bool may_co
         if (sent < 0) {
             if (!would_block()) return errno;
             if (!start) start = now_ns();
-            if ((may_copy && now_ns() - start > allowed) || !await_writable(s, may_copy ? STALL_MS : LAST_STALL_MS)) break;
+            if ((may_copy && now_ns() - start > allowed) ||
+                !await_writable(s, may_copy ? STALL_MS : LAST_STALL_MS))
+                break;
             continue;
         }
         allowed += sent * COPY_NS;
-        for (; count && (size_t)sent >= parts->iov_len; parts++, count--) sent -= parts->iov_len;
+        for (; count && (size_t)sent >= parts->iov_len; parts++, count--)
+            sent -= parts->iov_len;
         if (count) *parts = (struct iovec){(char *)parts->iov_base + sent, parts->iov_len - sent};
     }
     if (!count) return 0;
@@ -164,7 +171,8 @@ ssize_t stream_fill(stream *s, int64_t deadline) {
 size_t stream_backlog(stream *s) {
     pthread_mutex_lock(&s->lock);
     size_t size = 0;
-    for (chunk *c = s->first; c && !s->send_error && !s->stopping; c = c->next) size += c->size - c->sent;
+    for (chunk *c = s->first; c && !s->send_error && !s->stopping; c = c->next)
+        size += c->size - c->sent;
     pthread_mutex_unlock(&s->lock);
     return size;
 }
@@ -180,7 +188,8 @@ void stream_shut(stream *s) {
 }
 
 void stream_free(stream *s) {
-    for (chunk *c; (c = s->first); free(c)) s->first = c->next;
+    for (chunk *c; (c = s->first); free(c))
+        s->first = c->next;
     free(s->buffer);
     s->buffer = NULL;
 }

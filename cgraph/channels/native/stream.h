@@ -36,7 +36,8 @@ typedef struct {
 int stream_open(stream *s, int fd, int64_t heartbeat_ns);
 int stream_send(stream *s, struct iovec *parts, size_t count);
 
-/* Receives up to `size` bytes. Returns their number, 0 at the deadline or on a signal, or -errno. */
+/* Receives up to `size` bytes. Returns their number, 0 at the deadline or on a signal, or -errno.
+ */
 ssize_t stream_receive(stream *s, char *into, size_t size, int64_t deadline);
 
 /* The same, into the free part of the buffer. */

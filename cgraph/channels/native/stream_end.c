@@ -9,7 +9,8 @@
 typedef struct {
     End end;
     stream stream;
-    int duplex; /* so the last messages of a peer that has left stay readable after a failed write */
+    int duplex; /* so the last messages of a peer that has left stay readable after a failed write
+                 */
     uint64_t size_limit;
 
     int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
@@ -26,7 +27,9 @@ typedef struct {
     waiter turn_waiter;
 } StreamEnd;
 
-static stream *stream_of(End *end) { return &((StreamEnd *)end)->stream; }
+static stream *stream_of(End *end) {
+    return &((StreamEnd *)end)->stream;
+}
 
 /* The rest of the arriving message will be read and thrown away. */
 static void drop(StreamEnd *self) {
@@ -41,7 +44,8 @@ static void drop(StreamEnd *self) {
 /* Counts the buffered bytes of a large message as arrived, and returns them. */
 static char *consume(StreamEnd *self) {
     stream *s = &self->stream;
-    uint64_t wanted = self->arriving_header.size - self->arrived, size = s->end - s->start < wanted ? s->end - s->start : wanted;
+    uint64_t wanted = self->arriving_header.size - self->arrived,
+             size = s->end - s->start < wanted ? s->end - s->start : wanted;
     self->arrived += size;
     s->start += size;
     return s->buffer + s->start - size;
@@ -51,15 +55,18 @@ static char *consume(StreamEnd *self) {
 static bool begin_large(StreamEnd *self, header *h) {
     End *end = &self->end;
     block b = {.length = h->size};
-    if (!end->pool && !(end->pool = pool_object_create(POOL_TAKES | POOL_RECEIVES))) return end_fail(end, strerror(errno));
+    if (!end->pool && !(end->pool = pool_object_create(POOL_TAKES | POOL_RECEIVES)))
+        return end_fail(end, strerror(errno));
     self->arriving_header = *h;
     self->arrived = 0;
     self->stream.start += sizeof *h;
     char *start = consume(self);
-    if (pool_take(&end->pool->pool, &b, &self->committed) && !(self->arriving = buffer_new_block(end->pool, b, h->kind)))
+    if (pool_take(&end->pool->pool, &b, &self->committed) &&
+        !(self->arriving = buffer_new_block(end->pool, b, h->kind)))
         pool_untake(&end->pool->pool, b);
     PyErr_Clear();
-    if (!self->arriving || !pool_commit(&end->pool->pool, b, self->arriving->data, self->committed, self->arrived))
+    if (!self->arriving ||
+        !pool_commit(&end->pool->pool, b, self->arriving->data, self->committed, self->arrived))
         return drop(self), true;
     self->arriving->is_in_transit = true;
     memcpy(self->arriving->data, start, self->arrived);
@@ -104,7 +111,8 @@ static ssize_t receive_large(StreamEnd *self, int64_t deadline) {
     uint64_t size = buffer->size;
     if (self->committed <= self->arrived) {
         uint64_t to = size - self->arrived < COMMIT_STEP ? size : self->arrived + COMMIT_STEP;
-        if (!pool_commit(&buffer->pool->pool, buffer->block, buffer->data, self->arrived, to)) return -ENOMEM;
+        if (!pool_commit(&buffer->pool->pool, buffer->block, buffer->data, self->arrived, to))
+            return -ENOMEM;
         self->committed = to;
     }
     uint64_t room = (self->committed < size ? self->committed : size) - self->arrived;
@@ -147,10 +155,12 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
 }
 
-static void absorb(End *end) { wait_data(end, 0, false); }
+static void absorb(End *end) {
+    wait_data(end, 0, false);
+}
 
-static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages), size_t Py_UNUSED(count),
-                     uint64_t *Py_UNUSED(wanted)) {
+static room has_room(End *Py_UNUSED(end), const outgoing *Py_UNUSED(messages),
+                     size_t Py_UNUSED(count), uint64_t *Py_UNUSED(wanted)) {
     return ROOM; /* the backlog takes what the socket won't */
 }
 
@@ -165,7 +175,9 @@ static bool write_message(End *end, outgoing *message) {
     return !error;
 }
 
-static size_t backlog(End *end) { return stream_backlog(stream_of(end)); }
+static size_t backlog(End *end) {
+    return stream_backlog(stream_of(end));
+}
 
 static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
     int unread = 0;
@@ -182,7 +194,9 @@ static void check_silence(End *end) {
     traffic(end, &received, &unread);
     /* With bytes unread, it may be this side that holds the peer up. A long gap between checks
        means that this process was paused, and its peer may have been paused with it. */
-    self->silence = unread || self->heard != received ? 0 : self->silence + (waited < SECOND / 2 ? waited : SECOND / 2);
+    self->silence = unread || self->heard != received
+                        ? 0
+                        : self->silence + (waited < SECOND / 2 ? waited : SECOND / 2);
     self->heard = received;
     self->checked_at = now;
     if (self->silence < self->patience) return;
@@ -191,7 +205,9 @@ static void check_silence(End *end) {
     end_fail(end, reason);
 }
 
-static void shut(End *end) { stream_shut(stream_of(end)); }
+static void shut(End *end) {
+    stream_shut(stream_of(end));
+}
 
 static void release(End *end) {
     stream_free(stream_of(end));
@@ -216,7 +232,8 @@ static PyObject *stream_end_new(PyTypeObject *type, PyObject *args, PyObject *Py
     int fd, duplex;
     unsigned long long size_limit;
     double heartbeat, patience;
-    if (!PyArg_ParseTuple(args, "iKddp", &fd, &size_limit, &heartbeat, &patience, &duplex)) return NULL;
+    if (!PyArg_ParseTuple(args, "iKddp", &fd, &size_limit, &heartbeat, &patience, &duplex))
+        return NULL;
     StreamEnd *self = (StreamEnd *)end_new(type, &stream_transport, fd);
     if (!self) return NULL;
     self->duplex = duplex;

@@ -7,14 +7,14 @@
 #include <time.h>
 #include <unistd.h>
 
-#define POLL_NS 200000          /* beyond this, a sleep and a wake-up cost little in proportion */
-#define LONG_WAITS_TO_SLEEP 3   /* this many long waits in a row end the polling */
-#define LOST_SLICE_NS 700000    /* a yield this long went to a process that keeps the core */
+#define POLL_NS 200000        /* beyond this, a sleep and a wake-up cost little in proportion */
+#define LONG_WAITS_TO_SLEEP 3 /* this many long waits in a row end the polling */
+#define LOST_SLICE_NS 700000  /* a yield this long went to a process that keeps the core */
 #define TOLERATED_DEBT (12 * MILLISECOND)
-#define TOLERATED_SHARE 5       /* a fifth of the time may go to lost slices */
+#define TOLERATED_SHARE 5 /* a fifth of the time may go to lost slices */
 #define SHORTEST_BAN (8 * MILLISECOND)
 #define LONGEST_BAN SECOND
-#define RESET_ON_FORK 1         /* so that threads which a method starts get the usual slice */
+#define RESET_ON_FORK 1 /* so that threads which a method starts get the usual slice */
 
 /* A yield beside a busy process costs its whole time slice, whereas a sleeper that is woken
    preempts it. Lost slices add to a debt that good yields pay off, so stray ones do no harm.
@@ -101,9 +101,11 @@ typedef struct {
    in proportion to the weight evens that out, and leaves the thread's share of the CPU as it is. */
 void wait_even_out_yields(void) {
     scheduling s;
-    if (syscall(SYS_sched_getattr, 0, &s, sizeof s, 0) || s.policy != SCHED_OTHER || s.nice <= 0) return;
+    if (syscall(SYS_sched_getattr, 0, &s, sizeof s, 0) || s.policy != SCHED_OTHER || s.nice <= 0)
+        return;
     if (!s.slice_ns) return; /* before Linux 6.12 */
-    for (int step = 0; step < s.nice; step++) s.slice_ns -= s.slice_ns / 5;
+    for (int step = 0; step < s.nice; step++)
+        s.slice_ns -= s.slice_ns / 5;
     s.size = sizeof s;
     s.flags = RESET_ON_FORK;
     syscall(SYS_sched_setattr, 0, &s, 0);

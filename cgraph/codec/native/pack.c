@@ -7,7 +7,7 @@
 
 enum { FORM_CLASS, FORM_LETTER, FORM_DETAIL, FORM_WATCH }; /* the fields of forms.py's Form */
 
-enum { DEFINED_TEXT = 1, DEFINED_MEMBERS };              /* of definitions.py's Defined */
+enum { DEFINED_TEXT = 1, DEFINED_MEMBERS }; /* of definitions.py's Defined */
 
 packing_hooks hooks;
 static memo defined; /* by the classes' addresses */
@@ -15,7 +15,8 @@ static memo defined; /* by the classes' addresses */
 typedef struct {
     PyObject *object;
     char *letter;
-    const char *obstacle; /* to a reference: a tuple has none from inside, and an object's dict none at all */
+    const char *obstacle; /* to a reference: a tuple has none from inside, and an object's dict none
+                             at all */
 } visit;
 
 typedef struct {
@@ -74,7 +75,8 @@ static bool write_reference(writer *w, visit *earlier) {
 
 static visit *add_visit(writer *w, PyObject *value) {
     if (w->visit_count == MOST_SHARED) return decline(w, "many", value), NULL;
-    w->visits[w->visit_count] = (visit){Py_NewRef(value), w->next, PyTuple_Check(value) ? "cycle" : NULL};
+    w->visits[w->visit_count] =
+        (visit){Py_NewRef(value), w->next, PyTuple_Check(value) ? "cycle" : NULL};
     return &w->visits[w->visit_count++];
 }
 
@@ -112,15 +114,18 @@ static bool write_items(writer *w, PyObject *dict, bool of_object, uint16_t *cou
 static bool write_dict(writer *w, PyObject *dict, PyObject *object, PyObject *slots, int depth) {
     uint16_t count = 0;
     char *place = w->next + 1;
-    bool fine = put_count(w, '{', 0) && (dict == Py_None || write_items(w, dict, object, &count, depth));
+    bool fine =
+        put_count(w, '{', 0) && (dict == Py_None || write_items(w, dict, object, &count, depth));
     for (Py_ssize_t i = 0; fine && slots && i < PyTuple_GET_SIZE(slots); i++) {
         PyObject *name = PyTuple_GET_ITEM(slots, i), *slot = _PyType_Lookup(Py_TYPE(object), name);
         if (!slot) continue; /* a class that came by value has a dict in its place */
         if (!Py_IS_TYPE(slot, &PyMemberDescr_Type)) return decline(w, "slot", object);
         PyObject *item = PyMemberDescr_Type.tp_descr_get(slot, object, NULL);
         Py_XDECREF(item); /* the slot holds it */
-        if (item) count++, fine = write_name(w, name, depth) && write_value(w, item, depth);
-        else PyErr_Clear(); /* it is unset */
+        if (item)
+            count++, fine = write_name(w, name, depth) && write_value(w, item, depth);
+        else
+            PyErr_Clear(); /* it is unset */
     }
     return fine && memcpy(place, &count, sizeof count);
 }
@@ -129,9 +134,12 @@ static bool write_dict(writer *w, PyObject *dict, PyObject *object, PyObject *sl
 static PyObject *find_form(writer *w, PyObject *value, int *number) {
     PyObject *type = (PyObject *)Py_TYPE(value);
     for (*number = 0; *number < w->class_count; ++*number)
-        if (PyTuple_GET_ITEM(w->forms[*number], FORM_CLASS) == type) return Py_NewRef(w->forms[*number]);
+        if (PyTuple_GET_ITEM(w->forms[*number], FORM_CLASS) == type)
+            return Py_NewRef(w->forms[*number]);
     PyObject *form = Py_XNewRef(PyDict_GetItem(hooks.forms, type));
-    if (form && PyTuple_GET_ITEM(form, FORM_CLASS) == type && watch_holds(PyTuple_GET_ITEM(form, FORM_WATCH))) return form;
+    if (form && PyTuple_GET_ITEM(form, FORM_CLASS) == type &&
+        watch_holds(PyTuple_GET_ITEM(form, FORM_WATCH)))
+        return form;
     Py_XDECREF(form);
     return PyObject_CallOneArg(hooks.form_of, value);
 }
@@ -139,10 +147,12 @@ static PyObject *find_form(writer *w, PyObject *value, int *number) {
 static bool write_memory(writer *w, char letter, PyObject *export, PyObject *value, int depth) {
     if (letter == FORM_TENSOR && !w->with_tensors) return decline(w, "gpu", value);
     PyObject *room = PyLong_FromSsize_t(w->end - w->next);
-    PyObject *found = room ? PyObject_Vectorcall(export, (PyObject *[]){value, room}, 2, NULL) : NULL;
+    PyObject *found =
+        room ? PyObject_Vectorcall(export, (PyObject *[]){value, room}, 2, NULL) : NULL;
     Py_buffer view;
     bool fine = false;
-    if (found && PyTuple_Check(found) && !PyObject_GetBuffer(PyTuple_GET_ITEM(found, 0), &view, PyBUF_SIMPLE)) {
+    if (found && PyTuple_Check(found) &&
+        !PyObject_GetBuffer(PyTuple_GET_ITEM(found, 0), &view, PyBUF_SIMPLE)) {
         fine = put_text(w, letter, view.buf, view.len);
         PyBuffer_Release(&view);
         fine = fine && write_value(w, PyTuple_GET_ITEM(found, 1), depth);
@@ -154,7 +164,8 @@ static bool write_memory(writer *w, char letter, PyObject *export, PyObject *val
     return fine;
 }
 
-/* An object's dict has a reference from the object, and one of ours. With more, it may be met twice. */
+/* An object's dict has a reference from the object, and one of ours. With more, it may be met
+ * twice. */
 static bool claim_dict(writer *w, PyObject *dict) {
     if (dict == Py_None || Py_REFCNT(dict) <= 2) return true;
     if (find_visit(w, dict)) return decline(w, "dict", dict);
@@ -167,15 +178,19 @@ static bool write_instance(writer *w, PyObject *value, PyObject *form, int numbe
     char letter = PyLong_AsLong(PyTuple_GET_ITEM(form, FORM_LETTER));
     if (!letter || number == MOST_CLASSES) return decline(w, letter ? "many" : "form", value);
     w->is_deferred = true;
-    if (letter == FORM_ARRAY || letter == FORM_TENSOR) return write_memory(w, letter, detail, value, depth);
+    if (letter == FORM_ARRAY || letter == FORM_TENSOR)
+        return write_memory(w, letter, detail, value, depth);
     if (number == w->class_count) w->forms[w->class_count++] = Py_NewRef(form);
     if (!put(w, letter, &(uint8_t){number}, 1)) return false;
     if (letter == FORM_TUPLE && !write_sequence(w, '(', value, depth)) return false;
-    PyObject *state = letter == FORM_ENUM                    ? PyObject_GetAttr(value, detail)
-                      : PyTuple_GET_ITEM(detail, 0) == Py_True ? PyObject_GenericGetDict(value, NULL)
-                                                               : Py_NewRef(Py_None);
+    PyObject *state = letter == FORM_ENUM ? PyObject_GetAttr(value, detail)
+                      : PyTuple_GET_ITEM(detail, 0) == Py_True
+                          ? PyObject_GenericGetDict(value, NULL)
+                          : Py_NewRef(Py_None);
     bool fine = state && (letter == FORM_ENUM ? write_value(w, state, depth)
-                                              : claim_dict(w, state) && write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
+                                              : claim_dict(w, state) &&
+                                                    write_dict(w, state, value,
+                                                               PyTuple_GET_ITEM(detail, 1), depth));
     Py_XDECREF(state);
     return fine;
 }
@@ -184,7 +199,8 @@ static bool write_compound(writer *w, PyObject *value, int depth) {
     if (PyTuple_CheckExact(value)) return write_sequence(w, '(', value, depth);
     if (PyList_CheckExact(value)) return write_sequence(w, '[', value, depth);
     if (PyDict_CheckExact(value)) return write_dict(w, value, NULL, NULL, depth);
-    if (PyByteArray_CheckExact(value)) return put_text(w, 'y', PyByteArray_AS_STRING(value), Py_SIZE(value));
+    if (PyByteArray_CheckExact(value))
+        return put_text(w, 'y', PyByteArray_AS_STRING(value), Py_SIZE(value));
     int number;
     PyObject *form = hooks.forms ? find_form(w, value, &number) : NULL;
     bool fine = form ? write_instance(w, value, form, number, depth) : decline(w, "form", value);
@@ -197,11 +213,14 @@ static bool write_value(writer *w, PyObject *value, int depth) {
         int overflow;
         int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
         if (overflow) return decline(w, "long", value);
-        return number == (int8_t)number ? put(w, 'c', &(int8_t){number}, 1) : put(w, 'i', &number, 8);
+        return number == (int8_t)number ? put(w, 'c', &(int8_t){number}, 1)
+                                        : put(w, 'i', &number, 8);
     }
-    if (value == Py_None || PyBool_Check(value)) return put(w, value == Py_None ? 'N' : "FT"[value == Py_True], "", 0);
+    if (value == Py_None || PyBool_Check(value))
+        return put(w, value == Py_None ? 'N' : "FT"[value == Py_True], "", 0);
     if (PyFloat_CheckExact(value)) return put(w, 'f', &(double){PyFloat_AS_DOUBLE(value)}, 8);
-    if (PyBytes_CheckExact(value)) return put_text(w, 'b', PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
+    if (PyBytes_CheckExact(value))
+        return put_text(w, 'b', PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
     if (PyUnicode_CheckExact(value)) return write_string(w, value);
     if (depth == DEEPEST) return decline(w, "deep", value);
 
@@ -218,7 +237,8 @@ static bool write_value(writer *w, PyObject *value, int depth) {
     return fine;
 }
 
-/* `members` has the id of each object in the classes, which must stay one with its place in the value. */
+/* `members` has the id of each object in the classes, which must stay one with its place in the
+ * value. */
 static bool is_apart_from(writer *w, PyObject *members) {
     for (visit *each = w->visits; each < w->visits + w->visit_count; each++) {
         if (PyUnicode_CheckExact(each->object)) continue;
@@ -233,22 +253,27 @@ static bool is_apart_from(writer *w, PyObject *members) {
 static PyObject *define(writer *w, PyObject **key) {
     PyObject *classes = PyTuple_New(w->class_count);
     if (!classes) return NULL;
-    for (int i = 0; i < w->class_count; i++) PyTuple_SET_ITEM(classes, i, Py_NewRef(key[i]));
+    for (int i = 0; i < w->class_count; i++)
+        PyTuple_SET_ITEM(classes, i, Py_NewRef(key[i]));
     PyObject *found = PyObject_CallOneArg(hooks.define, classes);
     if (found == Py_None) Py_CLEAR(found);
-    if (found) memo_keep(defined, key, w->class_count * sizeof *key, found);
-    else decline(w, "definition", classes);
+    if (found)
+        memo_keep(defined, key, w->class_count * sizeof *key, found);
+    else
+        decline(w, "definition", classes);
     Py_DECREF(classes);
     return found;
 }
 
 static bool write_definition(writer *w) {
     PyObject *key[MOST_CLASSES];
-    for (int i = 0; i < w->class_count; i++) key[i] = PyTuple_GET_ITEM(w->forms[i], FORM_CLASS);
+    for (int i = 0; i < w->class_count; i++)
+        key[i] = PyTuple_GET_ITEM(w->forms[i], FORM_CLASS);
     PyObject *found = memo_find(defined, key, w->class_count * sizeof *key);
     if (!found && (PyErr_Occurred() || !(found = define(w, key)))) return false;
     PyObject *text = PyTuple_GET_ITEM(found, DEFINED_TEXT);
-    bool fine = is_apart_from(w, PyTuple_GET_ITEM(found, DEFINED_MEMBERS)) && put_bytes(w, PyBytes_AS_STRING(text), Py_SIZE(text));
+    bool fine = is_apart_from(w, PyTuple_GET_ITEM(found, DEFINED_MEMBERS)) &&
+                put_bytes(w, PyBytes_AS_STRING(text), Py_SIZE(text));
     Py_DECREF(found);
     return fine;
 }
@@ -271,10 +296,15 @@ static PyObject *pack_with(writer *w, PyObject *value, Py_ssize_t limit, bool wi
         memcpy(start + 1, &(uint16_t){w->next - start}, 2);
         fine = (!w->class_count || write_definition(w)) && w->next - start <= limit;
     }
-    if (!fine && PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_Clear();
-    while (w->visit_count) Py_DECREF(w->visits[--w->visit_count].object);
-    while (w->class_count) Py_DECREF(w->forms[--w->class_count]);
-    return fine ? PyBytes_FromStringAndSize(start, w->next - start) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (!fine && PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+        PyErr_Clear();
+    while (w->visit_count)
+        Py_DECREF(w->visits[--w->visit_count].object);
+    while (w->class_count)
+        Py_DECREF(w->forms[--w->class_count]);
+    return fine               ? PyBytes_FromStringAndSize(start, w->next - start)
+           : PyErr_Occurred() ? NULL
+                              : Py_NewRef(Py_None);
 }
 
 PyObject *pack_value(PyObject *value, Py_ssize_t limit, bool with_tensors) {
@@ -291,14 +321,18 @@ PyObject *find_obstacle(PyObject *Py_UNUSED(module), PyObject *args) {
     int with_tensors;
     if (!PyArg_ParseTuple(args, "Onp", &value, &limit, &with_tensors)) return NULL;
     PyObject *found = pack_with(&w, value, limit, with_tensors);
-    if (found) Py_SETREF(found, found != Py_None ? Py_NewRef(Py_None) : Py_BuildValue("sO", w.obstacle, w.culprit ? w.culprit : value));
+    if (found)
+        Py_SETREF(found, found != Py_None
+                             ? Py_NewRef(Py_None)
+                             : Py_BuildValue("sO", w.obstacle, w.culprit ? w.culprit : value));
     Py_XDECREF(w.culprit);
     return found;
 }
 
 PyObject *set_packing_hooks(PyObject *Py_UNUSED(module), PyObject *args) {
     packing_hooks h;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load, &h.rebuild_array, &h.import_torch))
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load,
+                          &h.rebuild_array, &h.import_torch))
         return NULL;
     hooks = h;
     Py_INCREF(args); /* for good */

@@ -3,7 +3,8 @@
 
    A value of built-in types alone is plain, and is unpacked as it is read. Any other needs Python
    code, so its message waits in a buffer. That message is DEFERRED, the 16-bit place of its
-   definition, the value, and then the definition of its classes, as `definitions.py` lays it out. */
+   definition, the value, and then the definition of its classes, as `definitions.py` lays it out.
+ */
 #pragma once
 
 #include "channels/native/buffer.h"
@@ -47,10 +48,14 @@ PyObject *find_obstacle(PyObject *module, PyObject *args);
 PyObject *unpack_plain(const char *data, Py_ssize_t size);
 PyObject *unpack_any(PyObject *module, PyObject *data);
 
-static inline bool is_deferred(const char *data, size_t size) { return size >= DEFERRED_HEADER && *data == DEFERRED; }
+static inline bool is_deferred(const char *data, size_t size) {
+    return size >= DEFERRED_HEADER && *data == DEFERRED;
+}
 
 /* For a plain value: whether its reader could change it, or something in it. */
-static inline bool may_be_mutable(const char *data, size_t size) { return size && strchr("y([{", *data & ~REFERRED_TO); }
+static inline bool may_be_mutable(const char *data, size_t size) {
+    return size && strchr("y([{", *data & ~REFERRED_TO);
+}
 
 static inline size_t definition_start(const char *deferred) {
     uint16_t place;

@@ -9,9 +9,12 @@ static PyObject *decode(Receiver *self, incoming *message) {
     size_t size = message->header.size;
     PyObject *value = (PyObject *)message->buffer;
     if (value) return value;
-    if (is_deferred(message->bytes, size)) value = (PyObject *)carried_restore(self->end, message->bytes, size);
-    else if (self->keeps_packed && may_be_mutable(message->bytes, size)) value = (PyObject *)buffer_new_copy(message->bytes, size, KIND_PACKED);
-    else value = unpack_plain(message->bytes, size);
+    if (is_deferred(message->bytes, size))
+        value = (PyObject *)carried_restore(self->end, message->bytes, size);
+    else if (self->keeps_packed && may_be_mutable(message->bytes, size))
+        value = (PyObject *)buffer_new_copy(message->bytes, size, KIND_PACKED);
+    else
+        value = unpack_plain(message->bytes, size);
     if (!value) end_fail(self->end, "it carried a malformed value");
     return value;
 }
@@ -60,7 +63,8 @@ static PyObject *expect_method(Receiver *self, PyObject *argument) {
 
 static PyObject *receiver_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     End *end;
-    Receiver *self = PyArg_ParseTuple(args, "O!", &End_Type, &end) ? (Receiver *)type->tp_alloc(type, 0) : NULL;
+    Receiver *self =
+        PyArg_ParseTuple(args, "O!", &End_Type, &end) ? (Receiver *)type->tp_alloc(type, 0) : NULL;
     if (!self) return NULL;
     self->end = (End *)Py_NewRef(end);
     return (PyObject *)self;
@@ -76,15 +80,17 @@ PyTypeObject Receiver_Type = {
     TYPE_HEAD(Receiver, Py_TPFLAGS_BASETYPE),
     .tp_new = receiver_new,
     .tp_dealloc = (destructor)receiver_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"read", (PyCFunction)read_method, METH_O, NULL},
-        {"expect", (PyCFunction)expect_method, METH_O, NULL},
-        {NULL},
-    },
-    .tp_members = (PyMemberDef[]){
-        {"end", T_OBJECT, offsetof(Receiver, end), READONLY, NULL},
-        {"keeps_packed", T_BOOL, offsetof(Receiver, keeps_packed), 0, NULL},
-        {"number", T_ULONGLONG, offsetof(Receiver, number), READONLY, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"read", (PyCFunction)read_method, METH_O, NULL},
+            {"expect", (PyCFunction)expect_method, METH_O, NULL},
+            {NULL},
+        },
+    .tp_members =
+        (PyMemberDef[]){
+            {"end", T_OBJECT, offsetof(Receiver, end), READONLY, NULL},
+            {"keeps_packed", T_BOOL, offsetof(Receiver, keeps_packed), 0, NULL},
+            {"number", T_ULONGLONG, offsetof(Receiver, number), READONLY, NULL},
+            {NULL},
+        },
 };

@@ -8,7 +8,7 @@ typedef struct {
     End *end;
     unsigned tag; /* these two are of the last message taken */
     unsigned long long number;
-    PyObject *held; /* taken from the link, and the next to be read */
+    PyObject *held;    /* taken from the link, and the next to be read */
     char keeps_packed; /* a plain value that may be mutable comes in a buffer too */
 } Receiver;
 

@@ -7,7 +7,9 @@
 
 static PyObject *packed_none;
 
-static End *end_at(Sender *self, Py_ssize_t i) { return (End *)PyTuple_GET_ITEM(self->ends, i); }
+static End *end_at(Sender *self, Py_ssize_t i) {
+    return (End *)PyTuple_GET_ITEM(self->ends, i);
+}
 
 static void *scratch(void *few, size_t count, size_t size) {
     void *memory = count <= FEW ? few : PyMem_Malloc(count * size);
@@ -26,11 +28,14 @@ typedef struct {
 
 static bool describe_parts(outgoing *out, exported *held, PyObject *parts, unsigned kind) {
     size_t count = PyList_GET_SIZE(parts);
-    if (!(held->views = PyMem_Malloc((count + 1) * (sizeof(Py_buffer) + sizeof(struct iovec))))) return PyErr_NoMemory();
-    *out = (outgoing){.header.kind = kind, .parts = (struct iovec *)(held->views + count), .count = count};
+    if (!(held->views = PyMem_Malloc((count + 1) * (sizeof(Py_buffer) + sizeof(struct iovec)))))
+        return PyErr_NoMemory();
+    *out = (outgoing){
+        .header.kind = kind, .parts = (struct iovec *)(held->views + count), .count = count};
     while (held->count < count) {
         Py_buffer *view = &held->views[held->count];
-        if (PyObject_GetBuffer(PyList_GET_ITEM(parts, held->count), view, PyBUF_SIMPLE)) return false;
+        if (PyObject_GetBuffer(PyList_GET_ITEM(parts, held->count), view, PyBUF_SIMPLE))
+            return false;
         out->parts[++held->count] = (struct iovec){view->buf, view->len};
         out->header.size += view->len;
     }
@@ -43,19 +48,22 @@ static bool describe(outgoing *out, exported *held, End *end, PyObject *message)
     *held = (exported){0};
     if (PyBytes_CheckExact(message)) {
         describe_plain(out, message);
-    } else if (!PyTuple_Check(message) || !PyArg_ParseTuple(message, "bO|O!", &kind, &body, &PyDict_Type, &moved)) {
+    } else if (!PyTuple_Check(message) ||
+               !PyArg_ParseTuple(message, "bO|O!", &kind, &body, &PyDict_Type, &moved)) {
         return PyErr_Format(PyExc_TypeError, "a message is bytes, or a kind and a body");
     } else if (PyList_CheckExact(body)) {
         if (!describe_parts(out, held, body, kind)) return false;
     } else {
         Buffer *loan = (Buffer *)body;
-        if (!Py_IS_TYPE(body, &Buffer_Type) || !end->transport->shares_memory || loan->pool != end->pool || !loan->owned)
+        if (!Py_IS_TYPE(body, &Buffer_Type) || !end->transport->shares_memory ||
+            loan->pool != end->pool || !loan->owned)
             return PyErr_Format(PyExc_TypeError, "a body is a list, or an unsent loan of its end");
         describe_bytes(out, &loan->block, sizeof(block), kind | KIND_BLOCK);
         out->loan = loan;
     }
     if ((out->moved = moved)) out->header.kind |= KIND_HANDOVER;
-    if (out->header.size > INLINE_LIMIT && (end->transport->shares_memory || out->header.kind == KIND_PLAIN))
+    if (out->header.size > INLINE_LIMIT &&
+        (end->transport->shares_memory || out->header.kind == KIND_PLAIN))
         return PyErr_Format(PyExc_ValueError, "the message is too large to go inline");
     return true;
 }
@@ -68,10 +76,12 @@ PyObject *sender_with_staged(Sender *self, PyObject *staged, committer commit, v
     exported few_held[FEW], *held = scratch(few_held, count, sizeof *held);
     bool valid = messages && held;
     for (; valid && done < count; done++)
-        valid = describe(&messages[done], &held[done], end_at(self, done), PyList_GET_ITEM(staged, done));
+        valid = describe(&messages[done], &held[done], end_at(self, done),
+                         PyList_GET_ITEM(staged, done));
     PyObject *result = valid ? commit(context, messages) : NULL;
     while (done--) {
-        while (held[done].count) PyBuffer_Release(&held[done].views[--held[done].count]);
+        while (held[done].count)
+            PyBuffer_Release(&held[done].views[--held[done].count]);
         PyMem_Free(held[done].views);
     }
     if (messages != few) PyMem_Free(messages);
@@ -79,19 +89,24 @@ PyObject *sender_with_staged(Sender *self, PyObject *staged, committer commit, v
     return result;
 }
 
-PyObject *sender_with_plain(Sender *self, PyObject *const *values, Py_ssize_t count, const Py_ssize_t *sources,
-                            committer commit, void *context) {
+PyObject *sender_with_plain(Sender *self, PyObject *const *values, Py_ssize_t count,
+                            const Py_ssize_t *sources, committer commit, void *context) {
     Py_ssize_t ends = PyTuple_GET_SIZE(self->ends), done = 0;
-    PyObject *few_packed[FEW], **packed = scratch(few_packed, count, sizeof *packed), *result = NULL;
+    PyObject *few_packed[FEW], **packed = scratch(few_packed, count, sizeof *packed),
+                               *result = NULL;
     outgoing few[FEW], *messages = scratch(few, ends, sizeof *few);
-    while (packed && messages && done < count && (result = pack_value(values[done], self->limit, !self->to_gpu)) && result != Py_None)
+    while (packed && messages && done < count &&
+           (result = pack_value(values[done], self->limit, !self->to_gpu)) && result != Py_None)
         packed[done++] = result;
     if (messages && done == count) {
         for (Py_ssize_t i = 0; i < ends; i++)
-            describe_plain(&messages[i], !sources ? packed[0] : sources[i] < 0 ? packed_none : packed[sources[i]]);
+            describe_plain(&messages[i], !sources         ? packed[0]
+                                         : sources[i] < 0 ? packed_none
+                                                          : packed[sources[i]]);
         result = commit(context, messages);
     }
-    while (done) Py_DECREF(packed[--done]);
+    while (done)
+        Py_DECREF(packed[--done]);
     if (packed != few_packed) PyMem_Free(packed);
     if (messages != few) PyMem_Free(messages);
     return result;
@@ -99,10 +114,14 @@ PyObject *sender_with_plain(Sender *self, PyObject *const *values, Py_ssize_t co
 
 room sender_has_room(Sender *self, outgoing *messages, End **culprit) {
     room found = ROOM;
-    for (Py_ssize_t first = 0, last, count = PyTuple_GET_SIZE(self->ends); found == ROOM && first < count; first = last) {
+    for (Py_ssize_t first = 0, last, count = PyTuple_GET_SIZE(self->ends);
+         found == ROOM && first < count; first = last) {
         End *end = *culprit = end_at(self, first);
-        for (last = first + 1; last < count && end_at(self, last) == end;) last++;
-        found = end_is_usable(end) ? end->transport->has_room(end, messages + first, last - first, &self->wanted) : READER_GONE;
+        for (last = first + 1; last < count && end_at(self, last) == end;)
+            last++;
+        found = end_is_usable(end)
+                    ? end->transport->has_room(end, messages + first, last - first, &self->wanted)
+                    : READER_GONE;
     }
     self->full = found == NO_ROOM_YET ? *culprit : NULL;
     return found;
@@ -119,10 +138,14 @@ room sender_write(Sender *self, outgoing *messages, End **culprit) {
         messages[i].header.number = number;
         messages[i].header.tag = self->tag;
         if (!messages[i].parts) continue;
-        if (messages[i].header.kind == KIND_PLAIN && messages[i].count == 1) carried_shorten(end, &messages[i]);
-        if (!end->transport->shares_memory) sockets++, end_take_turn(end, &messages[i]);
-        else if (messages[i].moved && heir < 0) heir = i;
-        else if (!end_write(end, &messages[i])) *culprit = end;
+        if (messages[i].header.kind == KIND_PLAIN && messages[i].count == 1)
+            carried_shorten(end, &messages[i]);
+        if (!end->transport->shares_memory)
+            sockets++, end_take_turn(end, &messages[i]);
+        else if (messages[i].moved && heir < 0)
+            heir = i;
+        else if (!end_write(end, &messages[i]))
+            *culprit = end;
     }
     for (Py_ssize_t i = 0; sockets; i++) {
         End *end = end_at(self, i);
@@ -130,7 +153,8 @@ room sender_write(Sender *self, outgoing *messages, End **culprit) {
         if (!end_write_in_turn(end, &messages[i]) && !*culprit) *culprit = end;
         sockets--;
     }
-    if (heir >= 0 && !*culprit && !end_write(end_at(self, heir), &messages[heir])) *culprit = end_at(self, heir);
+    if (heir >= 0 && !*culprit && !end_write(end_at(self, heir), &messages[heir]))
+        *culprit = end_at(self, heir);
     return *culprit ? READER_GONE : ROOM;
 }
 
@@ -177,12 +201,14 @@ static bool parse_answer(answer *a, PyObject *const *args, Py_ssize_t count) {
 
 static PyObject *try_send_as(Sender *self, PyObject *const *args, Py_ssize_t count) {
     answer a = {.sender = self};
-    return parse_answer(&a, args, count) ? sender_with_plain(self, args, 1, NULL, commit_answer, &a) : NULL;
+    return parse_answer(&a, args, count) ? sender_with_plain(self, args, 1, NULL, commit_answer, &a)
+                                         : NULL;
 }
 
 static PyObject *try_write_as(Sender *self, PyObject *const *args, Py_ssize_t count) {
     answer a = {.sender = self};
-    return parse_answer(&a, args, count) ? sender_with_staged(self, args[0], commit_answer, &a) : NULL;
+    return parse_answer(&a, args, count) ? sender_with_staged(self, args[0], commit_answer, &a)
+                                         : NULL;
 }
 
 static PyObject *wait_room(Sender *self, PyObject *timeout) {
@@ -197,12 +223,17 @@ static PyObject *sender_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!packed_none && !(packed_none = pack_value(Py_None, INLINE_LIMIT, false))) return NULL;
     PyObject *ends;
     Sender *self = (Sender *)type->tp_alloc(type, 0);
-    bool fine = self && PyArg_ParseTupleAndKeywords(args, keywords, "On|I", names, &ends, &self->limit, &self->tag) &&
+    bool fine = self &&
+                PyArg_ParseTupleAndKeywords(args, keywords, "On|I", names, &ends, &self->limit,
+                                            &self->tag) &&
                 (self->ends = PySequence_Tuple(ends));
     for (Py_ssize_t i = 0; fine && i < PyTuple_GET_SIZE(self->ends); i++)
-        fine = PyObject_TypeCheck(end_at(self, i), &End_Type) || PyErr_Format(PyExc_TypeError, "expected ends");
-    if (!fine) Py_CLEAR(self);
-    else if (self->limit > INLINE_LIMIT) self->limit = INLINE_LIMIT;
+        fine = PyObject_TypeCheck(end_at(self, i), &End_Type) ||
+               PyErr_Format(PyExc_TypeError, "expected ends");
+    if (!fine)
+        Py_CLEAR(self);
+    else if (self->limit > INLINE_LIMIT)
+        self->limit = INLINE_LIMIT;
     return (PyObject *)self;
 }
 
@@ -215,19 +246,21 @@ PyTypeObject Sender_Type = {
     TYPE_HEAD(Sender, Py_TPFLAGS_BASETYPE),
     .tp_new = sender_new,
     .tp_dealloc = (destructor)sender_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"try_send", (PyCFunction)sender_try_send, METH_O, NULL},
-        {"try_write", (PyCFunction)try_write, METH_O, NULL},
-        {"try_send_as", (PyCFunction)(void (*)(void))try_send_as, METH_FASTCALL, NULL},
-        {"try_write_as", (PyCFunction)(void (*)(void))try_write_as, METH_FASTCALL, NULL},
-        {"wait_room", (PyCFunction)wait_room, METH_O, NULL},
-        {NULL},
-    },
-    .tp_members = (PyMemberDef[]){
-        {"ends", T_OBJECT, offsetof(Sender, ends), READONLY, NULL},
-        {"limit", T_PYSSIZET, offsetof(Sender, limit), READONLY, NULL},
-        {"to_gpu", T_BOOL, offsetof(Sender, to_gpu), 0, NULL},
-        {"count", T_LONGLONG, offsetof(Sender, count), READONLY, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"try_send", (PyCFunction)sender_try_send, METH_O, NULL},
+            {"try_write", (PyCFunction)try_write, METH_O, NULL},
+            {"try_send_as", (PyCFunction)(void (*)(void))try_send_as, METH_FASTCALL, NULL},
+            {"try_write_as", (PyCFunction)(void (*)(void))try_write_as, METH_FASTCALL, NULL},
+            {"wait_room", (PyCFunction)wait_room, METH_O, NULL},
+            {NULL},
+        },
+    .tp_members =
+        (PyMemberDef[]){
+            {"ends", T_OBJECT, offsetof(Sender, ends), READONLY, NULL},
+            {"limit", T_PYSSIZET, offsetof(Sender, limit), READONLY, NULL},
+            {"to_gpu", T_BOOL, offsetof(Sender, to_gpu), 0, NULL},
+            {"count", T_LONGLONG, offsetof(Sender, count), READONLY, NULL},
+            {NULL},
+        },
 };

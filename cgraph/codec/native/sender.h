@@ -21,8 +21,8 @@ typedef PyObject *(*committer)(void *context, outgoing *messages);
 
 /* The ith end gets values[sources[i]], or None for a negative source, or values[0] with no sources.
    Returns None, without committing, unless every value can be packed within the limit. */
-PyObject *sender_with_plain(Sender *sender, PyObject *const *values, Py_ssize_t count, const Py_ssize_t *sources,
-                            committer commit, void *context);
+PyObject *sender_with_plain(Sender *sender, PyObject *const *values, Py_ssize_t count,
+                            const Py_ssize_t *sources, committer commit, void *context);
 PyObject *sender_with_staged(Sender *sender, PyObject *staged, committer commit, void *context);
 
 /* The steps of a committer. The first two raise nothing, so no finaliser runs between them.

@@ -21,7 +21,9 @@ static inline bool get(reader *r, void *into, Py_ssize_t size) {
     return true;
 }
 
-static bool get_count(reader *r, uint16_t *count) { return get(r, count, 2) && *count <= r->end - r->next; }
+static bool get_count(reader *r, uint16_t *count) {
+    return get(r, count, 2) && *count <= r->end - r->next;
+}
 
 /* Passes the object on, or drops it if there is no room. `letter` is where it began. */
 static PyObject *remember(reader *r, const char *letter, PyObject *made) {
@@ -63,14 +65,16 @@ static PyObject *read_list(reader *r, const char *letter, int count, int depth) 
 /* A class that came by value has a dict in place of its slots, so either kind may go to either. */
 static int set_attribute(PyObject *object, PyObject *name, PyObject *item) {
     PyObject *slot = PyUnicode_CheckExact(name) ? _PyType_Lookup(Py_TYPE(object), name) : NULL;
-    if (slot && Py_IS_TYPE(slot, &PyMemberDescr_Type)) return PyMemberDescr_Type.tp_descr_set(slot, object, item);
+    if (slot && Py_IS_TYPE(slot, &PyMemberDescr_Type))
+        return PyMemberDescr_Type.tp_descr_set(slot, object, item);
     PyObject *dict = PyObject_GenericGetDict(object, NULL);
     int failed = !dict || PyDict_SetItem(dict, name, item);
     Py_XDECREF(dict);
     return failed;
 }
 
-static PyObject *read_items(reader *r, PyObject *made, int count, int (*set)(PyObject *, PyObject *, PyObject *), int depth) {
+static PyObject *read_items(reader *r, PyObject *made, int count,
+                            int (*set)(PyObject *, PyObject *, PyObject *), int depth) {
     while (made && count--) {
         PyObject *key = read_value(r, depth);
         if (key && set == set_attribute && PyUnicode_CheckExact(key)) PyUnicode_InternInPlace(&key);
@@ -88,19 +92,26 @@ static PyObject *read_instance(reader *r, const char *letter, char form, int dep
     if (!r->classes || !get(r, &number, 1) || number >= PyTuple_GET_SIZE(r->classes)) return NULL;
     PyTypeObject *type = (PyTypeObject *)PyTuple_GET_ITEM(r->classes, number);
     if (!PyType_Check(type) || !type->tp_new) return NULL;
-    PyObject *content = form == FORM_OBJECT ? PyTuple_New(0) : read_value(r, form == FORM_ENUM ? depth : depth - 1), *made = NULL;
-    if (content && form == FORM_ENUM) made = PyObject_CallOneArg((PyObject *)type, content);
-    else if (content && PyTuple_CheckExact(content)) made = type->tp_new(type, content, NULL);
+    PyObject *content = form == FORM_OBJECT ? PyTuple_New(0)
+                                            : read_value(r, form == FORM_ENUM ? depth : depth - 1),
+             *made = NULL;
+    if (content && form == FORM_ENUM)
+        made = PyObject_CallOneArg((PyObject *)type, content);
+    else if (content && PyTuple_CheckExact(content))
+        made = type->tp_new(type, content, NULL);
     Py_XDECREF(content);
     if (!(made = remember(r, letter, made)) || form == FORM_ENUM) return made;
-    if (!get(r, &opening, 1) || opening != '{' || !get_count(r, &count)) return Py_DECREF(made), NULL;
+    if (!get(r, &opening, 1) || opening != '{' || !get_count(r, &count))
+        return Py_DECREF(made), NULL;
     return read_items(r, made, count, set_attribute, depth);
 }
 
 /* Each gets memory of its own, so keeping one keeps no more. */
 static PyObject *copy_array(const char *data, int size, PyObject *spec) {
     PyObject *buffer = (PyObject *)buffer_new_copy(data, size, KIND_PLAIN);
-    PyObject *made = buffer ? PyObject_Vectorcall(hooks.rebuild_array, (PyObject *[]){buffer, spec}, 2, NULL) : NULL;
+    PyObject *made =
+        buffer ? PyObject_Vectorcall(hooks.rebuild_array, (PyObject *[]){buffer, spec}, 2, NULL)
+               : NULL;
     Py_XDECREF(buffer);
     return made;
 }
@@ -126,34 +137,55 @@ static PyObject *read_value(reader *r, int depth) {
     if (depth++ > DEEPEST || r->next++ == r->end) return NULL;
     char kind = *letter & ~REFERRED_TO;
     switch (kind) {
-    case 'N': Py_RETURN_NONE;
-    case 'T': Py_RETURN_TRUE;
-    case 'F': Py_RETURN_FALSE;
-    case 'c': return get(r, &small, 1) ? PyLong_FromLong(small) : NULL;
-    case 'i': return get(r, &number, 8) ? PyLong_FromLongLong(number) : NULL;
-    case 'f': return get(r, &real, 8) ? PyFloat_FromDouble(real) : NULL;
-    case REFERENCE: return recall(r);
+    case 'N':
+        Py_RETURN_NONE;
+    case 'T':
+        Py_RETURN_TRUE;
+    case 'F':
+        Py_RETURN_FALSE;
+    case 'c':
+        return get(r, &small, 1) ? PyLong_FromLong(small) : NULL;
+    case 'i':
+        return get(r, &number, 8) ? PyLong_FromLongLong(number) : NULL;
+    case 'f':
+        return get(r, &real, 8) ? PyFloat_FromDouble(real) : NULL;
+    case REFERENCE:
+        return recall(r);
     case FORM_OBJECT:
-    case FORM_ENUM: return read_instance(r, letter, kind, depth);
-    case FORM_TUPLE: return r->next + 1 < r->end && r->next[1] == '(' ? read_instance(r, letter, kind, depth) : NULL;
+    case FORM_ENUM:
+        return read_instance(r, letter, kind, depth);
+    case FORM_TUPLE:
+        return r->next + 1 < r->end && r->next[1] == '(' ? read_instance(r, letter, kind, depth)
+                                                         : NULL;
     }
     if (!get_count(r, &count)) return NULL;
     switch (kind) {
-    case 'b': return PyBytes_FromStringAndSize((r->next += count) - count, count);
-    case 'y': return remember(r, letter, PyByteArray_FromStringAndSize((r->next += count) - count, count));
-    case 's': return remember(r, letter, PyUnicode_DecodeUTF8((r->next += count) - count, count, NULL));
-    case '(': return remember(r, letter, read_tuple(r, count, depth));
-    case '[': return read_list(r, letter, count, depth);
-    case '{': return read_items(r, remember(r, letter, PyDict_New()), count, PyDict_SetItem, depth);
+    case 'b':
+        return PyBytes_FromStringAndSize((r->next += count) - count, count);
+    case 'y':
+        return remember(r, letter,
+                        PyByteArray_FromStringAndSize((r->next += count) - count, count));
+    case 's':
+        return remember(r, letter, PyUnicode_DecodeUTF8((r->next += count) - count, count, NULL));
+    case '(':
+        return remember(r, letter, read_tuple(r, count, depth));
+    case '[':
+        return read_list(r, letter, count, depth);
+    case '{':
+        return read_items(r, remember(r, letter, PyDict_New()), count, PyDict_SetItem, depth);
     case FORM_ARRAY:
-    case FORM_TENSOR: return remember(r, letter, read_memory(r, kind, count, depth));
+    case FORM_TENSOR:
+        return remember(r, letter, read_memory(r, kind, count, depth));
     }
     return NULL;
 }
 
-static PyObject *malformed(void) { return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "a packed value is malformed"); }
+static PyObject *malformed(void) {
+    return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "a packed value is malformed");
+}
 
-static PyObject *read_whole(const char *start, const char *end, bool is_deferred, PyObject *classes) {
+static PyObject *read_whole(const char *start, const char *end, bool is_deferred,
+                            PyObject *classes) {
     reader r;
     r.start = r.next = start;
     r.end = end;
@@ -161,7 +193,8 @@ static PyObject *read_whole(const char *start, const char *end, bool is_deferred
     r.classes = classes;
     r.shared_count = 0;
     PyObject *value = read_value(&r, 0);
-    while (r.shared_count) Py_DECREF(r.shared[--r.shared_count].object);
+    while (r.shared_count)
+        Py_DECREF(r.shared[--r.shared_count].object);
     if (r.next != end) Py_CLEAR(value);
     return value ? value : malformed();
 }
@@ -171,7 +204,8 @@ PyObject *unpack_plain(const char *data, Py_ssize_t size) {
     int enabled = PyGC_Disable();
     PyObject *value = read_whole(data, data + size, false, NULL);
     if (enabled) PyGC_Enable();
-    if (!value && PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear(); /* a key that can't be hashed */
+    if (!value && PyErr_ExceptionMatches(PyExc_TypeError))
+        PyErr_Clear(); /* a key that can't be hashed */
     return value ? value : malformed();
 }
 
@@ -182,7 +216,8 @@ static PyObject *load(const char *definition, size_t size) {
     PyObject *found = head <= size ? memo_find(loaded, definition, head) : NULL;
     if (found || head > size || PyErr_Occurred()) return found;
     PyObject *text = PyBytes_FromStringAndSize(definition, size);
-    if (text && (found = PyObject_CallOneArg(hooks.load, text))) memo_keep(loaded, definition, head, found);
+    if (text && (found = PyObject_CallOneArg(hooks.load, text)))
+        memo_keep(loaded, definition, head, found);
     Py_XDECREF(text);
     return found;
 }
@@ -191,8 +226,11 @@ static PyObject *unpack_deferred(const char *data, size_t size) {
     size_t end = definition_start(data);
     if (end < DEFERRED_HEADER || end > size || !hooks.load) return malformed();
     if (end == size) return read_whole(data + DEFERRED_HEADER, data + end, true, NULL);
-    PyObject *found = load(data + end, size - end), *classes = found ? PyTuple_GET_ITEM(found, 1) : NULL;
-    PyObject *value = classes && PyTuple_Check(classes) ? read_whole(data + DEFERRED_HEADER, data + end, true, classes) : malformed();
+    PyObject *found = load(data + end, size - end),
+             *classes = found ? PyTuple_GET_ITEM(found, 1) : NULL;
+    PyObject *value = classes && PyTuple_Check(classes)
+                          ? read_whole(data + DEFERRED_HEADER, data + end, true, classes)
+                          : malformed();
     Py_XDECREF(found);
     return value;
 }
@@ -200,7 +238,8 @@ static PyObject *unpack_deferred(const char *data, size_t size) {
 PyObject *unpack_any(PyObject *Py_UNUSED(module), PyObject *data) {
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)) return NULL;
-    PyObject *value = is_deferred(view.buf, view.len) ? unpack_deferred(view.buf, view.len) : unpack_plain(view.buf, view.len);
+    PyObject *value = is_deferred(view.buf, view.len) ? unpack_deferred(view.buf, view.len)
+                                                      : unpack_plain(view.buf, view.len);
     PyBuffer_Release(&view);
     return value;
 }

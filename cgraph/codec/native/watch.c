@@ -17,13 +17,16 @@ static uint64_t version_of(PyObject *object) {
 /* The collector's view of an object, and the string keys of a dict, which that leaves out. */
 static inline int visit_referents(PyObject *object, visitproc visit, void *context) {
     PyObject *key, *item;
-    for (Py_ssize_t position = 0; PyDict_Check(object) && PyDict_Next(object, &position, &key, &item);)
+    for (Py_ssize_t position = 0;
+         PyDict_Check(object) && PyDict_Next(object, &position, &key, &item);)
         if (visit(key, context) || visit(item, context)) return -1;
     if (PyDict_CheckExact(object) || !PyObject_IS_GC(object)) return 0;
     return Py_TYPE(object)->tp_traverse(object, visit, context);
 }
 
-static int append(PyObject *referent, void *list) { return PyList_Append(list, referent); }
+static int append(PyObject *referent, void *list) {
+    return PyList_Append(list, referent);
+}
 
 static int differs(PyObject *referent, void *context) {
     cursor *c = context;
@@ -32,7 +35,8 @@ static int differs(PyObject *referent, void *context) {
 
 PyObject *snapshot(PyObject *Py_UNUSED(module), PyObject *object) {
     PyObject *found = Py_BuildValue("[OK]", object, (unsigned long long)version_of(object));
-    if (found) Py_SETREF(found, visit_referents(object, append, found) ? NULL : PyList_AsTuple(found));
+    if (found)
+        Py_SETREF(found, visit_referents(object, append, found) ? NULL : PyList_AsTuple(found));
     return found;
 }
 
@@ -54,9 +58,12 @@ static bool answer_holds(PyObject *function, PyObject *former) {
 static bool record_holds(PyObject *record) {
     PyObject **items = PySequence_Fast_ITEMS(record), *found;
     if (PyTuple_CheckExact(record)) return snapshot_holds(items, Py_SIZE(record));
-    if (PyType_Check(items[0])) found = _PyType_Lookup((PyTypeObject *)items[0], items[1]);
-    else if (PyDict_Check(items[0])) found = PyDict_GetItem(items[0], items[1]);
-    else return answer_holds(items[0], items[1]);
+    if (PyType_Check(items[0]))
+        found = _PyType_Lookup((PyTypeObject *)items[0], items[1]);
+    else if (PyDict_Check(items[0]))
+        found = PyDict_GetItem(items[0], items[1]);
+    else
+        return answer_holds(items[0], items[1]);
     return found == (Py_SIZE(record) > 2 ? items[2] : NULL);
 }
 
@@ -68,13 +75,15 @@ bool watch_holds(PyObject *watch) {
 
 static size_t place_of(const unsigned char *key, size_t size) {
     size_t hash = 0;
-    while (size--) hash = 31 * hash + *key++;
+    while (size--)
+        hash = 31 * hash + *key++;
     return hash % MEMO_PLACES;
 }
 
 PyObject *memo_find(memo table, const void *key, size_t size) {
     table += place_of(key, size);
-    PyObject *answer = table->size == size && !memcmp(table->key, key, size) ? Py_XNewRef(table->answer) : NULL;
+    PyObject *answer =
+        table->size == size && !memcmp(table->key, key, size) ? Py_XNewRef(table->answer) : NULL;
     if (answer && !watch_holds(PyTuple_GET_ITEM(answer, 0))) Py_CLEAR(answer);
     return answer;
 }

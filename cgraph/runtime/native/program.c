@@ -12,9 +12,12 @@ struct step {
     PyObject **arguments; /* one more than the sources, for `self` */
 };
 
-static PyObject *switch_owner, *switch_name; /* an entry of a dict, which is True while a profiler runs */
+static PyObject *switch_owner,
+    *switch_name; /* an entry of a dict, which is True while a profiler runs */
 
-static PyObject *slot_at(Program *self, Py_ssize_t slot) { return PyList_GET_ITEM(self->slots, slot); }
+static PyObject *slot_at(Program *self, Py_ssize_t slot) {
+    return PyList_GET_ITEM(self->slots, slot);
+}
 
 /* These two take over a reference, and say whether there was one. */
 static bool store(Program *self, Py_ssize_t slot, PyObject *value) {
@@ -26,7 +29,9 @@ static bool discard(PyObject *result) {
     return result;
 }
 
-static char *gate_of(Program *self) { return PyByteArray_AS_STRING(self->gate); }
+static char *gate_of(Program *self) {
+    return PyByteArray_AS_STRING(self->gate);
+}
 
 static bool shut_gate(Program *self) {
     if (self->gate == Py_None) return true;
@@ -71,11 +76,14 @@ PyObject *intercept_calls_while(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *invoke(Program *self, PyObject *function, PyObject **arguments, Py_ssize_t count) {
-    if (!self->intercepts && !(switch_owner && PyDict_GetItemWithError(switch_owner, switch_name) == Py_True))
-        return PyObject_Vectorcall(function, arguments, count | PY_VECTORCALL_ARGUMENTS_OFFSET, NULL);
+    if (!self->intercepts &&
+        !(switch_owner && PyDict_GetItemWithError(switch_owner, switch_name) == Py_True))
+        return PyObject_Vectorcall(function, arguments, count | PY_VECTORCALL_ARGUMENTS_OFFSET,
+                                   NULL);
     PyObject *intercept = PyObject_GetAttrString((PyObject *)self, "intercept");
     arguments[-1] = function;
-    PyObject *result = intercept ? PyObject_Vectorcall(intercept, arguments - 1, count + 1, NULL) : NULL;
+    PyObject *result =
+        intercept ? PyObject_Vectorcall(intercept, arguments - 1, count + 1, NULL) : NULL;
     Py_XDECREF(intercept);
     return result;
 }
@@ -104,18 +112,25 @@ static bool write_value(Program *self, step *s) {
 static bool run_step(Program *self, step *s) {
     switch (s->kind) {
     case STEP_READ:
-    case STEP_RELAY: return accept_value(self, s, receiver_expect((Receiver *)s->target, self->number));
-    case STEP_CALL: return call(self, s);
-    case STEP_WRITE: return write_value(self, s);
-    case STEP_AWAIT: return true;
+    case STEP_RELAY:
+        return accept_value(self, s, receiver_expect((Receiver *)s->target, self->number));
+    case STEP_CALL:
+        return call(self, s);
+    case STEP_WRITE:
+        return write_value(self, s);
+    case STEP_AWAIT:
+        return true;
     case STEP_DROP:
-        for (Py_ssize_t i = 0; i < s->count; i++) store(self, s->sources[i], Py_NewRef(Py_None));
+        for (Py_ssize_t i = 0; i < s->count; i++)
+            store(self, s->sources[i], Py_NewRef(Py_None));
         return true;
     }
     return act(self, s->helper);
 }
 
-static bool reads(step *s) { return s->kind == STEP_READ || s->kind == STEP_RELAY || s->kind == STEP_AWAIT; }
+static bool reads(step *s) {
+    return s->kind == STEP_READ || s->kind == STEP_RELAY || s->kind == STEP_AWAIT;
+}
 
 bool program_run(Program *self, PyObject *first) {
     bool fine = true;
@@ -124,13 +139,16 @@ bool program_run(Program *self, PyObject *first) {
         self->position = 0;
         Py_XSETREF(self->recording, Py_NewRef(self->recorder));
     }
-    for (; fine && self->position < self->length && !(self->position && self->stopped); self->position++) {
+    for (; fine && self->position < self->length && !(self->position && self->stopped);
+         self->position++) {
         step *s = &self->steps[self->position];
-        if (self->position && reads(s) && !receiver_is_ready((Receiver *)s->target)) return (self->awaited = (Receiver *)s->target);
+        if (self->position && reads(s) && !receiver_is_ready((Receiver *)s->target))
+            return (self->awaited = (Receiver *)s->target);
         fine = self->position ? run_step(self, s) : accept_value(self, s, first);
         if (fine && s->opens_gate) fine = open_gate(self);
         if (fine && self->recording != Py_None && s->kind != STEP_AWAIT)
-            fine = discard(PyObject_CallFunction(self->recording, "nK", self->position, self->number));
+            fine =
+                discard(PyObject_CallFunction(self->recording, "nK", self->position, self->number));
     }
     Py_CLEAR(self->recording);
     self->position = -1;
@@ -147,33 +165,40 @@ static bool has_slot(Program *self, Py_ssize_t slot) {
 
 static bool parse_step(Program *self, step *s, PyObject *spec) {
     PyObject *sources;
-    if (!PyArg_ParseTuple(spec, "iOOnO!p", &s->kind, &s->helper, &s->target, &s->slot, &PyTuple_Type,
-                          &sources, &s->opens_gate) || !has_slot(self, s->slot))
+    if (!PyArg_ParseTuple(spec, "iOOnO!p", &s->kind, &s->helper, &s->target, &s->slot,
+                          &PyTuple_Type, &sources, &s->opens_gate) ||
+        !has_slot(self, s->slot))
         return false;
-    if ((reads(s) || s->kind == STEP_WRITE) && !PyObject_TypeCheck(s->target, reads(s) ? &Receiver_Type : &Sender_Type))
+    if ((reads(s) || s->kind == STEP_WRITE) &&
+        !PyObject_TypeCheck(s->target, reads(s) ? &Receiver_Type : &Sender_Type))
         return PyErr_Format(PyExc_TypeError, "a read needs a receiver, and a write a sender");
     s->count = PyTuple_GET_SIZE(sources);
     s->sources = PyMem_Calloc(s->count + 1, sizeof *s->sources + sizeof *s->arguments);
     if (!s->sources) return PyErr_NoMemory();
     s->arguments = (PyObject **)(s->sources + s->count + 1);
     for (Py_ssize_t i = 0; i < s->count; i++)
-        if (!has_slot(self, s->sources[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sources, i)))) return false;
+        if (!has_slot(self, s->sources[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(sources, i))))
+            return false;
     return true;
 }
 
 static int program_init(Program *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *steps;
     if (self->spec) return PyErr_Format(PyExc_TypeError, "a program is made once"), -1;
-    if (!PyArg_ParseTuple(args, "O!O!O!OOOO", &PyTuple_Type, &steps, &PyTuple_Type, &self->initial, &PyType_Type,
-                          &self->failure, &self->skip, &self->gate, &self->wait_at_gate, &self->announce_gate))
+    if (!PyArg_ParseTuple(args, "O!O!O!OOOO", &PyTuple_Type, &steps, &PyTuple_Type, &self->initial,
+                          &PyType_Type, &self->failure, &self->skip, &self->gate,
+                          &self->wait_at_gate, &self->announce_gate))
         return -1;
     bool has_gate = PyByteArray_Check(self->gate) && PyByteArray_GET_SIZE(self->gate) > GATE_WANTED;
     if (!PyTuple_GET_SIZE(steps) || !(has_gate || self->gate == Py_None))
-        return PyErr_Format(PyExc_ValueError, "a program needs steps, and the gate's flags or None"), -1;
+        return PyErr_Format(PyExc_ValueError,
+                            "a program needs steps, and the gate's flags or None"),
+               -1;
     self->spec = Py_NewRef(args);
     self->recorder = Py_NewRef(Py_None);
     self->position = -1;
-    if (!(self->steps = PyMem_Calloc(PyTuple_GET_SIZE(steps), sizeof(step)))) return PyErr_NoMemory(), -1;
+    if (!(self->steps = PyMem_Calloc(PyTuple_GET_SIZE(steps), sizeof(step))))
+        return PyErr_NoMemory(), -1;
     while (self->length < PyTuple_GET_SIZE(steps)) {
         Py_ssize_t i = self->length++;
         if (!parse_step(self, &self->steps[i], PyTuple_GET_ITEM(steps, i))) return -1;
@@ -182,7 +207,8 @@ static int program_init(Program *self, PyObject *args, PyObject *Py_UNUSED(keywo
 }
 
 static void program_dealloc(Program *self) {
-    while (self->length) PyMem_Free(self->steps[--self->length].sources);
+    while (self->length)
+        PyMem_Free(self->steps[--self->length].sources);
     PyMem_Free(self->steps);
     Py_XDECREF(self->spec);
     Py_XDECREF(self->slots);
@@ -192,7 +218,8 @@ static void program_dealloc(Program *self) {
 }
 
 static PyObject *get_busy(Program *self, void *Py_UNUSED(closure)) {
-    return PyLong_FromUnsignedLongLong(self->busy + (self->busy_since ? ticks_since(self->busy_since) : 0));
+    return PyLong_FromUnsignedLongLong(self->busy +
+                                       (self->busy_since ? ticks_since(self->busy_since) : 0));
 }
 
 PyTypeObject Program_Type = {
@@ -201,12 +228,13 @@ PyTypeObject Program_Type = {
     .tp_init = (initproc)program_init,
     .tp_dealloc = (destructor)program_dealloc,
     .tp_getset = (PyGetSetDef[]){{"busy", (getter)get_busy, NULL, NULL, NULL}, {NULL}},
-    .tp_members = (PyMemberDef[]){
-        {"number", T_ULONGLONG, offsetof(Program, number), READONLY, NULL},
-        {"position", T_PYSSIZET, offsetof(Program, position), READONLY, NULL},
-        {"recorder", T_OBJECT_EX, offsetof(Program, recorder), 0, NULL},
-        {"intercepts", T_BOOL, offsetof(Program, intercepts), 0, NULL},
-        {"stopped", T_BOOL, offsetof(Program, stopped), 0, NULL},
-        {NULL},
-    },
+    .tp_members =
+        (PyMemberDef[]){
+            {"number", T_ULONGLONG, offsetof(Program, number), READONLY, NULL},
+            {"position", T_PYSSIZET, offsetof(Program, position), READONLY, NULL},
+            {"recorder", T_OBJECT_EX, offsetof(Program, recorder), 0, NULL},
+            {"intercepts", T_BOOL, offsetof(Program, intercepts), 0, NULL},
+            {"stopped", T_BOOL, offsetof(Program, stopped), 0, NULL},
+            {NULL},
+        },
 };

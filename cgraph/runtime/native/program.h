@@ -19,7 +19,8 @@ typedef struct {
     Py_ssize_t length, position;
     Receiver *awaited; /* while an execution is paused for its next message */
     unsigned long long number;
-    unsigned long long busy, busy_since; /* in ticks: the calls so far, and the start of one under way */
+    unsigned long long busy,
+        busy_since; /* in ticks: the calls so far, and the start of one under way */
     char stopped, intercepts;
 } Program;
 

@@ -23,8 +23,8 @@ typedef struct ResultSlot {
     uint64_t number;
     unsigned weight; /* the tag of its message */
     char is_watched;
-    bool is_first;      /* of its stream, or no stream's */
-    uint64_t submitted; /* in ticks */
+    bool is_first;        /* of its stream, or no stream's */
+    uint64_t submitted;   /* in ticks */
     Py_ssize_t *unfilled; /* the slots of its execution share this count, if there are several */
     struct ResultSlot *next;
 } ResultSlot;
@@ -45,5 +45,6 @@ extern PyTypeObject ResultSlot_Type, ResultQueue_Type;
 
 void results_expect(ResultQueue *queue, ResultSlot *slot, uint64_t number);
 
-/* Returns 1 once `count` slots are filled, 0 at the deadline or on a dead link, or -1 after a signal. */
+/* Returns 1 once `count` slots are filled, 0 at the deadline or on a dead link, or -1 after a
+ * signal. */
 int results_collect(ResultQueue *queue, long long count, int64_t deadline);

@@ -1,4 +1,5 @@
-/* Submits an execution in one step: it checks the depth, writes the inputs, and makes the result slots. */
+/* Submits an execution in one step: it checks the depth, writes the inputs, and makes the result
+ * slots. */
 #include "codec/native/sender.h"
 #include "results.h"
 #include "ticks.h"
@@ -6,28 +7,35 @@
 typedef struct {
     PyObject_HEAD
     Sender *sender;
-    PyObject *results;    /* a queue for each result of an execution */
-    PyObject *unticketed; /* for each message, a set of the graphs that its reader wants no ticket for */
+    PyObject *results; /* a queue for each result of an execution */
+    PyObject
+        *unticketed; /* for each message, a set of the graphs that its reader wants no ticket for */
     PyObject *tag;
     Py_ssize_t *sources, arity;
     long long depth;
     char stopped;
 } Submitter;
 
-static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) { return (ResultQueue *)PyTuple_GET_ITEM(self->results, i); }
+static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) {
+    return (ResultQueue *)PyTuple_GET_ITEM(self->results, i);
+}
 
 /* If this queue holds the next execution back: the count that it must reach first. Else 0. */
 static long long overdue(Submitter *self, ResultQueue *queue) {
-    if (queue->any_order) return queue->expected - queue->count >= self->depth ? queue->expected - self->depth + 1 : 0;
+    if (queue->any_order)
+        return queue->expected - queue->count >= self->depth ? queue->expected - self->depth + 1
+                                                             : 0;
     ResultSlot *oldest = queue->first;
-    return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest->index : 0;
+    return oldest && self->sender->count - (long long)oldest->number >= self->depth ? oldest->index
+                                                                                    : 0;
 }
 
 /* Raises nothing: that could run a finaliser, which could submit too. */
 static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **culprit) {
     Sender *sender = self->sender;
     bool held_back = self->stopped;
-    for (Py_ssize_t i = 0; !held_back && i < PyTuple_GET_SIZE(slots); i++) held_back = overdue(self, queue_at(self, i));
+    for (Py_ssize_t i = 0; !held_back && i < PyTuple_GET_SIZE(slots); i++)
+        held_back = overdue(self, queue_at(self, i));
     if (held_back) return sender->full = NULL, NO_ROOM_YET;
     room found = sender_has_room(sender, messages, culprit);
     if (found != ROOM) return found;
@@ -38,7 +46,9 @@ static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **c
         results_expect(queue_at(self, i), slot, sender->count);
     }
     for (Py_ssize_t i = 0; sender->count && i < PyTuple_GET_SIZE(sender->ends); i++)
-        if (self->sources[i] < 0 && PySet_Contains(PyTuple_GET_ITEM(self->unticketed, i), self->tag)) messages[i].parts = NULL;
+        if (self->sources[i] < 0 &&
+            PySet_Contains(PyTuple_GET_ITEM(self->unticketed, i), self->tag))
+            messages[i].parts = NULL;
     return sender_write(sender, messages, culprit);
 }
 
@@ -50,11 +60,15 @@ static PyObject *commit(void *context, outgoing *messages) {
     for (Py_ssize_t i = 0; slots && i < count; i++) {
         long long late = overdue(self, queue_at(self, i));
         bool interrupted = late && results_collect(queue_at(self, i), late, 0) < 0;
-        ResultSlot *slot = interrupted ? NULL : (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0);
+        ResultSlot *slot =
+            interrupted ? NULL : (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0);
         if (slot) PyTuple_SET_ITEM(slots, i, (PyObject *)slot);
-        if (slot && count > 1 && !unfilled && !(unfilled = PyMem_Calloc(1, sizeof *unfilled))) slot = (ResultSlot *)PyErr_NoMemory();
-        if (!slot) Py_CLEAR(slots);
-        else if ((slot->unfilled = unfilled)) ++*unfilled;
+        if (slot && count > 1 && !unfilled && !(unfilled = PyMem_Calloc(1, sizeof *unfilled)))
+            slot = (ResultSlot *)PyErr_NoMemory();
+        if (!slot)
+            Py_CLEAR(slots);
+        else if ((slot->unfilled = unfilled))
+            ++*unfilled;
     }
     if (!slots) return NULL;
     End *culprit = NULL;
@@ -65,7 +79,8 @@ static PyObject *commit(void *context, outgoing *messages) {
 }
 
 static PyObject *try_send(Submitter *self, PyObject *const *values, Py_ssize_t count) {
-    if (count != self->arity) return PyErr_Format(PyExc_TypeError, "expected %zd values", self->arity);
+    if (count != self->arity)
+        return PyErr_Format(PyExc_TypeError, "expected %zd values", self->arity);
     return sender_with_plain(self->sender, values, count, self->sources, commit, self);
 }
 
@@ -75,12 +90,15 @@ static PyObject *try_write(Submitter *self, PyObject *staged) {
 
 static bool parse_feeds(Submitter *self, PyObject *feeds) {
     Py_ssize_t count = PyTuple_GET_SIZE(self->sender->ends);
-    if (PyList_GET_SIZE(feeds) != count) return PyErr_Format(PyExc_ValueError, "one feed for each end");
+    if (PyList_GET_SIZE(feeds) != count)
+        return PyErr_Format(PyExc_ValueError, "one feed for each end");
     if (!(self->sources = PyMem_Calloc(count + 1, sizeof *self->sources))) return PyErr_NoMemory();
     if (!(self->unticketed = PyTuple_New(count))) return false;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *unticketed;
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(feeds, i), "nO!", &self->sources[i], &PySet_Type, &unticketed)) return false;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(feeds, i), "nO!", &self->sources[i], &PySet_Type,
+                              &unticketed))
+            return false;
         PyTuple_SET_ITEM(self->unticketed, i, Py_NewRef(unticketed));
         if (self->sources[i] >= self->arity) return PyErr_Format(PyExc_ValueError, "no such input");
     }
@@ -90,13 +108,14 @@ static bool parse_feeds(Submitter *self, PyObject *feeds) {
 static PyObject *submitter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Submitter *self = (Submitter *)type->tp_alloc(type, 0);
     PyObject *sender, *feeds, *results;
-    bool fine = self && PyArg_ParseTuple(args, "O!O!nOL", &Sender_Type, &sender, &PyList_Type, &feeds, &self->arity,
-                                         &results, &self->depth);
+    bool fine = self && PyArg_ParseTuple(args, "O!O!nOL", &Sender_Type, &sender, &PyList_Type,
+                                         &feeds, &self->arity, &results, &self->depth);
     if (fine) self->sender = (Sender *)Py_NewRef(sender);
     fine = fine && parse_feeds(self, feeds) && (self->results = PySequence_Tuple(results)) &&
            (self->tag = PyLong_FromUnsignedLong(self->sender->tag));
     for (Py_ssize_t i = 0; fine && i < PyTuple_GET_SIZE(self->results); i++)
-        fine = Py_IS_TYPE(queue_at(self, i), &ResultQueue_Type) || PyErr_Format(PyExc_TypeError, "expected result queues");
+        fine = Py_IS_TYPE(queue_at(self, i), &ResultQueue_Type) ||
+               PyErr_Format(PyExc_TypeError, "expected result queues");
     if (!fine) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -114,14 +133,16 @@ PyTypeObject Submitter_Type = {
     TYPE_HEAD(Submitter, 0),
     .tp_new = submitter_new,
     .tp_dealloc = (destructor)submitter_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"try_send", (PyCFunction)(void (*)(void))try_send, METH_FASTCALL, NULL},
-        {"try_write", (PyCFunction)try_write, METH_O, NULL},
-        {NULL},
-    },
-    .tp_members = (PyMemberDef[]){
-        {"results", T_OBJECT, offsetof(Submitter, results), READONLY, NULL},
-        {"stopped", T_BOOL, offsetof(Submitter, stopped), 0, NULL},
-        {NULL},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"try_send", (PyCFunction)(void (*)(void))try_send, METH_FASTCALL, NULL},
+            {"try_write", (PyCFunction)try_write, METH_O, NULL},
+            {NULL},
+        },
+    .tp_members =
+        (PyMemberDef[]){
+            {"results", T_OBJECT, offsetof(Submitter, results), READONLY, NULL},
+            {"stopped", T_BOOL, offsetof(Submitter, stopped), 0, NULL},
+            {NULL},
+        },
 };
