@@ -181,3 +181,20 @@ def test_closing_the_queue_abandons_its_slots(actor):
     [slot] = actor.load(print, actor.lead).try_send()
     actor.queue.close()
     assert (slot.wait(None), slot.queue) == (False, None)
+
+
+def test_chores_take_turns_with_the_lanes(actor):
+    """A stream's generator runs this way, one item a turn."""
+    submitter, turns, stop = actor.load(lambda value: value), [], threading.Event()
+
+    def chore():
+        turns.append(len(turns))
+        if not stop.is_set():
+            actor.loop.chores.append(chore)
+
+    actor.loop.chores.append(chore)
+    actor.loop.wake()
+    wait_until(lambda: len(turns) > 3)
+    assert result(submitter.try_send("between two chores")) == "between two chores"
+    stop.set()
+    wait_until(lambda: not actor.loop.chores)

@@ -1,0 +1,179 @@
+"""The C beneath direct calls, streams and cancelling: one process, real links, and no Ray."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cgraph import _native
+from cgraph.codec.receiver import Receiver
+from cgraph.codec.sender import Sender
+from tests.runtime.test_loop import ring, stream
+
+DEPTH = 8
+RESULT, ITEM = 0, 3  # the tags of a call's last answer, and of a stream's item of that weight
+
+
+@pytest.fixture(params=[ring, stream])
+def calls(request):
+    """A caller's queue of answers, whose actor the test plays."""
+    (to_actor, inbox), (to_caller, answers) = request.param(), request.param()
+    latencies = bytearray(8 * _native.BUCKETS)
+    queue = _native.ResultQueue(Receiver(answers), True, latencies)
+    sender, answerer = Sender([to_actor], 1000), Sender([to_caller], 1000)
+
+    def submitter(returns):
+        return _native.Submitter(sender, [(0, set())], 1, [queue] * returns, DEPTH)
+
+    def submit(returns=1):
+        return submitter(returns).try_send(None)
+
+    def answer(slot, value, tag=RESULT):
+        assert answerer.try_send_as(value, slot.number, tag)
+
+    yield SimpleNamespace(
+        queue=queue,
+        submitter=submitter,
+        submit=submit,
+        answer=answer,
+        answerer=answerer,
+        inbox=Receiver(inbox),
+        finished=lambda: np.frombuffer(latencies, np.uint64).sum(),
+    )
+    queue.close()
+    for end in (to_actor, inbox, to_caller, answers):
+        end.close()
+
+
+def value_of(slot):
+    assert slot.wait(30)
+    return Receiver.decode(slot.value)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_answers_find_their_slots_in_any_order(calls, seed):
+    slots = [calls.submit()[0] for _ in range(DEPTH)]
+    assert calls.submit() is None
+    for slot in random.Random(seed).sample(slots, DEPTH):
+        calls.answer(slot, slot.number * 10)
+    assert [value_of(slot) for slot in slots] == [number * 10 for number in range(DEPTH)]
+    assert (calls.queue.first, calls.finished()) == (None, DEPTH)
+    assert calls.submit()
+
+
+def test_a_large_answer_finds_its_slot_too(calls):
+    [first], [second] = calls.submit(), calls.submit()
+    staged = calls.answerer.stage(calls.answerer.encode(bytes(1 << 20)))
+    assert calls.answerer.try_write_as(staged, second.number, RESULT)
+    assert value_of(second) == bytes(1 << 20)
+    assert not first.wait(0)
+
+
+def test_a_call_with_several_results_gets_each_or_one_failure_for_all(calls):
+    fine, failed = calls.submit(2), calls.submit(3)
+    calls.answer(failed[0], "error", _native.TAG_FOR_ALL)
+    calls.answer(fine[0], "left")
+    calls.answer(fine[1], "right")
+    assert [value_of(slot) for slot in (*fine, *failed)] == ["left", "right", *["error"] * 3]
+    assert calls.finished() == 2
+
+
+def test_each_item_of_a_stream_leaves_a_slot_for_the_next(calls):
+    [slot], [other] = calls.submit(), calls.submit()
+    for item in range(20):
+        calls.answer(slot, item, ITEM)
+    calls.answer(other, "other")
+    calls.answer(slot, "end")
+    assert calls.queue.take(22, 30)
+    found = []
+    while slot:
+        found.append((value_of(slot), slot.weight))
+        slot = slot.following
+    assert found == [*((item, ITEM) for item in range(20)), ("end", RESULT)]
+    assert (value_of(other), calls.queue.count) == ("other", 2)
+
+
+def test_a_stream_that_nobody_holds_is_dropped_as_it_comes(calls):
+    calls.submit()
+    for item in range(20):
+        calls.answerer.try_send_as(item, 0, ITEM)
+    assert calls.queue.take(20, 30)
+    assert (calls.queue.first.number, calls.queue.first.following) == (0, None)
+
+
+@pytest.mark.parametrize("place", range(3), ids=["first", "middle", "last"])
+def test_a_cancelled_slot_is_filled_at_once_and_its_late_answer_is_dropped(calls, place):
+    slots = [calls.submit()[0] for _ in range(3)]
+    cancelled = slots[place]
+    cancelled.is_watched = True
+    assert cancelled.preempt(b"cancelled")
+    assert not cancelled.preempt(b"again")
+    assert calls.queue.to_announce == [cancelled]
+    slots += calls.submit()
+    for slot in slots:
+        calls.answer(slot, slot.number)
+    assert calls.queue.collect(4, 30)
+    assert (bytes(cancelled.value), cancelled.value.kind) == (b"cancelled", _native.KIND_FAILURE)
+    assert all(slot.value == slot.number for slot in slots if slot is not cancelled)
+
+
+def test_what_a_cancelled_call_needs_lives_until_its_answer_comes(calls):
+    released = []
+
+    class Argument:
+        def __del__(self):
+            released.append(True)
+
+    first, second = calls.submit(2)
+    first.needs = Argument()
+    assert first.preempt(b"cancelled")
+    assert not released
+    calls.answer(first, "late")
+    calls.answer(second, "kept")
+    assert (value_of(second), released, calls.finished()) == ("kept", [True], 1)
+
+
+def test_a_stream_can_be_cancelled_between_two_items(calls):
+    [slot] = calls.submit()
+    calls.answer(slot, "first", ITEM)
+    assert value_of(slot) == "first"
+    assert slot.following.preempt(b"cancelled")
+    calls.answer(slot, "late", ITEM)
+    calls.answer(slot, "end")
+    assert calls.queue.take(3, 30)
+    assert (bytes(slot.following.value), slot.following.following) == (b"cancelled", None)
+    assert calls.queue.first is None
+
+
+def test_an_answer_that_no_slot_expects_fails_the_link(calls):
+    [slot] = calls.submit()
+    calls.answerer.try_send_as("stray", slot.number + 1, RESULT)
+    assert not slot.wait(30)
+    assert calls.queue.end.error
+
+
+def test_many_threads_call_cancel_and_collect_at_once(calls):
+    threads, rounds, submitter = DEPTH // 2, 100, calls.submitter(1)
+
+    def act():
+        for _ in range(threads * rounds):
+            value = calls.inbox.read(30)
+            while not calls.answerer.try_send_as(value, calls.inbox.number, RESULT):
+                calls.answerer.wait_room(1)
+
+    def call(thread):
+        for index in range(rounds):
+            while not (slots := submitter.try_send(f"{thread} {index}")):
+                calls.queue.collect(calls.queue.count + 1, 0.01)
+            if index % 3 or not slots[0].preempt(b"cancelled"):
+                assert value_of(slots[0]) == f"{thread} {index}"
+
+    actor = threading.Thread(target=act)
+    actor.start()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(call, range(threads)))
+    assert calls.queue.collect(threads * rounds, 30)
+    actor.join()
