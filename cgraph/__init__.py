@@ -25,6 +25,7 @@ from cgraph.runtime.driver.graph import CompiledGraph
 from cgraph.runtime.driver.ref import Ref
 from cgraph.runtime.driver.waiting import get, get_async, wait
 from cgraph.takeover import install, uninstall
+from cgraph.version import __version__
 
 if _typing.TYPE_CHECKING:
     from cgraph import mock_nccl
@@ -43,6 +44,7 @@ __all__ = [
     "RayTaskError",
     "Ref",
     "TaskCancelledError",
+    "__version__",
     "adopt",
     "collective",
     "compile",

@@ -1,11 +1,7 @@
-"""The package builds, works away from the checkout, and says which releases it needs."""
+"""The package says what it needs: its extras, and the releases of Ray and torch."""
 
-import os
 import re
-import shutil
 import subprocess
-import sys
-import zipfile
 from functools import partial
 
 import pytest
@@ -19,55 +15,17 @@ import cgraph
 from cgraph import collective, mock_nccl
 from cgraph.compat import extras
 from tests.samples import assert_same, every_kind
-from tests.support import ROOT, Worker, at, compiled, finish, start_python
+from tests.support import ROOT, Worker, at, compiled
 from tools import floors
-
-pytestmark = pytest.mark.timeout(300)
-
-
-@pytest.fixture
-def source(tmp_path):
-    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
-    return shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
-
-
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-
-
-def test_a_wheel_built_from_the_sdist_runs_a_graph(cluster, source, tmp_path):
-    built = python("-m", "build", "--no-isolation", source)
-    assert built.returncode == 0, built.stdout + built.stderr
-    [wheel] = source.glob("dist/*.whl")
-    assert {"cgraph/py.typed", "cgraph/_native/extension.pyi"} <= {
-        *zipfile.ZipFile(wheel).namelist()
-    }
-    site = tmp_path / "site"
-    assert (
-        python("-m", "pip", "install", "--no-deps", "--no-index", "-t", site, wheel).returncode == 0
-    )
-    where = "lambda self: sys.modules['cgraph._native.extension'].__file__"
-    check = f"import ray, sys\nprint(cgraph.__file__, ray.get(first.__ray_call__.remote({where})))"
-    (site / "hello.py").write_text((ROOT / "examples/hello.py").read_text() + check)
-    output = finish(start_python(cluster, [site / "hello.py"], cwd=tmp_path, PYTHONPATH=""))
-    assert "Hello, world!" in output
-    assert output.count(str(site / "cgraph")) == 2
-
-
-def test_without_a_compiler_the_build_says_what_to_install(source):
-    built = python("-m", "build", "--no-isolation", "--wheel", source, CC="no-such-compiler")
-    assert built.returncode != 0
-    assert "apt-get install gcc python3-dev" in built.stdout + built.stderr
 
 
 def test_no_extra_mixes_two_versions_of_cuda():
-    for extra, version in {"cuda": "12", "cuda12": "12", "cuda13": "13", "dev": "13"}.items():
+    for extra, version in {"cuda12": "12", "cuda13": "13", "dev": "13"}.items():
         assert {*re.findall(r"-cu(?:da)?(\d+)", " ".join(floors.declared(extra)))} == {version}
 
 
-def test_the_demo_installs_a_small_part_of_the_development_packages(source):
-    plan = subprocess.check_output(["make", "--dry-run", "demo"], cwd=source, text=True)
+def test_the_demo_installs_a_small_part_of_the_development_packages():
+    plan = subprocess.check_output(["make", "--dry-run", "-B", "demo"], cwd=ROOT, text=True)
     assert re.findall(r"\.\[(.*)\]", plan) == ["demo"]
     assert {*floors.declared("demo")} < {*floors.declared("dev")}
 

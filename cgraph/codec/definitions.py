@@ -58,6 +58,8 @@ def _survey(classes: Classes) -> Survey:
 
 
 def _make(classes: Classes) -> _Definition:
+    if not pickling.HAS_INTERNALS:
+        return _Definition(classes, None, obstacle="cgraph does not know this Ray's cloudpickle")
     try:
         survey, pickled = _survey(classes), cloudpickle.dumps(classes)
         names = [c if pickling.goes_by_name(c) else pickling.tracking_id(c) for c in classes]
@@ -160,6 +162,8 @@ def _load(body: bytes) -> _Definition:
     """Unpickling sets every attribute of a class that is here already. If none differs, it is
     skipped: that would replace the methods, and so undo every other definition of the class."""
     fingerprint, names, submodules, pickled = cloudpickle.loads(zlib.decompress(body))
+    if not pickling.HAS_INTERNALS:
+        return _Definition(cloudpickle.loads(pickled), None)
     classes = tuple(pickling.tracked_class(n) if type(n) is str else n for n in names)
     survey = _try_survey(classes) if all(cls is not None for cls in classes) else None
     if survey and survey.fingerprint == fingerprint:

@@ -80,7 +80,7 @@ class Survey:
         self.members: set[int] = set()  # the ids of the objects whose identity matters
         self.submodules: set[str] = set()  # which the methods reach through their packages
         self.writes_globals = False
-        self.watch: Watch = [snapshot(pickling.MODULES_BY_VALUE)]
+        self.watch: Watch = [snapshot(pickling.modules_by_value())]
         self._watched: set[Any] = set()
         self.holds = functools.partial(is_unchanged, self.watch)
         self._is_shallow, self._size = is_shallow, 0

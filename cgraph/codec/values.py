@@ -82,7 +82,7 @@ class _InPlace(Exception):
     """The value's classes must be pickled with it, for this reason."""
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(cloudpickle.Pickler):
     memo: Any
 
     def __init__(self) -> None:
@@ -152,6 +152,8 @@ class _Pickler(cloudpickle.CloudPickler):
             return operator.getitem, ((self._try_to_divert(value),), 0)
         if kind is np.ndarray:
             return arrays.reduce(value, self._out_of_band)
+        if not pickling.HAS_INTERNALS and issubclass(kind, FunctionType | type):
+            return super().reducer_override(value)
         if kind is FunctionType:
             return self._reduce_function(value)
         if issubclass(kind, type):
@@ -212,7 +214,6 @@ class _Pickler(cloudpickle.CloudPickler):
         else:
             self.memo = {}  # clearing a table that has grown large would slow every later value
         self._divert = self._seen = None
-        self.globals_ref.clear()
         self._chunks.clear()
         self._buffers.clear()
         self._staged.clear()
@@ -246,8 +247,11 @@ def encode(
     try:
         frame = pickler.encode(value, device, divert, seen)
     except _InPlace as reason:
+        pickling.forget_globals(pickler)
         frame = pickler.encode(value, device, divert, seen, str(reason))
-    _idle.append(pickler)
+    if pickling.HAS_INTERNALS:
+        pickling.forget_globals(pickler)
+        _idle.append(pickler)
     return frame
 
 

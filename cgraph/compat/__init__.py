@@ -1,1 +1,4 @@
-"""Every use of a private or departing Ray name. Each has a fallback for when the name is gone."""
+"""Every use of a private or departing Ray name.
+
+If one is gone, cgraph takes a slower path, or says which release of Ray a feature needs.
+"""

@@ -11,6 +11,8 @@ from typing import Any
 
 import ray
 
+from cgraph.compat import private
+
 CALL_OPTIONS = frozenset(
     {
         "concurrency_group",
@@ -23,6 +25,9 @@ CALL_OPTIONS = frozenset(
         "tensor_transport",
     }
 )
+_ASYNC_ACTORS = "An async or threaded actor"
+_IS_ASYNC = f"{private.CORE_WORKER}.current_actor_is_asyncio"
+_MAX_CONCURRENCY = f"{private.CORE_WORKER}.current_actor_max_concurrency"
 _ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 
 
@@ -38,6 +43,9 @@ def method_facts(handle: Any, name: str) -> MethodFacts:
     def look_up(table: str) -> Any:
         return vars(handle).get(table, {}).get(name)
 
+    def need(table: str) -> Any:
+        return private.need("Binding or submitting a method", handle, table).get(name)
+
     signature = _ANY_SIGNATURE
     if (parameters := look_up("_ray_method_signatures")) is not None:
         signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
@@ -47,8 +55,8 @@ def method_facts(handle: Any, name: str) -> MethodFacts:
     }
     return MethodFacts(
         signature,
-        look_up("_ray_method_num_returns"),
-        bool(look_up("_ray_method_is_generator")),
+        need("_ray_method_num_returns"),
+        bool(need("_ray_method_is_generator")),
         {option: value for option, value in retries.items() if value is not None},
     )
 
@@ -80,32 +88,34 @@ def users_class(instance: Any) -> type:
     return cls
 
 
+def _is_main_thread() -> bool:
+    """Ray makes a call on this thread only if the actor is neither async nor threaded."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def runs_one_call_at_a_time() -> bool:
     """Asked inside a call to an actor."""
-    try:
-        worker = ray._private.worker.global_worker.core_worker
-        return worker.current_actor_max_concurrency() == 1 and not worker.current_actor_is_asyncio()
-    except AttributeError:
-        return threading.current_thread() is threading.main_thread()
+    if not private.find(_MAX_CONCURRENCY):
+        return _is_main_thread()
+    return max_concurrency() == 1 and not is_async_actor()
 
 
 def stream_call(handle: Any, generator: Any, arguments: tuple[Any, ...], **options: Any) -> Any:
     """Streams a generator through `__ray_call__`, which `options` would refuse."""
-    return handle.__ray_call__._remote([generator, *arguments], {}, **options)
+    remote = private.need("A stream of tensor refs", handle.__ray_call__, "_remote")
+    return remote([generator, *arguments], {}, **options)
 
 
 def own_instance() -> Any:
-    """This process's actor, or None if this release of Ray keeps it elsewhere."""
-    worker = ray._private.worker.global_worker
-    return getattr(worker, "actors", {}).get(worker.actor_id)
+    """This process's actor."""
+    feature = "A direct call from an async actor to itself"
+    actors = private.need(feature, ray, f"{private.WORKER}.actors")
+    return actors[private.need(feature, ray, f"{private.WORKER}.actor_id")]
 
 
 def max_concurrency() -> int:
-    """Asked inside an async actor."""
-    try:
-        return int(ray._private.worker.global_worker.core_worker.current_actor_max_concurrency())
-    except AttributeError:
-        return 1000  # Ray's default
+    """Asked inside an actor."""
+    return int(private.need(_ASYNC_ACTORS, ray, _MAX_CONCURRENCY)())
 
 
 def is_exit(error: BaseException) -> bool:
@@ -114,16 +124,19 @@ def is_exit(error: BaseException) -> bool:
     return is_for_async or (isinstance(error, SystemExit) and hasattr(error, "ray_terminate_msg"))
 
 
-def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop | None:
-    """An async actor's event loop. Ray runs `__ray_call__` off it, in some releases."""
-    with contextlib.suppress(AttributeError, TypeError):
-        worker = ray._private.worker.global_worker.core_worker
-        if not worker.current_actor_is_asyncio():
-            return None
-        anything = ray._raylet.PythonFunctionDescriptor("", "", "")
-        loop: asyncio.AbstractEventLoop = worker.get_event_loop(anything, concurrency_group)[0]
-        return loop
-    return running_event_loop()
+def is_async_actor() -> bool:
+    """Asked inside an actor."""
+    if _is_main_thread():
+        return False
+    return bool(private.need(_ASYNC_ACTORS, ray, _IS_ASYNC)())
+
+
+def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop:
+    """Asked inside an async actor. Ray runs `__ray_call__` off its loop, in some releases."""
+    find_loop = private.need(_ASYNC_ACTORS, ray, f"{private.CORE_WORKER}.get_event_loop")
+    any_method = private.need(_ASYNC_ACTORS, ray, "_raylet.PythonFunctionDescriptor")("", "", "")
+    loop: asyncio.AbstractEventLoop = find_loop(any_method, concurrency_group)[0]
+    return loop
 
 
 def running_event_loop() -> asyncio.AbstractEventLoop | None:

@@ -18,6 +18,9 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from cgraph.compat import private
+
+_FEATURE = "cgraph.install()"
 _CARRIED = "__cgraph_takeover__"
 _SERVE_CONFIG = "ray.serve._private.config"
 
@@ -39,7 +42,7 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
 
     If another library wraps it in turn, it stays in place after the exit, and only passes calls on.
     """
-    original, is_active = getattr(owner, name), True
+    original, is_active = private.need(_FEATURE, owner, name), True
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -80,7 +83,7 @@ def defaults_left_out() -> contextlib.AbstractContextManager[None]:
         original(instance)
         leave_out(instance)
 
-    if existing := context._default_context:
+    if existing := private.need(_FEATURE, context, "_default_context"):
         leave_out(existing)
     return replaced(context.DAGContext, "__post_init__", post_init)
 
@@ -97,6 +100,9 @@ def chosen_settings() -> dict[str, Any]:
 def in_new_actors(make_call: Callable[[], Any]) -> Iterator[None]:
     """Each actor that this process starts unpickles such a call along with its class."""
     marked: list[Any] = []
+    any_class = ray.remote(type("Example", (), {}))
+    for name in ("is_cross_language", "last_export_cluster_and_job", "modified_class"):
+        private.need(_FEATURE, any_class, f"__ray_metadata__.{name}")
 
     def start(original: Any, actor_class: Any, *args: Any, **kwargs: Any) -> Any:
         facts = actor_class.__ray_metadata__
@@ -137,7 +143,8 @@ def in_new_replicas(make_call: Callable[[], Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
 
         def patch(module: Any) -> None:
-            stack.enter_context(replaced(module.ReplicaConfig, "to_proto", to_proto))
+            config_class = private.need(_FEATURE, module, "ReplicaConfig")
+            stack.enter_context(replaced(config_class, "to_proto", to_proto))
 
         stack.enter_context(_once_imported(_SERVE_CONFIG, patch))
         yield

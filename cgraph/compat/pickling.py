@@ -1,30 +1,80 @@
-"""The private parts of Ray's cloudpickle that say how a class or function goes by value."""
+"""The private parts of Ray's cloudpickle that say how a class or function goes by value.
+
+The functions here need `HAS_INTERNALS`. Without them, the codec leaves every class and function
+to cloudpickle itself, which is slower but as right.
+"""
 
 import functools
+import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ray import cloudpickle
 
-MODULE = cloudpickle.CloudPickler.__module__
+MODULE = cloudpickle.Pickler.__module__
+REDUCERS = cloudpickle.Pickler.dispatch_table  # a ChainMap, which Ray and copyreg add to
+
+MODULE_INTERNALS = (
+    "_DYNAMIC_CLASS_TRACKER_BY_ID",
+    "_PICKLE_BY_VALUE_MODULES",
+    "_dynamic_class_reduce",
+    "_extract_code_globals",
+    "_find_imported_submodules",
+    "_function_getstate",
+    "_function_setstate",
+    "_get_or_create_tracker_id",
+    "_make_function",
+    "_should_pickle_by_reference",
+)
+PICKLER_INTERNALS = ("_function_getnewargs", "globals_ref")
+
 _private = sys.modules[MODULE]
 _HEAP_TYPE = 1 << 9
 # A model keeps the locals of its maker. Once unpickled, those are the scraps of `types.new_class`.
 _PYDANTIC_LOCALS = "__pydantic_parent_namespace__"
 
-REDUCERS = cloudpickle.CloudPickler.dispatch_table  # a ChainMap, which Ray and copyreg add to
-MODULES_BY_VALUE: set[str] = _private._PICKLE_BY_VALUE_MODULES
-goes_by_name = _private._should_pickle_by_reference
-global_names = _private._extract_code_globals
-tracking_id = _private._get_or_create_tracker_id  # the same in every process that has the class
-tracked_class = _private._DYNAMIC_CLASS_TRACKER_BY_ID.get
+
+def _has_internals() -> bool:
+    pickler = cloudpickle.Pickler(io.BytesIO())
+    in_module = all(hasattr(_private, name) for name in MODULE_INTERNALS)
+    return in_module and all(hasattr(pickler, name) for name in PICKLER_INTERNALS)
+
+
+HAS_INTERNALS = _has_internals()
+
+
+def modules_by_value() -> set[str]:
+    """The live set of modules that `register_pickle_by_value` has been given."""
+    modules: set[str] = _private._PICKLE_BY_VALUE_MODULES
+    return modules
+
+
+def goes_by_name(item: Any) -> bool:
+    """Whether a class, function or module is pickled as its name alone."""
+    return bool(_private._should_pickle_by_reference(item))
 
 
 def goes_by_value(cls: type) -> bool:
     """Some built-in classes have no name either, and cloudpickle has a way for each of those."""
     return bool(cls.__flags__ & _HEAP_TYPE) and not goes_by_name(cls)
+
+
+def global_names(code: CodeType) -> Iterable[str]:
+    """The globals that this code, or any code inside it, reads or writes."""
+    names: Iterable[str] = _private._extract_code_globals(code)
+    return names
+
+
+def tracking_id(cls: type) -> str:
+    """An id of a class that goes by value. It is the same in every process that has the class."""
+    return str(_private._get_or_create_tracker_id(cls))
+
+
+def tracked_class(identifier: str) -> Any:
+    """The class with this tracking id, or None if this process does not have it."""
+    return _private._DYNAMIC_CLASS_TRACKER_BY_ID.get(identifier)
 
 
 def class_parts(cls: type) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -46,13 +96,24 @@ def _submodules(code: CodeType, used: Iterable[Any]) -> list[ModuleType]:
     return _search(code, modules, len(sys.modules)).copy() if modules else []
 
 
-function_state = FunctionType(
-    _private._function_getstate.__code__,
-    vars(_private) | {"_find_imported_submodules": _submodules},
-)
+@functools.cache
+def _state_getter() -> Callable[[FunctionType], tuple[dict[str, Any], dict[str, Any]]]:
+    """A copy of cloudpickle's `_function_getstate`, which remembers its searches for submodules."""
+    namespace = vars(_private) | {"_find_imported_submodules": _submodules}
+    return FunctionType(_private._function_getstate.__code__, namespace)
+
+
+def function_state(function: FunctionType) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A function's attributes, and its slots, such as its defaults and the globals that it uses."""
+    return _state_getter()(function)
 
 
 def reduce_function(pickler: Any, function: FunctionType) -> tuple[Any, ...]:
     """As cloudpickle does, for one that goes by value."""
     arguments, state = pickler._function_getnewargs(function), function_state(function)
     return _private._make_function, arguments, state, None, None, _private._function_setstate
+
+
+def forget_globals(pickler: Any) -> None:
+    """Lets a pickler be used again, without its next functions sharing globals with its last."""
+    pickler.globals_ref.clear()

@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 
+from cgraph.compat import private
+
 
 def _find_graph_ref_base() -> Any:
     try:
@@ -43,7 +45,7 @@ def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
 @contextlib.contextmanager
 def blocking_on_purpose() -> Iterator[None]:
     """In an async actor, Ray warns once of a blocking `get` or `wait`, even off the event loop."""
-    flags = vars(ray._private.worker)
+    flags = getattr(private.find("_private.worker"), "__dict__", {})
     names = "blocking_get_inside_async_warned", "blocking_wait_inside_async_warned"
     unset = [name for name in names if flags.get(name) is False]
     flags.update(dict.fromkeys(unset, True))
@@ -55,14 +57,14 @@ def blocking_on_purpose() -> Iterator[None]:
 
 def need_out_of_scope_callback() -> None:
     """Says which Ray tensor refs need. Call it before anything is submitted."""
-    try:
-        ray._raylet.CoreWorker.add_object_out_of_scope_callback  # noqa: B018
-    except AttributeError:
+    if not private.find("_raylet.CoreWorker.add_object_out_of_scope_callback"):
         raise RuntimeError(
             f"Tensor refs need to know when a ref is dropped, which Ray {ray.__version__} does "
-            "not tell. Ray 2.57 is the first release that does. Install `ray>=2.57` on every "
-            "node, or leave out tensor_transport."
-        ) from None
+            "not tell. Ray 2.57 is the first release that does. Install one from 2.57 to "
+            f"{private.NEWEST_TESTED_RAY} on every node, or leave out tensor_transport."
+        )
+    if ray.is_initialized():
+        private.need("A tensor ref", ray, private.CORE_WORKER)
 
 
 def when_out_of_scope(ref: Any, callback: Callable[[bytes], Any]) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -17,8 +18,12 @@ from pathlib import Path
 from types import FrameType, MethodType
 from typing import Any
 
-import ray
 from ray.exceptions import RayError
+
+from cgraph.compat import private
+
+_FUNCTION_MANAGER = f"{private.WORKER}.function_actor_manager"
+_RLock: Any = type(threading.RLock())
 
 
 class _Later:
@@ -28,12 +33,15 @@ class _Later:
         self.value = value
 
 
-def _caller() -> FrameType | None:
-    """The frame that has asked Ray to unpickle, unless that is native code."""
-    frame, unpickling = inspect.currentframe(), ray._private.worker.Worker.deserialize_objects
-    while frame and frame.f_code is not unpickling.__code__:
+def _frame_of_get() -> FrameType | None:
+    """The call of `ray.get` that this thread is inside, if any."""
+    frame = inspect.currentframe()
+    while frame:
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if code.co_name == "get" and module.startswith("ray.") and "timeout" in code.co_varnames:
+            return frame
         frame = frame.f_back
-    return frame and frame.f_back
+    return None
 
 
 def _set_when_made(set_future: Callable[..., None], result: Any, **keywords: Any) -> None:
@@ -50,10 +58,12 @@ def _set_when_made(set_future: Callable[..., None], result: Any, **keywords: Any
 
 def _hook_futures() -> bool:
     """Each `await` holds a partial of one function of Ray's. Redirects those, and all to come."""
-    if not (original := getattr(ray._raylet, "_set_future_helper", None)):
+    original = private.find("_raylet._set_future_helper")
+    if original is None:
         return False
     if getattr(original, "func", None) is not _set_when_made:
-        hooked = ray._raylet._set_future_helper = functools.partial(_set_when_made, original)
+        hooked = functools.partial(_set_when_made, original)
+        private.find("_raylet")._set_future_helper = hooked
         for each in gc.get_referrers(original):
             if type(each) is functools.partial and each.func is original:
                 each.__setstate__((hooked, each.args, each.keywords, None))  # type: ignore[attr-defined]
@@ -99,8 +109,9 @@ def _awaiting_arguments(name: str, method: Any) -> Any:
 
 def _hook_methods() -> bool:
     """Ray calls each method through a closure, which it has fetched already for this call."""
-    known = ray._private.worker.global_worker.function_actor_manager._function_execution_info
-    executors = [info.function for info in known.values() if hasattr(info.function, "method")]
+    known = private.find(f"{_FUNCTION_MANAGER}._function_execution_info") or {}
+    functions = [getattr(info, "function", None) for info in known.values()]
+    executors: list[Any] = [f for f in functions if hasattr(f, "method") and hasattr(f, "name")]
     if not executors or not all("method" in each.__code__.co_freevars for each in executors):
         return False
     for each in executors:
@@ -120,8 +131,9 @@ def _is_for_an_async_call() -> bool:
 
 @contextlib.contextmanager
 def _unlocked() -> Iterator[None]:
-    lock = ray._private.worker.global_worker.function_actor_manager.lock
-    held = lock._release_save() if lock._is_owned() else None
+    """Lets other threads unpickle meanwhile, if Ray's lock is where cgraph expects it."""
+    lock = private.find(f"{_FUNCTION_MANAGER}.lock")
+    held = lock._release_save() if isinstance(lock, _RLock) and lock._is_owned() else None
     try:
         yield
     finally:
@@ -136,8 +148,8 @@ def make_value(
 
     `now` gets the timeout of `ray.get`, and a dict that all objects of that call share.
     """
-    caller, timeout, shared = _caller(), None, {}
-    if caller and caller.f_code.co_name == "get_objects":
+    caller, timeout, shared = _frame_of_get(), None, {}
+    if caller:
         timeout = caller.f_locals.get("timeout")
         shared = caller.f_locals.setdefault("cgraph", {})
     elif (_is_for_an_async_call() and _hook_methods()) or (

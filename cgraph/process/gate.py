@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from cgraph.process.requirement import checking_base
 from cgraph.process.state import ProcessLocal
 
 _OPERATORS = {"__call__", "__contains__", "__getitem__", "__len__", "__next__", "__setitem__"}
@@ -132,5 +133,5 @@ def gated(cls: type, extra: dict[str, Any]) -> type:
         "__cgraph_class__": cls,
     }
     metaclass: Any = type(cls)
-    subclass: type = metaclass(cls.__name__, (cls,), members)
+    subclass: type = metaclass(cls.__name__, (checking_base(), cls), members)
     return subclass

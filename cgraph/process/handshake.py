@@ -1,7 +1,8 @@
-"""Both sides of a new connection prove that they know the secret, without sending it.
+"""Both sides of a new connection prove that they know the secret, and compare their versions.
 
-Every message has a fixed size, and the first two are random, so a stranger controls no
-allocation and learns nothing.
+Every message has a fixed size, and the secret is never sent. So a stranger controls no allocation,
+and learns only cgraph's version. No release may change these messages, or it could not tell the
+others which version it is.
 """
 
 import hmac
@@ -11,15 +12,41 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from cgraph.version import __version__
+
 Key = tuple[int, int]  # what the connection is for, within its service
 
-_NONCE = 32
-_PROOF = 32
+_MARK = b"cg/v"
+_HELLO = struct.Struct("4s12s16s")  # the mark, the version, and a nonce
 _PURPOSE = struct.Struct("<QQQ")  # the service and the key
+_PROOF = 32
 
 
 class HandshakeError(ConnectionError):
     pass
+
+
+class VersionError(RuntimeError):
+    """The peer knows the secret, but has another version of cgraph."""
+
+
+def _hello() -> bytes:
+    return _HELLO.pack(_MARK, __version__.encode(), os.urandom(16))
+
+
+def _version_in(hello: bytes) -> str:
+    mark, version, _ = _HELLO.unpack(hello)
+    if mark != _MARK:
+        return "0.1.0"  # whose whole hello is a nonce
+    return str(version.rstrip(b"\0").decode(errors="replace"))
+
+
+def check_version(theirs: str) -> None:
+    if theirs != __version__:
+        raise VersionError(
+            f"A process with cgraph {__version__} cannot work with one that has cgraph {theirs}. "
+            "Install the same version on every node, and restart the actors."
+        )
 
 
 def _proof(secret: bytes, role: bytes, transcript: bytes) -> bytes:
@@ -42,20 +69,29 @@ def _check(connection: socket.socket, expected: bytes) -> None:
 
 def introduce(connection: socket.socket, service: int, secret: bytes, key: Key) -> None:
     """The dialling side."""
-    greeting = os.urandom(_NONCE) + _PURPOSE.pack(service, *key)
-    transcript = _receive(connection, _NONCE) + greeting
+    greeting = _hello() + _PURPOSE.pack(service, *key)
+    their_hello = _receive(connection, _HELLO.size)
+    transcript = their_hello + greeting
     connection.sendall(greeting + _proof(secret, b"dial", transcript))
     _check(connection, _proof(secret, b"listen", transcript))
+    check_version(_version_in(their_hello))
 
 
-def challenge(connection: socket.socket, find_service: Callable[[int], Any]) -> tuple[Any, Key]:
-    """The listening side. Each service has a secret of its own."""
-    nonce = os.urandom(_NONCE)
-    connection.sendall(nonce)
-    transcript = nonce + _receive(connection, _NONCE + _PURPOSE.size)
-    number, first, second = _PURPOSE.unpack(transcript[-_PURPOSE.size :])
+def challenge(
+    connection: socket.socket, find_service: Callable[[int], Any]
+) -> tuple[Any, Key, str]:
+    """The listening side. Returns the service that the peer wants, its key, and its version.
+
+    Each service has a secret of its own.
+    """
+    hello = _hello()
+    connection.sendall(hello)
+    their_hello = _receive(connection, _HELLO.size)
+    purpose = _receive(connection, _PURPOSE.size)
+    transcript = hello + their_hello + purpose
+    number, first, second = _PURPOSE.unpack(purpose)
     service = find_service(number)
-    secret = service.secret if service else os.urandom(_NONCE)
+    secret = service.secret if service else os.urandom(32)
     _check(connection, _proof(secret, b"dial", transcript))
     connection.sendall(_proof(secret, b"listen", transcript))
-    return service, (first, second)
+    return service, (first, second), _version_in(their_hello)

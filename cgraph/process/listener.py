@@ -27,7 +27,7 @@ _STARVED_SECONDS = 0.05  # between tries, while there is no descriptor to be had
 class _Service(Protocol):
     secret: bytes
 
-    def admit(self, key: Key, connection: socket.socket) -> bool: ...
+    def admit(self, key: Key, connection: socket.socket, version: str) -> bool: ...
 
 
 def prepare_tcp(connection: socket.socket, context: ssl.SSLContext | None) -> socket.socket:
@@ -143,8 +143,8 @@ class Listener:
         service = None
         with contextlib.suppress(OSError):
             connection.settimeout(HANDSHAKE_SECONDS)
-            service, key = handshake.challenge(connection, self._find_service)
+            service, key, version = handshake.challenge(connection, self._find_service)
         with self._lock:
             del self._unproven[connection]
-            if not (service and service.admit(key, connection)):
+            if not (service and service.admit(key, connection, version)):
                 connection.close()

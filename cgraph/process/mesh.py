@@ -12,6 +12,7 @@ from cgraph.channels import Closed
 from cgraph.process import cluster
 from cgraph.process.connection import Connection
 from cgraph.process.deadline import Deadline
+from cgraph.process.handshake import VersionError
 from cgraph.process.service import Address, Service, dial
 from cgraph.process.state import spawn
 
@@ -32,16 +33,23 @@ def hear(connection: Connection) -> Any:
 
 
 def _introduce_ranks(service: Service, give_up: Callable[[], bool]) -> None:
+    """Tells every rank where the others are, or else that one of them was refused."""
     ranks: list[Connection] = []
     joins: list[_Join] = []
+    refusals: list[VersionError] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
         stack.callback(service.close)
-        while not joins or len(joins) < joins[0].size:
-            ranks.append(rank := Connection(service.take((0, len(ranks)), give_up)))
+        while not joins or len(joins) + len(refusals) < joins[0].size:
+            try:
+                rank = Connection(service.take((0, len(joins) + len(refusals)), give_up))
+            except VersionError as refusal:
+                refusals.append(refusal)
+                continue
+            ranks.append(rank)
             stack.callback(rank.close)
             joins.append(hear(rank))
         for rank in ranks:
-            rank.send(joins)
+            rank.send(refusals[0] if refusals else joins)
         for rank in ranks:
             with contextlib.suppress(Closed):
                 hear(rank)  # until it hangs up
@@ -61,7 +69,9 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
         proven = dial(Address(*root), secret, (0, rank), network)
         with contextlib.closing(Connection(proven, network.timeout)) as maker:
             maker.send(_Join(size, service.address))
-            joins: list[_Join] = hear(maker)
+            joins: list[_Join] | VersionError = hear(maker)
+        if isinstance(joins, VersionError):
+            raise joins
         if len({*(sizes := tuple(join.size for join in joins))}) > 1:
             raise ValueError(f"the ranks disagree about world_size: {sizes}")
         give_up = Deadline(PATIENCE_SECONDS).passed

@@ -1,6 +1,7 @@
 """Where other processes reach this one. Graphs, groups and tensor refs share its one listener."""
 
 import contextlib
+import logging
 import socket
 import threading
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from itertools import count
 
 from cgraph.channels import links, tls
 from cgraph.process import handshake
-from cgraph.process.handshake import Key
+from cgraph.process.handshake import Key, VersionError
 from cgraph.process.listener import Listener, prepare_tcp
 from cgraph.process.network import PORTS_VARIABLE, Network
 from cgraph.process.sockets import family_of, new_socket
 from cgraph.process.state import ProcessLocal
 
 _CONNECT_SECONDS = 5.0
+
+logger = logging.getLogger("cgraph")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Service:
         self.secret = secret
         self._changed = threading.Condition()
         self._proven: dict[Key, socket.socket] = {}
+        self._refusals: dict[Key, VersionError] = {}
         self._closed = False
         self._all = services = _Services.get()
         with services.lock, contextlib.ExitStack() as stack:
@@ -57,7 +61,14 @@ class Service:
             self.address = Address(listener.local_name, network.host, port, next(services.numbers))
             services.open[self.address.service] = self
 
-    def admit(self, key: Key, connection: socket.socket) -> bool:
+    def admit(self, key: Key, connection: socket.socket, version: str) -> bool:
+        """Keeps a connection that has proved the secret. Returns False if it is not wanted."""
+        try:
+            handshake.check_version(version)
+        except VersionError as refusal:
+            logger.warning("cgraph refused a connection. %s", refusal)
+            self._refusals[key] = refusal.with_traceback(None)
+            return False
         with self._changed:
             if wanted := key not in self._proven and not self._closed:
                 self._proven[key] = connection
@@ -65,8 +76,13 @@ class Service:
             return wanted
 
     def take(self, key: Key, give_up: Callable[[], bool]) -> socket.socket:
-        """Waits for the connection with this key."""
-        return self.take_any(key.__eq__, give_up)[1]
+        """Waits for the connection with this key. Raises VersionError if it was refused."""
+        try:
+            return self.take_any(key.__eq__, lambda: key in self._refusals or give_up())[1]
+        except ConnectionAbortedError:
+            if key in self._refusals:
+                raise self._refusals.pop(key) from None
+            raise
 
     def take_any(
         self, wanted: Callable[[Key], bool], give_up: Callable[[], bool]

@@ -13,6 +13,7 @@ from cgraph.comm.registry import Registry
 from cgraph.compat import handles, refs
 from cgraph.compat.extras import need_torch
 from cgraph.process import gate
+from cgraph.process.requirement import Checked
 from cgraph.process.state import ProcessLocal
 from cgraph.rdt import streams
 from cgraph.rdt.names import Custom, parse_transport
@@ -64,9 +65,9 @@ async def produce_async(self: Any, ref_call: RefCall, /, *arguments: Any) -> Any
 
 def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
     """For `__ray_call__`."""
-    if loop := handles.event_loop():  # an adopted async actor, which has no such method
+    if handles.is_async_actor():  # an adopted one, which has no such method
         return asyncio.run_coroutine_threadsafe(
-            produce_async(instance, ref_call, *arguments), loop
+            produce_async(instance, ref_call, *arguments), handles.event_loop()
         ).result()
     return gate.run(lambda: ref_call.publish(instance, ref_call.run(instance, arguments)))
 
@@ -120,7 +121,7 @@ def call(
         ref = method.options(**options).remote(ref_call, *args, *kwargs.values())
     else:
         ref = actor.__ray_call__.options(**options).remote(
-            produce, ref_call, *args, *kwargs.values()
+            Checked(produce), ref_call, *args, *kwargs.values()
         )
     uses = _Uses.get().by_ref
     refs.when_out_of_scope(ref, uses.pop)

@@ -85,8 +85,8 @@ class Agent:
         self._lane_number = invitation.lane
         self.invitations = {invitation.tag: invitation}
         self.ending = False
-        self.service = Service(invitation.secret, cluster.network_here(invitation.network))
         self._methods = Methods(instance)
+        self.service = Service(invitation.secret, cluster.network_here(invitation.network))
         self.parts: dict[int, Part] = {}
         self.lane: Lane | None = None
         self._overdue: tuple[Part, Deadline] | None = None  # an unloaded graph's call

@@ -28,7 +28,8 @@ class Methods:
         self.gated = self._class is not cls and handles.runs_one_call_at_a_time()
         if self.gated:
             Gate.get().arm()
-        self._event_loop = handles.event_loop()
+        self._event_loop = handles.event_loop() if handles.is_async_actor() else None
+        self._turns = _Turns.get() if self._event_loop else None
         self._state = ThreadState()
 
     def thread_state(self) -> contextlib.AbstractContextManager[Any]:
@@ -58,9 +59,9 @@ class Methods:
 
     def turn_on(self, event_loop: asyncio.AbstractEventLoop) -> Any:
         """An async context manager, which keeps all direct calls within `max_concurrency`."""
-        return (
-            _Turns.get().semaphore if event_loop is self._event_loop else contextlib.nullcontext()
-        )
+        if self._turns and event_loop is self._event_loop:
+            return self._turns.semaphore
+        return contextlib.nullcontext()
 
     def find(self, name: str) -> Callable[..., Any]:
         """The method as a plain function, which waits for an async one to end."""

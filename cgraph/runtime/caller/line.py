@@ -212,9 +212,9 @@ class Calls(Deployment):
 def _holds_up_own_actor(blocks: bool) -> bool:
     if Loops.get().runs_this_thread() or current_execution():
         return True
-    if event_loop := handles.event_loop():
+    if handles.is_async_actor():
         is_alone = handles.max_concurrency() == 1
-        return (blocks or is_alone) and handles.running_event_loop() is event_loop
+        return (blocks or is_alone) and handles.running_event_loop() is handles.event_loop()
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and handles.runs_one_call_at_a_time()
 

@@ -3,6 +3,7 @@
 import queue
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,10 @@ from cgraph.accelerators import StandIn
 from cgraph.codec.frames import Frame
 from cgraph.compat import handles
 from cgraph.compiler.graph import Graph
-from cgraph.errors import GraphClosedError
+from cgraph.errors import GraphClosedError, RayTaskError
 from cgraph.process.deadline import Deadline
 from cgraph.process.network import Network
+from cgraph.process.requirement import Checked, refusal_in
 from cgraph.runtime import protocol
 from cgraph.runtime.actor import agent
 from cgraph.runtime.driver.deployment import Deployment, stuck_error
@@ -83,9 +85,18 @@ def _check_occupied(name: str, answer: Occupied, waited: float) -> None:
         raise GraphClosedError(f"{name} has not finished tearing down its last graph. Try again.")
 
 
-def _call(actor: Any, *args: Any) -> Any:
+def _call(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Retries make the call wait for an actor that is restarting."""
-    return actor.__ray_call__.options(max_task_retries=-1).remote(*args)
+    return actor.__ray_call__.options(max_task_retries=-1).remote(Checked(function), *args)
+
+
+def _answer_of(name: str, call: "Future[Welcome | Occupied]") -> Welcome | Occupied:
+    try:
+        return call.result()
+    except RayTaskError as error:
+        if refusal := refusal_in(error):
+            raise ImportError(f"{name} cannot be used. {refusal}") from None
+        raise
 
 
 def attach(
@@ -102,8 +113,9 @@ def attach(
     def invite(party: int) -> None:
         deployment.check_health()
         # An async actor that calls itself may have no room for one more call of Ray's.
-        if deployment.is_own and handles.event_loop() and (own := handles.own_instance()):
-            (future := Future[Any]()).set_result(agent.attach(own, invitations[party]))
+        if deployment.is_own and handles.is_async_actor():
+            future: Future[Any] = Future()
+            future.set_result(agent.attach(handles.own_instance(), invitations[party]))
         else:
             future = _call(actors[party], agent.attach, invitations[party]).future()
         future.add_done_callback(lambda done: answers.put((party, done)))
@@ -125,7 +137,7 @@ def attach(
                 party, future = answers.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 continue
-            if isinstance(answer := future.result(), Occupied):
+            if isinstance(answer := _answer_of(deployment.names[party], future), Occupied):
                 now = time.monotonic()
                 waited = now - occupied_since.setdefault(party, now)
                 _check_occupied(deployment.names[party], answer, waited)
