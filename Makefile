@@ -1,23 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard cgraph/*/native/*.[ch] cgraph/_native/*.c)
+C_FILES := $(NATIVE) $(wildcard benchmarks/*.c tests/*/*.c)
 LOCAL := $(BIN)/python -m tools.local_only
+# One process runs the tests that need Ray, and the other runs the rest.
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup
 
 # Without cached bytecode, every actor would compile all that it imports.
 export PYTHONDONTWRITEBYTECODE =
 
 .PHONY: install demo test test-gpu lint bench bench-gpu chaos soak
-.PHONY: test-floors gpu-kit gpu-check mutants coverage
+.PHONY: test-release test-floors wheel gpu-kit gpu-check mutants coverage
 
 install: .venv/built
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# The packages for CUDA 12 and 13 install the same files, so those for 12 must go first.
 .venv/installed: pyproject.toml | $(BIN)/pip
-	! $(BIN)/pip show --quiet nvidia-nccl-cu12 2>/dev/null || \
-		$(BIN)/pip uninstall --quiet --yes cupy-cuda12x nvidia-nccl-cu12 nvidia-nccl-cu13
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -34,15 +34,31 @@ $(BIN)/pip:
 demo: .venv/demo
 	$(LOCAL) $(BIN)/python examples/pipeline_decode.py $${PROMPT:+"$$PROMPT"}
 
+# make test ARGS="tests/calls -k stream"
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not release" $(ARGS)
+
+test-release: install
+	$(PYTEST) --fresh-processes
+	$(BIN)/python -m checks.mutants
 
 test-gpu: install
-	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
+	$(BIN)/python -m pytest -m gpu -rs --fresh-processes $(ARGS)
 
 # make test-floors ARGS="oldest --python /path/to/python3.10"
 test-floors:
 	$(PYTHON) -m tools.floors $(ARGS)
+
+.venv/wheel-tools: | $(BIN)/pip
+	$(BIN)/pip install --quiet auditwheel build patchelf
+	touch $@
+
+# Leaves an sdist in dist/, and a manylinux wheel that is built from it.
+wheel: .venv/wheel-tools
+	rm -rf build/plain dist
+	$(BIN)/python -m build --outdir build/plain
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/plain/*.whl
+	cp build/plain/*.tar.gz dist
 
 # These two use no venv: one made on a GPU host would not see that host's torch.
 gpu-kit:
@@ -60,6 +76,7 @@ coverage: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -44,7 +44,14 @@ def main() -> None:
         data = f"{folder}/coverage"
         start = _START.format(data=data, include=[*patterns, binding])
         Path(folder, "sitecustomize.py").write_text(start)
-        command = [sys.executable, "-m", "pytest", "-q", *(sys.argv[1:] or TESTS)]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--fresh-processes",
+            *(sys.argv[1:] or TESTS),
+        ]
         failed = subprocess.call(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": folder})
         measured = coverage.Coverage(data, config_file=False)
         measured.combine([folder])

@@ -1,5 +1,6 @@
 """One cluster serves the whole run, and actors are reused, as starting either is slow."""
 
+import contextlib
 import gc
 import signal
 
@@ -8,6 +9,7 @@ import ray
 from hypothesis import HealthCheck, settings
 from ray.cluster_utils import Cluster
 
+from tests import forking
 from tests.support import Worker, at, tls_variables
 
 pytest_plugins = ["cgraph.mock_nccl.fixtures", "tests.ranks"]
@@ -24,11 +26,28 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
+# torch imports the last of these as soon as a program makes an optimiser.
+PRELOADED = "ray", "networkx", "numpy", "torch", "torch._dynamo"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fresh-processes",
+        action="store_true",
+        help="start actors and drivers in the usual way, with no fork server",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """Tests that need no shared cluster go first, as some start clusters of their own."""
+    """Runs one cluster at a time: the tests' own ones first, and then the shared one.
+
+    With xdist, one process runs all of those, and another runs the tests that need no Ray.
+    """
     items.sort(key=lambda item: "cluster" in item.fixturenames)
+    for item in items:
+        needs_ray = "cluster" in item.fixturenames or item.get_closest_marker("own_cluster")
+        item.add_marker(pytest.mark.xdist_group("ray" if needs_ray else "alone"))
 
 
 @pytest.fixture
@@ -38,15 +57,18 @@ def use_tls(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(pytestconfig):
     """Two nodes. The driver is on `near`. The GPUs are only numbers."""
-    nodes = Cluster()
-    nodes.add_node(**NODE, resources={"near": 100}, include_dashboard=False)
-    nodes.add_node(**NODE | {"num_cpus": 0}, resources={"far": 100})
-    ray.init(address=nodes.address, namespace="tests", logging_level="error")
-    yield nodes
-    ray.shutdown()
-    nodes.shutdown()
+    is_fresh = pytestconfig.getoption("fresh_processes")
+    node = NODE if is_fresh else NODE | {"setup_worker_path": forking.CLIENT}
+    with contextlib.nullcontext() if is_fresh else forking.fork_server(*PRELOADED):
+        nodes = Cluster()
+        nodes.add_node(**node, resources={"near": 100}, include_dashboard=False, no_monitor=True)
+        nodes.add_node(**node | {"num_cpus": 0}, resources={"far": 100})
+        ray.init(address=nodes.address, namespace="tests", logging_level="error")
+        yield nodes
+        ray.shutdown()
+        nodes.shutdown()
 
 
 @pytest.fixture(params=["one_node", "two_nodes"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -14,8 +15,13 @@ import psutil
 import ray
 
 import cgraph
+from tests import forking
 
 ROOT = Path(__file__).parent.parent
+
+
+# Options for an actor that has imported nothing yet. Any variable keeps it from the fork server.
+FRESH = {"runtime_env": {"env_vars": {"FRESH_PROCESS": "1"}}}
 
 
 def at(node):
@@ -182,10 +188,11 @@ def holds_in_a_child(check):
     return os.waitpid(child, 0)[1] == 0
 
 
-def start_python(cluster, arguments, cwd=ROOT, **environment):
-    """Starts another driver on the tests' cluster."""
+def start_python(cluster, arguments, cwd=ROOT, fresh=False, **environment):
+    """Starts another driver on the tests' cluster. A `fresh` one has imported nothing yet."""
+    python = [sys.executable] if fresh else forking.python_command()
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*python, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | {"RAY_ADDRESS": cluster.address, "PYTHONPATH": str(ROOT)} | environment,
         stdout=subprocess.PIPE,
@@ -203,10 +210,15 @@ def finish(process):
     return output
 
 
-def start_driver(cluster, code, before="", **environment):
+def start_driver(cluster, code, before="", fresh=False):
     start = "import ray, cgraph\nfrom tests.support import *\nray.init(namespace='tests')\n"
     script = textwrap.dedent(before) + start + textwrap.dedent(code)
-    return start_python(cluster, ["-u", "-c", script], **environment)
+    return start_python(cluster, ["-c", script], fresh=fresh, PYTHONUNBUFFERED="1")
+
+
+def snippets_of(page):
+    """The Python programs in a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def tls_variables(folder):

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import ROOT, finish, start_python
+from tests.support import ROOT, finish, snippets_of, start_python
 
 SNIPPETS = {
     f"{page.stem}-{index}": code
     for page in sorted((ROOT / "docs").glob("*.md"))
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for index, code in enumerate(snippets_of(page))
 }
 assert SNIPPETS, "pytest would only skip a test that has no cases"
 
@@ -37,7 +37,7 @@ def test_a_snippet_runs(runs, name):
 def test_links_between_pages_lead_somewhere():
     links = [
         (page, target)
-        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"))
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]
     assert links

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.ranks import needs_gpu
-from tests.support import ROOT, finish, start_python
+from tests.support import ROOT, finish, snippets_of, start_python
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -29,11 +29,11 @@ def finish_all(processes):
 
 
 def test_hello_is_the_readmes_first_snippet_and_runs(cluster):
-    snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert snippet == (ROOT / "examples/hello.py").read_text()
+    assert snippets_of(ROOT / "README.md")[0] == (ROOT / "examples/hello.py").read_text()
     assert "Hello, world!" in run(cluster, "hello")
 
 
+@pytest.mark.release
 def test_distilgpt2_decodes_as_in_one_process_on_the_cpu_and_through_a_simulated_nccl_edge(cluster):
     ways = ["--tokens=8"], ["--tokens=4", "--device=sim"]
     cpu, sim = finish_all([start(cluster, "pipeline_decode", "Once upon a time", *w) for w in ways])
@@ -43,6 +43,7 @@ def test_distilgpt2_decodes_as_in_one_process_on_the_cpu_and_through_a_simulated
     assert "Hidden states went between stages by nccl." in sim
 
 
+@pytest.mark.release
 def test_pipeline_decode_falls_back_without_the_model_or_only_its_tokenizer(cluster, tmp_path):
     arguments = "one", "and two", "--stages=3", "--model=no/such-model"
     missing = start(cluster, "pipeline_decode", *arguments, HF_HUB_OFFLINE="1")
@@ -77,6 +78,7 @@ def validation_losses(output):
     return {int(s): float(x) for s, x in re.findall(r"(\d+): validation loss (.+)", output)}
 
 
+@pytest.mark.release
 def test_train_pipeline_fine_tunes_distilgpt2_and_writes_its_trace(cluster, tmp_path):
     (text := tmp_path / "text").write_text("The café opens at nine, and shuts at five.\n\n" * 3)
     run = start_training(cluster, tmp_path, f"--text={text}", "--steps=2")
@@ -94,6 +96,7 @@ def test_train_pipeline_fine_tunes_distilgpt2_and_writes_its_trace(cluster, tmp_
     assert {"forward", "backward"} <= {event["name"] for event in events}
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=needs_gpu)])
 def test_train_pipeline_resumes_on_a_gpu_what_it_began_on_the_cpu(cluster, tmp_path, device):
     def train(*arguments):
@@ -106,6 +109,7 @@ def test_train_pipeline_resumes_on_a_gpu_what_it_began_on_the_cpu(cluster, tmp_p
     assert resumed[7] < resumed[4]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_serve_streams_tokens_through_a_hang_up_and_a_death(cluster, device):
     output = run(cluster, "serve", f"--device={device}", "--tokens=6")

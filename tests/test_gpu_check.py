@@ -118,6 +118,8 @@ def test_a_hang_costs_only_its_case_and_leaves_no_process(start, hang, tmp_path)
     assert check.returncode == 1
 
 
+@pytest.mark.release
+@pytest.mark.own_cluster
 def test_a_hang_in_an_actor_shows_its_stack_and_ends_all_of_ray(start, tmp_path):
     cases = [("start", "start_an_actor", {}, 90), ("hangs", "hangs_in_ray", {}, 3)]
     output = start([*cases, ("next", "passes")]).communicate()[0]
@@ -176,6 +178,8 @@ def test_a_word_that_matches_no_case_is_refused():
     assert "no case has 'ncl'" in check.stderr
 
 
+@pytest.mark.release
+@pytest.mark.own_cluster
 @pytest.mark.timeout(300)
 def test_a_rehearsal_on_one_simulated_gpu_passes(tmp_path):
     words = "ipc-ref/shared", "edge/static-direct", "ray-rdt"

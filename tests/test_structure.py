@@ -7,38 +7,51 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support import ROOT
 
+# For each contract: a file, an import that breaks the contract there, and what its report says.
 VIOLATIONS = {
-    "layers": ("comm/host.py", "from cgraph import mock_nccl"),
-    "sides": ("runtime/actor/loop.py", "from cgraph.runtime.driver import options"),
-    "cycles": ("codec/frames.py", "from cgraph.codec import sender"),
-    "ray": ("channels/tls.py", "import ray"),
-    "extension": ("rdt/pull.py", "from cgraph._native import pack"),
+    "layers": ("comm/host.py", "from cgraph import mock_nccl", "comm.host -> cgraph.mock_nccl"),
+    "sides": (
+        "runtime/actor/loop.py",
+        "from cgraph.runtime.driver import options",
+        "actor.loop -> cgraph.runtime.driver.options",
+    ),
+    "cycles": ("codec/frames.py", "from cgraph.codec import sender", "allowed in cgraph.codec."),
+    "ray": ("channels/tls.py", "import ray", "channels.tls -> ray"),
+    "extension": ("rdt/pull.py", "from cgraph._native import pack", "rdt.pull -> cgraph._native"),
 }
 
 
+def contract_names():
+    text = (ROOT / "pyproject.toml").read_text()
+    return dict(re.findall(r'importlinter.contracts]]\nid = "(\w+)"\nname = "(.+)"', text))
+
+
 def test_every_contract_has_a_violation_here():
-    contracts = (ROOT / "pyproject.toml").read_text().split("[[tool.importlinter.contracts]]")[1:]
-    assert [re.search(r'id = "(\w+)"', contract)[1] for contract in contracts] == [*VIOLATIONS]
+    count = (ROOT / "pyproject.toml").read_text().count("[[tool.importlinter.contracts]]")
+    assert ([*contract_names()], count) == ([*VIOLATIONS], len(VIOLATIONS))
 
 
-@pytest.mark.parametrize("contract", VIOLATIONS)
-def test_a_contract_fails_when_it_is_broken(contract, tmp_path):
+def test_each_contract_fails_when_it_is_broken(tmp_path):
     def lint():
-        command = [Path(sys.executable).with_name("lint-imports"), f"--contract={contract}"]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True).stdout
+        command = [Path(sys.executable).with_name("lint-imports")]
+        environment = os.environ | {"PYTHONPATH": str(tmp_path), "COLUMNS": "200"}
+        run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        return run.stdout
 
     shutil.copytree(ROOT / "cgraph", tmp_path / "cgraph", ignore=shutil.ignore_patterns("*.pyc"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    assert b"1 kept, 0 broken" in lint()
-    name, line = VIOLATIONS[contract]
-    with open(tmp_path / "cgraph" / name, "a") as source:
-        print(line, file=source)
-    assert b"0 kept, 1 broken" in lint()
+    assert f"{len(VIOLATIONS)} kept, 0 broken" in lint()
+    for name, line, _ in VIOLATIONS.values():
+        with open(tmp_path / "cgraph" / name, "a") as source:
+            print(line, file=source)
+    report = lint()
+    assert f"0 kept, {len(VIOLATIONS)} broken" in report
+    _, *parts = re.split(r"^(.+)\n-+$", report, flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    for contract, title in contract_names().items():
+        assert VIOLATIONS[contract][2] in sections[title]
 
 
 def test_the_mock_is_loaded_only_for_those_who_use_it():

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 RAY_FOR_TENSOR_REFS = "2.57"
 
-_TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "tensordict")
+_TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist", "tensordict")
 _GRAPH_TESTS = (
     "tests/channels/test_ring.py",
     "tests/compiler",
@@ -113,7 +113,7 @@ def _test(folder: Path, environment: Environment) -> bool:
         "*(f'{name} {m.version(name)}' for name in sys.argv[1:]))"
     )
     _run(python, "-c", show, "ray", "torch", "numpy", "networkx")
-    return _run(python, "-m", "pytest", "--quiet", *environment.tests)
+    return _run(python, "-m", "pytest", "--quiet", "--fresh-processes", *environment.tests)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ import mmap
 import os
 import random
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import pytest
 from cgraph import _native
 from cgraph.channels import Pool
 from cgraph.process.service import Service, dial
+from tests import forking
 from tests.channels.conftest import LOOPBACK, OPENERS, SECRET, open_ring
 from tests.support import ROOT, descriptors, footprint, shared_bytes
 
@@ -28,7 +28,8 @@ def _preload(tmp_path_factory):
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LD_PRELOAD", str(library), prepend=":")
-        yield
+        with forking.fork_server("ray", "networkx", "numpy", "pytest"):
+            yield
 
 
 def assert_limited():
@@ -42,7 +43,7 @@ def in_subprocess(test):
     def run(**arguments):
         code = f"from {__name__} import *; assert_limited()\n"
         code += f"{test.__name__}.__wrapped__(**{arguments})"
-        subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=60)
+        subprocess.run([*forking.python_command(), "-c", code], cwd=ROOT, check=True, timeout=60)
 
     return run
 

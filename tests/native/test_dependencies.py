@@ -2,7 +2,7 @@ import subprocess
 
 import networkx as nx
 
-from tests.native.conftest import PACKAGE
+from tests.native.building import PACKAGE
 
 LAYERS = ["channels", "codec", "comm", "runtime", "_native"]
 
@@ -12,8 +12,8 @@ def names(path, *options):
     return [line.split()[0] for line in listing.splitlines()]
 
 
-def test_the_c_files_depend_on_each_other_only_downward_and_in_no_circle(compile_all):
-    objects = compile_all("-Wall", "-Wextra", "-Werror")
+def test_the_c_files_depend_on_each_other_only_downward_and_in_no_circle(built_with):
+    objects = built_with("address").objects
     definer = {
         name: source
         for source, path in objects.items()

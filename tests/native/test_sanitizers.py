@@ -1,41 +1,42 @@
-"""Every C file, under the address, undefined-behaviour and thread sanitizers."""
+"""The C under the address, undefined-behaviour and thread sanitizers."""
 
+import collections
+import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.native.conftest import FLAGS, PACKAGE
+from tests.native.building import FLAGS, PACKAGE, SANITIZERS
 from tests.support import ROOT
 
 CHANNELS = PACKAGE / "channels" / "native"
-WORK = [
+# Links, the loop, direct calls, streams and cancelling. These need neither torch nor a cluster.
+QUICK_TESTS = [
     "tests/channels/test_conformance.py",
     "tests/channels/test_memory.py",
     "tests/channels/test_ring.py",
     "tests/process/test_connection.py",
+    "tests/runtime/test_answers.py",
     "tests/runtime/test_loop.py",
 ]
-
-SANITIZERS = ["thread", "address,undefined"]
+OTHER_TESTS = [
+    "tests/channels/test_fork.py",
+    "tests/codec/test_packed_tensors.py",
+    "tests/codec/test_script_classes.py",
+    "tests/comm/test_sums.py",
+]
 
 pytestmark = pytest.mark.timeout(300)
-
-
-def flags_of(sanitizer):
-    return "-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"
 
 
 def run(command, **options):
     # Older sanitizers cannot cope with the address randomisation of newer kernels.
     fixed_addresses = ["setarch", platform.machine(), "-R"]
-    allowed = subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0
-    command = [*fixed_addresses * allowed, *command]
+    if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0:
+        command = [*fixed_addresses, *command]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
@@ -43,43 +44,74 @@ def run(command, **options):
 def test_the_ring_survives_two_threads(sanitizer, tmp_path):
     program = tmp_path / "ring_stress"
     sources = [ROOT / "tests/native/ring_stress.c", CHANNELS / "ring.c", CHANNELS / "wait.c"]
-    command = ["cc", *FLAGS, *flags_of(sanitizer), f"-I{CHANNELS}", *sources, "-o", program]
+    command = ["cc", *FLAGS, SANITIZERS[sanitizer][0], f"-I{CHANNELS}", *sources, "-o", program]
     subprocess.run(command, check=True)
     result = run([program])
     assert (result.returncode, result.stderr) == (0, "")
     assert int(result.stdout) > 30_000
 
 
-def build_copy(sanitizer, copy, compile_all):
-    leftovers = shutil.ignore_patterns("*.so")
-    for folder in ("cgraph", "tests", "tools"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=leftovers)
-    shutil.copy(ROOT / "pyproject.toml", copy)
-    extension = copy / f"cgraph/_native/extension{sysconfig.get_config_var('EXT_SUFFIX')}"
-    objects = compile_all(*flags_of(sanitizer)).values()
-    subprocess.run(["cc", "-shared", *flags_of(sanitizer), *objects, "-o", extension], check=True)
+def library(name):
+    return subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
 
 
-def exercise(sanitizer, copy):
-    name = f"-print-file-name=lib{sanitizer[0]}san.so"
+def run_python(sanitizer, checkout, *arguments):
     settings = {
-        "LD_PRELOAD": subprocess.check_output(["cc", name], text=True).strip(),
+        # A sanitizer looks for C++'s exceptions as it starts, and Python alone has none.
+        "LD_PRELOAD": f"{library(f'lib{sanitizer[0]}san.so')}:{library('libstdc++.so.6')}",
         "PYTHONMALLOC": "malloc",  # so that a use after free shows for objects too
+        "PYTHONPATH": str(checkout),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks
         "TSAN_OPTIONS": "halt_on_error=1",
     }
     python = ["env", *map("=".join, settings.items()), sys.executable]
-    # The suite's own conftest would import torch, which takes minutes here. TLS needs that file.
-    tests = ["-m", "pytest", "-xqs", "--confcutdir=tests/channels", "-k", "not tls", *WORK]
-    fuzz = ["-c", "from tests.channels import fuzz; fuzz.feed(0.3)"]
-    for arguments in (tests,) if sanitizer == "thread" else (tests, fuzz):
-        result = run([*python, *arguments], cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)})
-        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    result = run([*python, *arguments], cwd=checkout)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
 
 
-def test_the_extension_survives_its_tests_and_mangled_input(tmp_path, compile_all):
-    copies = [tmp_path / f"copy{index}" for index in range(len(SANITIZERS))]
-    for sanitizer, copy in zip(SANITIZERS, copies, strict=True):
-        build_copy(sanitizer, copy, compile_all)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(exercise, SANITIZERS, copies))
+def run_tests(sanitizer, checkout, *tests):
+    run_python(sanitizer, checkout, "-m", "pytest", "-xqs", "-p", "pytest_timeout", *tests)
+
+
+def run_quick_tests(sanitizer, checkout):
+    # The suite's own conftest would import torch, which is slow here. TLS needs that file.
+    run_tests(sanitizer, checkout, "--confcutdir=tests/channels", "-k", "not tls", *QUICK_TESTS)
+
+
+def run_fuzzer(checkout):
+    run_python("address", checkout, "-c", "from tests.channels import fuzz; fuzz.feed(0.3)")
+
+
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_links_the_loop_and_direct_calls_survive_their_tests(sanitizer, built_with):
+    run_quick_tests(sanitizer, built_with(sanitizer).checkout)
+
+
+def test_every_parser_survives_mangled_input(built_with):
+    run_fuzzer(built_with("address").checkout)
+
+
+def calls_by_function(objects):
+    command = ["gcov", "--json-format", "--stdout", *objects]
+    reports = subprocess.check_output(command, text=True).splitlines()
+    calls = collections.Counter()
+    for file in (file for report in reports for file in json.loads(report)["files"]):
+        if file["file"].startswith(str(PACKAGE)):
+            for function in file["functions"]:
+                calls[os.path.basename(file["file"]), function["name"]] += function[
+                    "execution_count"
+                ]
+    return calls
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1200)
+def test_every_function_of_the_c_runs_under_the_address_sanitizer(built_with):
+    built = built_with("address")
+    run_quick_tests("address", built.checkout)
+    run_fuzzer(built.checkout)
+    run_tests("address", built.checkout, *OTHER_TESTS)
+    calls = calls_by_function(built.objects.values())
+    assert calls["results.c", "slot_preempt"]
+    assert not [function for function, count in calls.items() if not count]

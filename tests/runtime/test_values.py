@@ -97,6 +97,7 @@ def test_a_result_outlives_ray_shutdown(cluster, layout):
     assert str(10**6 * (10**6 - 1)) in finish(start_driver(cluster, code))
 
 
+@pytest.mark.release
 @pytest.mark.timeout(300)
 def test_a_value_over_2_gib(a):
     array = np.zeros((2 << 30) + 4097, np.uint8)
@@ -196,7 +197,7 @@ def test_plain_graphs_need_neither_torch_nor_rays_compiled_graph(cluster, layout
         def install(_):
             builtins.__import__ = refuse
         stock = ray.remote(type("Stock", (), {{"echo": lambda self, x: x}}))
-        actor = stock.options(**{layout()}).remote()
+        actor = stock.options(**{layout()}, **FRESH).remote()
         ray.get(actor.__ray_call__.remote(install))
         with compiled(cgraph.adopt(actor).echo.bind) as graph:
             ref = graph.execute(np.arange(3))
@@ -210,4 +211,4 @@ def test_plain_graphs_need_neither_torch_nor_rays_compiled_graph(cluster, layout
         except cgraph.RayChannelError:
             print("closed")
     """
-    assert "[0 1 2]\nclosed" in finish(start_driver(cluster, code, before))
+    assert "[0 1 2]\nclosed" in finish(start_driver(cluster, code, before, fresh=True))
