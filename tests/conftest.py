@@ -27,7 +27,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 
 NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
 # torch imports the last of these as soon as a program makes an optimiser.
-PRELOADED = "ray", "networkx", "numpy", "torch", "torch._dynamo"
+PRELOADED = "ray", "networkx", "numpy", "hypothesis", "psutil", "pytest", "torch", "torch._dynamo"
+MOSTLY_WAITING = "tests/rdt/", "tests/runtime/", "tests/test_actors.py"
 
 
 def pytest_addoption(parser):
@@ -38,16 +39,28 @@ def pytest_addoption(parser):
     )
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
-def pytest_collection_modifyitems(items):
-    """Runs one cluster at a time: the tests' own ones first, and then the shared one.
+def place_in_run(item):
+    """Only one cluster runs at a time, so the shared one starts after the tests' own have ended.
 
-    With xdist, one process runs all of those, and another runs the tests that need no Ray.
+    Its tests that mostly wait go next, to leave a core to the tests that need no Ray.
     """
-    items.sort(key=lambda item: "cluster" in item.fixturenames)
+    if "cluster" not in item.fixturenames:
+        return 0
+    return 1 if item.nodeid.startswith(MOSTLY_WAITING) else 2
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest and xdist read the marks
+def pytest_collection_modifyitems(items):
+    items.sort(key=place_in_run)
     for item in items:
         needs_ray = "cluster" in item.fixturenames or item.get_closest_marker("own_cluster")
         item.add_marker(pytest.mark.xdist_group("ray" if needs_ray else "alone"))
+        if item.get_closest_marker("any_layout") and "two_nodes" in item.name:
+            item.add_marker(pytest.mark.release)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture

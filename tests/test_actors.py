@@ -25,6 +25,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.any_layout
+
 
 def test_a_handle_pickles_compares_by_actor_and_gives_real_object_refs(cluster):
     actor = Worker.options(**at("near"), name="named", enable_tensor_transport=True).remote()

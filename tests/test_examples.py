@@ -55,6 +55,7 @@ def test_pipeline_decode_falls_back_without_the_model_or_only_its_tokenizer(clus
     assert re.search(r"(?s)small random model.*tokenizer's files.*tokens match", outputs[1])
 
 
+@pytest.mark.release
 @DEVICES
 def test_tensor_parallel_matches_the_whole_model(cluster, devices):
     runs = [start(cluster, "tensor_parallel", f"--device={d}") for d in (*devices, "mock")]

@@ -91,6 +91,7 @@ def test_tensors_cross_the_host_and_the_mock_of_nccl(cluster):
 
 
 @pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)")
+@pytest.mark.any_layout
 def test_the_nodes_of_this_ray_compile(a, b):
     first, second = a.ray_handle, b.ray_handle
     with ray.dag.InputNode() as inp:

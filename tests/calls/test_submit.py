@@ -147,6 +147,7 @@ def test_answers_wait_for_a_caller_that_does_not_read(a):
 
 @pytest.mark.parametrize(("size", "most"), [(0, line.MOST_CALLS), (1 << 20, 4)])
 @pytest.mark.parametrize("is_deferred", [False, True])
+@pytest.mark.any_layout
 def test_a_caller_that_outruns_its_actor_waits(a, b, latch, monkeypatch, size, most, is_deferred):
     for module in ("caller.line", "driver.backlog"):
         monkeypatch.setattr(f"cgraph.runtime.{module}.MOST_BYTES", 9 << 19)
@@ -234,6 +235,7 @@ def test_a_connection_that_fails_as_a_call_opens_it_fails_that_calls_ref(mortal,
         ref.get(timeout=60)
 
 
+@pytest.mark.any_layout
 def test_a_caller_that_dies_leaves_nothing_and_one_that_exits_is_waited_for(cluster, layout):
     actor = ray.remote(PlainTalker).options(**layout(), name="adopted").remote()
     code = """
@@ -256,6 +258,7 @@ def test_a_caller_that_dies_leaves_nothing_and_one_that_exits_is_waited_for(clus
     ray.kill(actor)
 
 
+@pytest.mark.any_layout
 def test_an_actor_ends_with_its_last_handle_once_its_calls_are_done(layout, _spare):
     actor = Talker.options(**layout()).remote()
     pid = actor.pid.submit().get(timeout=60)
@@ -280,6 +283,7 @@ def test_a_forked_child_is_refused_and_leaves_its_parent_alone(a, b, latch):
     assert cgraph.get(refs, timeout=30) == [1, 1]
 
 
+@pytest.mark.any_layout
 def test_an_async_actor_runs_plain_methods_on_its_loop_and_within_its_limit(layout, _spare, latch):
     def on_a_loop():
         return asyncio.get_running_loop().is_running()
@@ -302,6 +306,7 @@ def test_an_async_actor_runs_plain_methods_on_its_loop_and_within_its_limit(layo
         actor.apply.submit(ray.actor.exit_actor).get(timeout=30)
 
 
+@pytest.mark.any_layout
 def test_exit_actor_ends_the_actor(mortal):
     for ref in (mortal.apply.submit(ray.actor.exit_actor), mortal.echo.submit(1)):
         with pytest.raises(cgraph.ActorDiedError):

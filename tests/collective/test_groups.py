@@ -117,6 +117,7 @@ def test_every_dtype_and_an_empty_tensor_reduce(trio):
     ],
     ids=["size", "order", "type", "list", "p2p size", "crossing", "expanded"],
 )
+@pytest.mark.any_layout
 def test_a_mismatch_raises_on_every_rank_and_the_group_goes_on(ranks, kind, mistake, message):
     collective.create_collective_group(ranks[:2], kind, "default")
     for ref in on_each(ranks[:2], mistake):
@@ -246,6 +247,7 @@ def test_a_host_group_leaves_no_port_open(ranks):
 
 
 @pytest.mark.parametrize("device_is_busy", [False, True])
+@pytest.mark.any_layout
 def test_one_strided_element_crosses_even_while_a_graph_holds_a_device(ranks, kind, device_is_busy):
     def work(rank):
         if device_is_busy and not rank:

@@ -11,6 +11,8 @@ from cgraph import collective
 from tests.ranks import on_device
 from tests.support import compiled
 
+pytestmark = pytest.mark.any_layout
+
 
 def total(rank, value, mistake=None):
     if mistake == (rank, "raise"):

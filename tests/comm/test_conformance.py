@@ -135,6 +135,7 @@ def test_every_collective_gives_the_right_tensors(ranks, transport, size):
             torch.testing.assert_close(ray.get(graph.execute(make)), expected, rtol=0, atol=0)
 
 
+@pytest.mark.any_layout
 def test_every_op_works_on_every_dtype_that_has_it(ranks, transport):
     exact = {"SUM": [6, 3], "PRODUCT": [6, 0], "MAX": [3, 3], "MIN": [1, 0], "AVG": [2, 1]}
     binders = [
@@ -157,6 +158,7 @@ def test_every_op_works_on_every_dtype_that_has_it(ranks, transport):
 
 
 @pytest.mark.parametrize("count", [(), (7,), (100_003,)])
+@pytest.mark.any_layout
 def test_all_ranks_get_the_same_bits(ranks, transport, is_custom, count):
     def noise(rank):
         return torch.randn(count, generator=torch.Generator().manual_seed(rank)) * 10.0**rank

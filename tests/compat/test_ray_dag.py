@@ -20,7 +20,10 @@ from tests.comm.communicators import LikeVllm, Registered, Reversed, release_vll
 from tests.ranks import on_device
 from tests.support import PlainWorker, compiled, inside, is_clean, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)")
+pytestmark = [
+    pytest.mark.any_layout,
+    pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)"),
+]
 
 
 @pytest.fixture

@@ -15,7 +15,10 @@ from ray.experimental.compiled_dag_ref import CompiledDAGFuture, CompiledDAGRef
 import cgraph
 from tests.support import ROOT, PlainWorker, await_entry, finish, start_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)")
+pytestmark = [
+    pytest.mark.any_layout,
+    pytest.mark.filterwarnings("ignore:.*(deprecated|Compiled Graph)"),
+]
 
 
 @pytest.fixture
@@ -304,6 +307,7 @@ def test_a_wrong_command_says_why(arguments, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.release
 def test_a_serve_replica_compiles_with_cgraph(cluster, tmp_path):
     code = """
         import ray

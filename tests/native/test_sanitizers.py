@@ -13,16 +13,15 @@ from tests.native.building import FLAGS, PACKAGE, SANITIZERS
 from tests.support import ROOT
 
 CHANNELS = PACKAGE / "channels" / "native"
-# Links, the loop, direct calls, streams and cancelling. These need neither torch nor a cluster.
-QUICK_TESTS = [
+# These need neither torch nor a cluster. The second list has direct calls, streams and cancelling.
+LINK_TESTS = [
     "tests/channels/test_conformance.py",
     "tests/channels/test_memory.py",
     "tests/channels/test_ring.py",
     "tests/process/test_connection.py",
-    "tests/runtime/test_answers.py",
-    "tests/runtime/test_loop.py",
 ]
-OTHER_TESTS = [
+LOOP_TESTS = ["tests/runtime/test_answers.py", "tests/runtime/test_loop.py"]
+TORCH_TESTS = [
     "tests/channels/test_fork.py",
     "tests/codec/test_packed_tensors.py",
     "tests/codec/test_script_classes.py",
@@ -74,9 +73,9 @@ def run_tests(sanitizer, checkout, *tests):
     run_python(sanitizer, checkout, "-m", "pytest", "-xqs", "-p", "pytest_timeout", *tests)
 
 
-def run_quick_tests(sanitizer, checkout):
+def run_without_torch(sanitizer, checkout, *tests):
     # The suite's own conftest would import torch, which is slow here. TLS needs that file.
-    run_tests(sanitizer, checkout, "--confcutdir=tests/channels", "-k", "not tls", *QUICK_TESTS)
+    run_tests(sanitizer, checkout, "--confcutdir=tests/channels", "-k", "not tls", *tests)
 
 
 def run_fuzzer(checkout):
@@ -84,8 +83,15 @@ def run_fuzzer(checkout):
 
 
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_links_the_loop_and_direct_calls_survive_their_tests(sanitizer, built_with):
-    run_quick_tests(sanitizer, built_with(sanitizer).checkout)
+def test_the_loop_and_direct_calls_survive_their_tests(sanitizer, built_with):
+    run_without_torch(sanitizer, built_with(sanitizer).checkout, *LOOP_TESTS)
+
+
+@pytest.mark.parametrize(
+    "sanitizer", ["address", pytest.param("thread", marks=pytest.mark.release)]
+)
+def test_links_survive_their_tests(sanitizer, built_with):
+    run_without_torch(sanitizer, built_with(sanitizer).checkout, *LINK_TESTS)
 
 
 def test_every_parser_survives_mangled_input(built_with):
@@ -109,9 +115,9 @@ def calls_by_function(objects):
 @pytest.mark.timeout(1200)
 def test_every_function_of_the_c_runs_under_the_address_sanitizer(built_with):
     built = built_with("address")
-    run_quick_tests("address", built.checkout)
+    run_without_torch("address", built.checkout, *LINK_TESTS, *LOOP_TESTS)
     run_fuzzer(built.checkout)
-    run_tests("address", built.checkout, *OTHER_TESTS)
+    run_tests("address", built.checkout, *TORCH_TESTS)
     calls = calls_by_function(built.objects.values())
     assert calls["results.c", "slot_preempt"]
     assert not [function for function, count in calls.items() if not count]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT, tls_variables
 
-pytestmark = [pytest.mark.own_cluster, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.release, pytest.mark.own_cluster, pytest.mark.timeout(400)]
 
 AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
 ISOLATED = ["unshare", *AS_ROOT, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -24,9 +24,7 @@ def output_of(command, **environment):
     return run.stdout
 
 
-@pytest.mark.parametrize(
-    "secure", [pytest.param(False, marks=pytest.mark.release), True], ids=["plain", "tls"]
-)
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
 def test_nodes_at_different_addresses_and_a_partition(tmp_path, secure):
     if not all(map(which, ("unshare", "nsenter", "ip"))) or subprocess.call([*ISOLATED, "true"]):
         pytest.skip("network namespaces cannot be made here")
@@ -38,6 +36,5 @@ def test_nodes_at_different_addresses_and_a_partition(tmp_path, secure):
     assert "partition noticed" in output
 
 
-@pytest.mark.release
 def test_a_few_rounds_of_chaos():
     assert "8 rounds passed" in output_of([sys.executable, "-m", "checks.chaos", "--rounds=8"])

@@ -16,6 +16,8 @@ from cgraph.process.service import Service, dial
 from tests.channels.conftest import LOOPBACK, SECRET
 from tests.support import ROOT, PlainWorker, Worker, at, compiled, inside, is_clean, wait_until
 
+pytestmark = pytest.mark.any_layout
+
 OURS = cgraph.__version__
 
 

@@ -50,6 +50,7 @@ def test_a_producer_can_be_kept_from_running_ahead(a):
     assert [ray.get(ref)[0].item() for ref in held] == [*range(6)]
 
 
+@pytest.mark.any_layout
 def test_dropping_a_stream_frees_the_items_that_were_not_taken(a):
     call = a.apply.options(tensor_transport="auto", num_returns="streaming")
     wait_until(lambda: not holds(a))

@@ -116,6 +116,7 @@ def test_the_producer_serves_while_busy_and_gets_the_tensor_itself(a, b, latch):
     ray.get(busy)
 
 
+@pytest.mark.any_layout
 def test_tensors_last_as_long_as_any_ref_or_pending_reader(a, b, latch):
     busy = b.wait_for.remote(latch)
     pending = b.apply.remote(torch.sum, produce(a, torch.ones, 3))
@@ -293,6 +294,7 @@ def test_a_reader_that_dies_in_mid_transfer_spares_the_producer(a, layout):
     wait_until(lambda: not holds(a) and is_clean(a))
 
 
+@pytest.mark.any_layout
 def test_refs_made_passed_nested_and_dropped_at_random(workers):
     actors = st.sampled_from(workers[:3])
 

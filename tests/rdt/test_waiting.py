@@ -47,6 +47,7 @@ def ready(actor, *args):
 
 
 @pytest.mark.parametrize("is_connected", [False, True])
+@pytest.mark.any_layout
 def test_a_timeout_covers_the_pull_and_the_ref_can_be_got_again(a, is_connected):
     wait_until(lambda: not footprint())
     ref, target = ready(a), torch.zeros(3, dtype=torch.int64)
@@ -73,6 +74,7 @@ def test_a_poll_gets_a_ref_that_is_ready(a):
     assert cgraph.get(ref, timeout=0).tolist() == [0, 1, 2]
 
 
+@pytest.mark.any_layout
 def test_a_pull_that_outlasts_each_timeout_goes_on_from_where_it_was(a, monkeypatch):
     ref = ready(a, lambda: [torch.full((1 << 20,), index) for index in range(5)])
     ray.get(ref)
@@ -92,6 +94,7 @@ def test_a_pull_that_outlasts_each_timeout_goes_on_from_where_it_was(a, monkeypa
 
 
 @pytest.mark.parametrize("get", [ray.get, cgraph.get])
+@pytest.mark.any_layout
 def test_a_list_has_one_timeout_and_a_retry_skips_what_has_come(a, b, get, monkeypatch):
     refs, pull, pulled = [ready(b), *(ready(a) for _ in range(5))], reader.pull, []
     ray.get(refs)
@@ -181,6 +184,7 @@ class Server:
 
 
 @pytest.mark.filterwarnings("ignore:RDT ObjectRef")
+@pytest.mark.any_layout
 def test_an_async_actor_answers_while_it_pulls_arguments_and_awaited_refs(a, layout):
     remote = cgraph.remote if layout(0) == layout(1) else ray.remote
     server = remote(Server).options(**layout(1)).remote(ref := ready(a))

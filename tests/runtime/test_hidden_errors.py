@@ -21,6 +21,8 @@ from tests.support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.any_layout
+
 BAD = ValueError("bad batch")
 
 

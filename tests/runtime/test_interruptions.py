@@ -35,6 +35,7 @@ def ctrl_c_at(nth):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.any_layout
 def test_after_ctrl_c_at_any_point_the_same_graph_compiles(a, b):
     def build(inp):
         return b.echo.bind(a.echo.bind(inp))
@@ -69,6 +70,7 @@ def test_ctrl_c_as_compile_returns_leaves_no_graph_in_the_traceback(a):
     assert kept.value.__traceback__
 
 
+@pytest.mark.any_layout
 def test_an_actor_that_restarts_during_a_compile_takes_the_next_one(layout, latch):
     def die_when_invited(self):
         from cgraph.runtime.actor import agent

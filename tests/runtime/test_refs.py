@@ -63,6 +63,7 @@ def test_a_timeout_can_be_followed_by_the_result(a, b, latch):
 
 
 @pytest.mark.parametrize("layout", ["one_node"], indirect=True)
+@pytest.mark.release
 def test_there_is_no_default_deadline(a, b, latch):
     with latched(a, b, _max_inflight_executions=1) as graph, ThreadPoolExecutor() as pool:
         slow = graph.execute(latch, 1)[0]

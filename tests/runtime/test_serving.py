@@ -14,6 +14,8 @@ from cgraph import collective
 from cgraph.runtime.driver import meter
 from tests.support import Worker, await_entry, compiled, inside, is_clean, wait_until
 
+pytestmark = pytest.mark.any_layout
+
 
 @pytest.mark.parametrize("unordered", ["slow", "quick", "slow quick"])
 def test_an_unordered_graph_and_its_neighbours_do_not_wait_for_each_other(a, b, latch, unordered):

@@ -36,6 +36,7 @@ def test_teardown_finishes_submitted_executions_and_keeps_their_results(a, b, la
         graph.execute(1)
 
 
+@pytest.mark.any_layout
 def test_a_stuck_call_bounds_teardown_and_is_named_to_other_graphs(a, latch):
     stuck, other = compiled(a.wait_for.bind), compiled(a.echo.bind)
     finished, never, queued = stuck.execute(None), stuck.execute(latch), other.execute(1)
@@ -92,6 +93,7 @@ def test_a_pending_ref_keeps_its_graph_and_collection_tears_it_down(a, latch):
     wait_until(lambda: is_clean(a))
 
 
+@pytest.mark.any_layout
 def test_exit_finishes_submitted_executions(cluster, layout):
     actor = Worker.options(**layout(), name="outlives").remote()
     ray.get(actor.reset.remote())

@@ -163,6 +163,7 @@ def test_object_refs_in_dropped_results_are_freed_while_the_graph_lives(a):
         wait_until(lambda: not in_store(a, name.get()))
 
 
+@pytest.mark.any_layout
 def test_handles_and_refs_work_as_constants_and_handles_as_values(a, layout):
     other = Worker.options(**layout(1)).remote()
     pid = ray.get(other.pid.remote())
@@ -176,6 +177,7 @@ def test_handles_and_refs_work_as_constants_and_handles_as_values(a, layout):
     wait_until(lambda: not psutil.pid_exists(pid))
 
 
+@pytest.mark.any_layout
 def test_plain_graphs_need_neither_torch_nor_rays_compiled_graph(cluster, layout):
     before = """
         import builtins, importlib, sys, ray
