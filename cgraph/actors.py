@@ -11,7 +11,7 @@ from cgraph import accelerators, nodes
 from cgraph.compat import handles
 from cgraph.ir.dag import caller_site
 from cgraph.process import gate
-from cgraph.process.requirement import Checked
+from cgraph.process.version_check import VersionChecked
 from cgraph.rdt import calls, streams
 from cgraph.rdt.names import parse_transport
 from cgraph.runtime.caller.route import Route
@@ -68,7 +68,9 @@ class ActorMethod:
                 self._actor, self._name, args, kwargs, transport, bool(snapshot), options
             )
         if self._name == "__ray_call__":
-            args = (Checked(gate.ray_call), *(args or [kwargs.pop("fn")]))
+            if not args:
+                args = (kwargs.pop("fn"),)
+            args = (VersionChecked(gate.ray_call), *args)
         target = self._ray_method.options(**options) if options else self._ray_method
         return target.remote(*args, **kwargs)
 

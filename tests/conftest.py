@@ -26,8 +26,12 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 NODE = {"num_cpus": 2, "num_gpus": 24, "object_store_memory": 256 << 20}
-# torch imports the last of these as soon as a program makes an optimiser.
-PRELOADED = "ray", "networkx", "numpy", "hypothesis", "psutil", "pytest", "torch", "torch._dynamo"
+PRELOADED = [
+    *("cgraph", "hypothesis", "psutil", "pytest", "ray.dag", "torch"),
+    "ray._common.pydantic_compat",  # each of Ray's workers imports this and the next as it starts
+    "starlette.requests",
+    "torch._dynamo",  # torch imports it as soon as a program makes an optimiser
+]
 MOSTLY_WAITING = "tests/rdt/", "tests/runtime/", "tests/test_actors.py"
 
 
@@ -40,9 +44,10 @@ def pytest_addoption(parser):
 
 
 def place_in_run(item):
-    """Only one cluster runs at a time, so the shared one starts after the tests' own have ended.
+    """Returns the key that orders the tests.
 
-    Its tests that mostly wait go next, to leave a core to the tests that need no Ray.
+    Only one cluster runs at a time, so the shared one starts after the tests' own have ended. Its
+    tests that mostly wait go first, to leave a core to the tests that need no Ray.
     """
     if "cluster" not in item.fixturenames:
         return 0

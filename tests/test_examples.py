@@ -63,6 +63,7 @@ def test_tensor_parallel_matches_the_whole_model(cluster, devices):
         assert "matches the unsharded model" in output
 
 
+@pytest.mark.release
 def test_weight_sync_learns_and_matches(cluster):
     output = run(cluster, "weight_sync", "--steps=30")
     first, *_, last = map(int, re.findall(r"get (\d+)% right", output))

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 RAY_FOR_TENSOR_REFS = "2.57"
 
-_TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist", "tensordict")
+_TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "tensordict")
 _GRAPH_TESTS = (
     "tests/channels/test_ring.py",
     "tests/compiler",

@@ -13,7 +13,7 @@ from cgraph.collective import local
 from cgraph.comm.registry import CollectiveGroup, Registry
 from cgraph.compat.extras import need_torch
 from cgraph.process import mesh
-from cgraph.process.requirement import Checked
+from cgraph.process.version_check import VersionChecked
 
 _GLOO_SECONDS = 1800.0
 _ASKING_SECONDS = 5.0
@@ -121,7 +121,7 @@ def _create(actors: list[Any], backend: str, name: str, timeout: float) -> Colle
     if (namesake := Registry.get().made.get(name)) and _has_members(namesake):
         raise ValueError(f"A group named {name!r} exists. Destroy it, or choose another name.")
     calls, stand_in = [actor.__ray_call__ for actor in actors], StandIn().install()
-    ray.get([call.remote(Checked(_prepare), name, backend, stand_in) for call in calls])
+    ray.get([call.remote(VersionChecked(_prepare), name, backend, stand_in) for call in calls])
     identifier = ray.get(calls[0].remote(_make_id))
     try:
         ray.get(

@@ -39,24 +39,24 @@ class MethodFacts:
     retries: dict[str, Any]  # the method's own options for them
 
 
+def _table(handle: Any, name: str) -> dict[str, Any]:
+    """One of the tables in which a handle describes its actor's methods, by their names."""
+    table: dict[str, Any] = private.need("Calling an actor's method", handle, f"_ray_method_{name}")
+    return table
+
+
 def method_facts(handle: Any, name: str) -> MethodFacts:
     def look_up(table: str) -> Any:
-        return vars(handle).get(table, {}).get(name)
-
-    def need(table: str) -> Any:
-        return private.need("Binding or submitting a method", handle, table).get(name)
+        return _table(handle, table).get(name)
 
     signature = _ANY_SIGNATURE
-    if (parameters := look_up("_ray_method_signatures")) is not None:
+    if (parameters := look_up("signatures")) is not None:
         signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
-    retries = {
-        option: look_up(f"_ray_method_{option}")
-        for option in ("max_task_retries", "retry_exceptions")
-    }
+    retries = {option: look_up(option) for option in ("max_task_retries", "retry_exceptions")}
     return MethodFacts(
         signature,
-        need("_ray_method_num_returns"),
-        bool(need("_ray_method_is_generator")),
+        look_up("num_returns"),
+        bool(look_up("is_generator")),
         {option: value for option, value in retries.items() if value is not None},
     )
 
@@ -84,7 +84,7 @@ def is_asked_by_serialiser() -> bool:
 
 def users_class(instance: Any) -> type:
     """The actor's class beneath the subclass that Ray wraps around it."""
-    cls: type = getattr(type(instance), "__ray_actor_class__", type(instance))
+    cls: type = private.need("Running a method", type(instance), "__ray_actor_class__")
     return cls
 
 
@@ -94,7 +94,7 @@ def _is_main_thread() -> bool:
 
 
 def runs_one_call_at_a_time() -> bool:
-    """Asked inside a call to an actor."""
+    """Whether this actor is neither async nor threaded. Ask it inside one of Ray's calls."""
     if not private.find(_MAX_CONCURRENCY):
         return _is_main_thread()
     return max_concurrency() == 1 and not is_async_actor()
@@ -114,7 +114,7 @@ def own_instance() -> Any:
 
 
 def max_concurrency() -> int:
-    """Asked inside an actor."""
+    """The `max_concurrency` of the actor that this process is."""
     return int(private.need(_ASYNC_ACTORS, ray, _MAX_CONCURRENCY)())
 
 
@@ -125,14 +125,14 @@ def is_exit(error: BaseException) -> bool:
 
 
 def is_async_actor() -> bool:
-    """Asked inside an actor."""
+    """Whether the actor that this process is has async methods."""
     if _is_main_thread():
         return False
     return bool(private.need(_ASYNC_ACTORS, ray, _IS_ASYNC)())
 
 
 def event_loop(concurrency_group: str | None = None) -> asyncio.AbstractEventLoop:
-    """Asked inside an async actor. Ray runs `__ray_call__` off its loop, in some releases."""
+    """This async actor's event loop. Ray runs `__ray_call__` off it, in some releases."""
     find_loop = private.need(_ASYNC_ACTORS, ray, f"{private.CORE_WORKER}.get_event_loop")
     any_method = private.need(_ASYNC_ACTORS, ray, "_raylet.PythonFunctionDescriptor")("", "", "")
     loop: asyncio.AbstractEventLoop = find_loop(any_method, concurrency_group)[0]
@@ -147,5 +147,5 @@ def running_event_loop() -> asyncio.AbstractEventLoop | None:
 
 def first_default(handle: Any, method: str) -> Any:
     """The default value of a method's first parameter, or None if there is no such method."""
-    parameters = vars(handle).get("_ray_method_signatures", {}).get(method)
+    parameters = _table(handle, "signatures").get(method)
     return parameters[0].default if parameters else None

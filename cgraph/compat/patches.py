@@ -22,7 +22,6 @@ from cgraph.compat import private
 
 _FEATURE = "cgraph.install()"
 _CARRIED = "__cgraph_takeover__"
-_SERVE_CONFIG = "ray.serve._private.config"
 
 
 @dataclass
@@ -142,11 +141,11 @@ def in_new_replicas(make_call: Callable[[], Any]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
 
-        def patch(module: Any) -> None:
-            config_class = private.need(_FEATURE, module, "ReplicaConfig")
+        def patch(serve: Any) -> None:
+            config_class = private.need(_FEATURE, serve, "_private.config.ReplicaConfig")
             stack.enter_context(replaced(config_class, "to_proto", to_proto))
 
-        stack.enter_context(_once_imported(_SERVE_CONFIG, patch))
+        stack.enter_context(_once_imported("ray.serve", patch))
         yield
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cgraph.compat.private import NEWEST_TESTED_RAY
+
 _NAMESPACE = "cgraph"
 
 
@@ -13,7 +15,7 @@ def _call(name: str, *args: Any) -> Any:
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
             "This release of Ray has no key-value store for init_collective_group. Call "
-            "create_collective_group from the driver instead."
+            f"create_collective_group from the driver instead, or install Ray {NEWEST_TESTED_RAY}."
         ) from error
     return function(*args, namespace=_NAMESPACE)
 

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from cgraph.process.requirement import checking_base
 from cgraph.process.state import ProcessLocal
+from cgraph.process.version_check import checking_base
 
 _OPERATORS = {"__call__", "__contains__", "__getitem__", "__len__", "__next__", "__setitem__"}
 

@@ -42,6 +42,7 @@ def _version_in(hello: bytes) -> str:
 
 
 def check_version(theirs: str) -> None:
+    """Raises VersionError unless the peer's version equals ours."""
     if theirs != __version__:
         raise VersionError(
             f"A process with cgraph {__version__} cannot work with one that has cgraph {theirs}. "

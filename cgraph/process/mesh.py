@@ -1,6 +1,7 @@
 """Connects every rank to every other, given an id that names a service in its maker."""
 
 import contextlib
+import itertools
 import marshal
 import os
 import socket
@@ -39,9 +40,11 @@ def _introduce_ranks(service: Service, give_up: Callable[[], bool]) -> None:
     refusals: list[VersionError] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(OSError, Closed):
         stack.callback(service.close)
-        while not joins or len(joins) + len(refusals) < joins[0].size:
+        for number in itertools.count():
+            if joins and number >= joins[0].size:
+                break
             try:
-                rank = Connection(service.take((0, len(joins) + len(refusals)), give_up))
+                rank = Connection(service.take((0, number), give_up))
             except VersionError as refusal:
                 refusals.append(refusal)
                 continue

@@ -17,6 +17,7 @@ from cgraph.process.sockets import family_of, new_socket
 from cgraph.process.state import ProcessLocal
 
 _CONNECT_SECONDS = 5.0
+_MOST_REFUSALS = 4096  # nobody takes those of the readers of tensor refs
 
 logger = logging.getLogger("cgraph")
 
@@ -67,7 +68,11 @@ class Service:
             handshake.check_version(version)
         except VersionError as refusal:
             logger.warning("cgraph refused a connection. %s", refusal)
-            self._refusals[key] = refusal.with_traceback(None)
+            with self._changed:
+                self._refusals[key] = refusal.with_traceback(None)
+                if len(self._refusals) > _MOST_REFUSALS:
+                    del self._refusals[next(iter(self._refusals))]  # the oldest
+                self._changed.notify_all()
             return False
         with self._changed:
             if wanted := key not in self._proven and not self._closed:

@@ -13,8 +13,8 @@ from cgraph.comm.registry import Registry
 from cgraph.compat import handles, refs
 from cgraph.compat.extras import need_torch
 from cgraph.process import gate
-from cgraph.process.requirement import Checked
 from cgraph.process.state import ProcessLocal
+from cgraph.process.version_check import VersionChecked
 from cgraph.rdt import streams
 from cgraph.rdt.names import Custom, parse_transport
 
@@ -121,7 +121,7 @@ def call(
         ref = method.options(**options).remote(ref_call, *args, *kwargs.values())
     else:
         ref = actor.__ray_call__.options(**options).remote(
-            Checked(produce), ref_call, *args, *kwargs.values()
+            VersionChecked(produce), ref_call, *args, *kwargs.values()
         )
     uses = _Uses.get().by_ref
     refs.when_out_of_scope(ref, uses.pop)

@@ -16,7 +16,7 @@ import ray
 from cgraph.compat import handles, refs
 from cgraph.process import gate
 from cgraph.process.deadline import Deadline
-from cgraph.process.requirement import Checked
+from cgraph.process.version_check import VersionChecked
 from cgraph.rdt import protocol
 from cgraph.rdt.background import Background
 from cgraph.rdt.client import Clients
@@ -113,12 +113,14 @@ class RefStream(ray.ObjectRefGenerator):
 
 
 def call(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    opened = actor.__ray_call__.remote(Checked(_open))
+    opened = actor.__ray_call__.remote(VersionChecked(_open))
     options = options | {"num_returns": "streaming"}
     if method := getattr(actor, "__cgraph_stream__", None):
         stream = method.options(**options).remote(opened, *arguments)
     else:
-        stream = handles.stream_call(actor, Checked(_stream), (opened, *arguments), **options)
+        stream = handles.stream_call(
+            actor, VersionChecked(_stream), (opened, *arguments), **options
+        )
     stream._opened, stream._taken, stream.__class__ = opened, (taken := [0]), RefStream
     refs.when_out_of_scope(stream.completed(), lambda _: _let_go(opened, taken[0], None))
     return stream

@@ -1,5 +1,6 @@
 """Channels under the kernel of limited_kernel.c. Each test's body runs in a process of its own."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -22,13 +23,14 @@ both_pools = pytest.mark.parametrize("kind", ["ring", "unix"])
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _preload(tmp_path_factory):
+def _preload(tmp_path_factory, pytestconfig):
     library = tmp_path_factory.mktemp("kernel") / "limited_kernel.so"
     source = Path(__file__).with_name("limited_kernel.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LD_PRELOAD", str(library), prepend=":")
-        with forking.fork_server("ray", "networkx", "numpy", "pytest"):
+        is_fresh = pytestconfig.getoption("fresh_processes")
+        with contextlib.nullcontext() if is_fresh else forking.fork_server("cgraph", "pytest"):
             yield
 
 

@@ -6,6 +6,7 @@ import contextlib
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -115,7 +116,6 @@ def reader(layout):
 @pytest.mark.parametrize(
     "path",
     [
-        "_private.worker.Worker",
         "_raylet._set_future_helper",
         f"{WORKER}.function_actor_manager",
         f"{WORKER}.function_actor_manager._function_execution_info",
@@ -179,12 +179,27 @@ def test_a_call_to_the_callers_own_actor_names_what_it_needs(reader, path):
         ray.get(reader.echo_by_calling_itself.remote(5))
 
 
-@pytest.mark.parametrize("table", ["_ray_method_num_returns", "_ray_method_is_generator"])
-def test_a_method_whose_results_cannot_be_counted_is_refused(a, monkeypatch, table):
-    monkeypatch.delattr(a.ray_handle, table)
-    for use in (a.pair.options().bind, a.pair.options().submit):
+@pytest.mark.parametrize(
+    "table", ["is_generator", "max_task_retries", "num_returns", "retry_exceptions", "signatures"]
+)
+def test_a_method_that_its_handle_does_not_describe_is_refused(a, monkeypatch, table):
+    monkeypatch.delattr(a.ray_handle, f"_ray_method_{table}")
+    method = a.record.options(tensor_transport="auto")
+    for use in (method.bind, method.submit, method.remote):
         with pytest.raises(RuntimeError, match=ADVICE):
-            use((1, 2))
+            use(1)
+
+
+def test_an_actor_whose_own_class_cannot_be_found_is_refused(reader):
+    ray.get(reader.__ray_call__.remote(lambda self: delattr(type(self), "__ray_actor_class__")))
+    with pytest.raises(RuntimeError, match=ADVICE):
+        compiled(reader.echo.bind)
+
+
+def test_joining_a_group_from_inside_names_what_it_needs(cluster, monkeypatch):
+    monkeypatch.delattr("ray.experimental.internal_kv._internal_kv_get")
+    with pytest.raises(RuntimeError, match=f"or install Ray {private.NEWEST_TESTED_RAY}"):
+        cgraph.collective.init_collective_group(2, 1, "gloo")
 
 
 def test_a_stream_of_tensor_refs_names_what_it_needs(a, monkeypatch):
@@ -199,6 +214,8 @@ def test_a_stream_of_tensor_refs_names_what_it_needs(a, monkeypatch):
     "name",
     [
         "ray.actor.ActorClass._remote",
+        "ray.serve._private.config",
+        "ray.serve._private.config.ReplicaConfig.to_proto",
         "ray.dag.context._default_context",
         "ray.dag.context.DAGContext.__post_init__",
     ],
@@ -211,3 +228,15 @@ def test_install_names_what_it_needs_and_changes_nothing(monkeypatch, name):
     with pytest.raises(RuntimeError, match=rf"cgraph\.install\(\) {ADVICE}"):
         cgraph.install()
     assert DAGNode.experimental_compile is compile_before
+
+
+@pytest.mark.parametrize(
+    "name", ["is_cross_language", "last_export_cluster_and_job", "modified_class"]
+)
+def test_install_names_what_it_needs_of_an_actor_class(monkeypatch, name):
+    def remote_without(cls):
+        return Without(ray.remote(cls), f"__ray_metadata__.{name}")
+
+    monkeypatch.setattr("cgraph.compat.patches.ray", SimpleNamespace(remote=remote_without))
+    with pytest.raises(RuntimeError, match=rf"cgraph\.install\(\) {ADVICE}"):
+        cgraph.install()

@@ -342,7 +342,8 @@ def test_a_serve_replica_compiles_with_cgraph(cluster, tmp_path):
 def test_an_unedited_program_like_vllms_executor_runs(cluster):
     program = ROOT / "tests" / "compat" / "like_vllm.py"
     assert "cgraph" not in program.read_text()
-    driver = start_python(cluster, ["-m", "cgraph", program, "sim"], CGRAPH_MOCK_NCCL="sim")
+    command = ["-m", "cgraph", program, "sim"]
+    driver = start_python(cluster, command, fresh=True, CGRAPH_MOCK_NCCL="sim")
     lines = finish(driver).splitlines()
     for line in (
         "graph: CompiledGraph",

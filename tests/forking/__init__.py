@@ -1,8 +1,8 @@
-"""Starts Python processes by forking one that has imported Ray and torch already.
+"""Starts Python processes by forking one that has imported cgraph, Ray and torch already.
 
-The tests start some 300 actors and drivers, and those imports take each of them seconds. A forked
-one is still a process of its own, and imports cgraph itself. With `--fresh-processes`, which
-`make test-release` passes, every process starts in the usual way.
+The tests start over 200 actors and drivers, and those imports take each of them seconds. A forked
+one is still a process of its own, though it shares what those imports set up. With
+`--fresh-processes`, which `make test-release` passes, every process starts in the usual way.
 """
 
 import contextlib

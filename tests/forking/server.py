@@ -47,9 +47,9 @@ def supervise(program, connection):
     os._exit(0)
 
 
-def take_on(request, streams):
+def copy_client_state(request, streams):
     """Makes this process what a new one of the client's would be."""
-    os.setsid()
+    os.setpgid(0, 0)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
@@ -89,7 +89,7 @@ def main():
             request = json.loads(text.readline())
         if program := os.fork():
             supervise(program, connection)
-    take_on(request, streams)
+    copy_client_state(request, streams)
     run(request["arguments"])
 
 

@@ -1,17 +1,21 @@
 """Processes with different versions of cgraph, or with none, refuse each other and say so."""
 
 import contextlib
+import importlib
+import inspect
 import os
 import re
 import socket
+import zlib
 
 import pytest
 import ray
 import torch
 
 import cgraph
-from cgraph import collective
+from cgraph import _native, collective
 from cgraph.process import handshake
+from cgraph.process.deadline import Deadline
 from cgraph.process.service import Service, dial
 from tests.channels.conftest import LOOPBACK, SECRET
 from tests.support import ROOT, PlainWorker, Worker, at, compiled, inside, is_clean, wait_until
@@ -30,6 +34,19 @@ def test_the_changelog_starts_with_this_version_which_fits_in_the_handshake():
     assert handshake._version_in(handshake._hello()) == OURS
 
 
+def test_the_version_has_been_raised_since_the_messages_last_changed():
+    """If this fails, raise the version, and then put it here with the new checksum."""
+    modules = "ir.plan", "rdt.descriptor", "rdt.protocol", "runtime.protocol"
+    fields = [
+        (name, [*inspect.get_annotations(cls)])
+        for module in (importlib.import_module(f"cgraph.{each}") for each in modules)
+        for name, cls in inspect.getmembers(module, inspect.isclass)
+        if cls.__module__ == module.__name__
+    ]
+    numbers = [(name, getattr(_native, name)) for name in dir(_native) if name.isupper()]
+    assert (OURS, zlib.crc32(repr((fields, numbers)).encode())) == ("0.2.0", 3350464517)
+
+
 @pytest.fixture(params=["9.1.0", "0.1.0"])
 def theirs(request, monkeypatch):
     """A version, which every hello claims. Each side still checks it against the real one."""
@@ -46,7 +63,7 @@ def test_both_ends_of_a_connection_refuse_another_version(theirs, nearby, caplog
         with pytest.raises(handshake.VersionError) as dialling:
             dial(service.address, SECRET, (1, 1), LOOPBACK, nearby)
         with pytest.raises(handshake.VersionError) as listening:
-            service.take((1, 1), bool)
+            service.take((1, 1), Deadline(30).passed)
     assert all(names_both(said, theirs) for said in (dialling.value, listening.value, caplog.text))
 
 
@@ -87,9 +104,15 @@ USES = {
 }
 
 
+def error_of(use):
+    return {"graph": ImportError, "direct call": cgraph.RayChannelError}.get(
+        use, cgraph.RayTaskError
+    )
+
+
 @pytest.mark.parametrize("use", USES)
 def test_an_actor_refuses_a_caller_of_another_version(other, use):
-    with pytest.raises(Exception, match=f"has cgraph 9.1.0, and its caller {OURS}"):
+    with pytest.raises(error_of(use), match=f"has cgraph 9.1.0, and its caller {OURS}"):
         USES[use](other)
     assert ray.get(other.echo.remote("alive")) == "alive"
 
@@ -141,8 +164,8 @@ def test_an_actor_that_lacks_cgraph_says_so_and_lives_on(without_cgraph):
             yield value
 
     actor = cgraph.adopt(ray.remote(Stock).options(**without_cgraph).remote())
-    for use in USES.values():
-        with pytest.raises(Exception, match=LACKS):
+    for name, use in USES.items():
+        with pytest.raises(error_of(name), match=LACKS):
             use(actor)
     assert ray.get(actor.echo.remote("alive")) == "alive"
 

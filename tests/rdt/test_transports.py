@@ -139,6 +139,7 @@ def test_with_nixl_a_death_on_either_side_hangs_neither(a, layout):
 
 
 @pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
+@pytest.mark.release
 def test_a_nixl_read_that_is_cut_off_writes_nothing_later_and_crashes_nobody(layout):
     def read(self, refs, producer):
         from cgraph.rdt.transports import nixl

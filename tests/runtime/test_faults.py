@@ -160,6 +160,7 @@ def test_a_frozen_actor_on_another_node_is_noticed(a, b):
     assert_recovers(a, b)
 
 
+@pytest.mark.release
 def test_a_dead_node_is_a_dead_actor(cluster, b, layout, latch):
     node = cluster.add_node(num_cpus=0, resources={"doomed": 1}, object_store_memory=80 << 20)
     doomed = Worker.options(**at("doomed")).remote()

@@ -115,6 +115,7 @@ def test_teardown_can_kill_the_actors(layout):
         wait_until(lambda: ray.get(actor.echo.remote(None)))
 
 
+@pytest.mark.any_layout
 def test_nothing_is_left_after_many_compiles(a, b):
     def cycle():
         with compiled(lambda inp: b.echo.bind(a.echo.bind(inp))) as graph:

@@ -14,6 +14,7 @@ from cgraph.compiler.placement import Place
 from cgraph.process import cluster
 from cgraph.process.connection import TICK_SECONDS, Connection, Fate
 from cgraph.process.deadline import Deadline
+from cgraph.process.handshake import VersionError
 from cgraph.process.service import Service
 from cgraph.process.state import ProcessLocal, spawn
 from cgraph.runtime import protocol
@@ -124,7 +125,7 @@ class Agent:
             self.ending = self.ending or not self.invitations or deadline.passed()
             return self.ending
 
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, VersionError):
             stack.callback(self.invitations.clear)
             stack.callback(self.service.close)
             self._connection = Connection(self.service.take(protocol.CONTROL_KEY, give_up), timeout)

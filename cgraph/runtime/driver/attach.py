@@ -17,7 +17,7 @@ from cgraph.compiler.graph import Graph
 from cgraph.errors import GraphClosedError, RayTaskError
 from cgraph.process.deadline import Deadline
 from cgraph.process.network import Network
-from cgraph.process.requirement import Checked, refusal_in
+from cgraph.process.version_check import VersionChecked, refusal_in
 from cgraph.runtime import protocol
 from cgraph.runtime.actor import agent
 from cgraph.runtime.driver.deployment import Deployment, stuck_error
@@ -87,7 +87,7 @@ def _check_occupied(name: str, answer: Occupied, waited: float) -> None:
 
 def _call(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Retries make the call wait for an actor that is restarting."""
-    return actor.__ray_call__.options(max_task_retries=-1).remote(Checked(function), *args)
+    return actor.__ray_call__.options(max_task_retries=-1).remote(VersionChecked(function), *args)
 
 
 def _answer_of(name: str, call: "Future[Welcome | Occupied]") -> Welcome | Occupied:

@@ -50,12 +50,13 @@ def refusal_in(error: Exception) -> ImportError | None:
 
 
 @dataclass(frozen=True)
-class Checked:
+class VersionChecked:
     """A function of cgraph's for `__ray_call__`. It unpickles as the function, after the check."""
 
     function: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # The pair unpickles in order, so the check runs first.
         return operator.getitem, ((_check(), self.function), 1)
 
 
