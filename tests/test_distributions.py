@@ -110,7 +110,7 @@ from ray.cluster_utils import Cluster
 assert not any(map(importlib.util.find_spec, ["cgraph", "networkx", "numpy"]))
 cluster = Cluster()
 cluster.add_node(num_cpus=1, resources={"near": 9}, include_dashboard=False)
-cluster.add_node(num_cpus=1, resources={"far": 9})
+cluster.add_node(num_cpus=1, resources={"far": 9}, runtime_env_dir_name="its_own_disk")
 try:
     os.environ["RAY_ADDRESS"] = cluster.address
     for script in sys.argv[2:]:

@@ -1,13 +1,14 @@
 """A link's memory follows what is really held."""
 
 import os
+import resource
 import socket
 
 import numpy as np
 import pytest
 
 from cgraph.channels import Pool, links
-from tests.channels.conftest import Channel, memory_file, open_ring
+from tests.channels.conftest import Channel, memory_file, open_ring, open_unix_stream
 from tests.support import holds_in_a_child, shared_bytes, short_of_address_space
 
 MIB = 1 << 20
@@ -108,4 +109,19 @@ def test_blocks_that_the_reader_cannot_map_go_back():
         channel.receiver.receive(30)
     pool.trim(0)
     assert shared_bytes() - before < MIB
+    channel.close()
+
+
+def test_a_message_that_the_reader_finds_no_pages_for_is_lost_alone():
+    channel, usual = open_unix_stream(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for value in (np.ones(64 * MIB, np.uint8), 1):
+        channel.sender.send(value)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32 * MIB, usual[1]))  # a pool is a file
+    try:
+        with pytest.raises(MemoryError):
+            channel.receiver.receive(30)
+        assert channel.receiver.receive(30) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert carried(channel, np.ones(64 * MIB, np.uint8)).all()
     channel.close()

@@ -62,3 +62,10 @@ def test_a_buffer_lives_until_the_last_view_goes_on_any_thread():
     (thread := threading.Thread(target=views.clear)).start()
     thread.join()
     assert alive() is None
+
+
+def test_the_part_of_a_value_that_keeps_it_from_being_packed_is_named():
+    strided = torch.ones(2, 3).T
+    word, culprit = native.find_obstacle({"fine": torch.ones(2), "odd": strided}, 1000, True)
+    assert (word, culprit is strided) == ("memory", True)
+    assert native.find_obstacle([torch.ones(2)], 1000, True) is None

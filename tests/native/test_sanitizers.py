@@ -27,6 +27,8 @@ TORCH_TESTS = [
     "tests/codec/test_script_classes.py",
     "tests/comm/test_sums.py",
 ]
+# The tests of forks run these, in children that exit without writing gcov's counts.
+ONLY_IN_CHILDREN = {"disown", "ends_disown", "pools_disown"}
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -120,4 +122,4 @@ def test_every_function_of_the_c_runs_under_the_address_sanitizer(built_with):
     run_tests("address", built.checkout, *TORCH_TESTS)
     calls = calls_by_function(built.objects.values())
     assert calls["results.c", "slot_preempt"]
-    assert not [function for function, count in calls.items() if not count]
+    assert {function for (_, function), count in calls.items() if not count} <= ONLY_IN_CHILDREN

@@ -22,7 +22,9 @@ def calls(request):
     """A caller's queue of answers, whose actor the test plays."""
     (to_actor, inbox), (to_caller, answers) = request.param(), request.param()
     latencies = bytearray(8 * _native.BUCKETS)
-    queue = _native.ResultQueue(Receiver(answers), True, latencies)
+    receiver = Receiver(answers)
+    receiver.keeps_packed = True
+    queue = _native.ResultQueue(receiver, True, latencies)
     sender, answerer = Sender([to_actor], 1000), Sender([to_caller], 1000)
 
     def submitter(returns):
@@ -177,3 +179,10 @@ def test_many_threads_call_cancel_and_collect_at_once(calls):
         list(pool.map(call, range(threads)))
     assert calls.queue.collect(threads * rounds, 30)
     actor.join()
+
+
+def test_an_answer_that_may_be_mutable_stays_packed_so_that_each_read_has_its_own(calls):
+    [slot] = calls.submit()
+    calls.answer(slot, [1, 2])
+    value_of(slot).append(3)
+    assert value_of(slot) == [1, 2]

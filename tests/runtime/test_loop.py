@@ -77,6 +77,7 @@ def actor(request):
     for end in (end for pair in pairs for end in pair):
         end.close()
     thread.join()
+    loop.close()
     programs.clear()  # their cycles pass through C, where no collector looks
     vars(found).clear()
     lane.follower = lane.current = None
@@ -198,3 +199,18 @@ def test_chores_take_turns_with_the_lanes(actor):
     assert result(submitter.try_send("between two chores")) == "between two chores"
     stop.set()
     wait_until(lambda: not actor.loop.chores)
+
+
+def test_calls_are_timed_and_are_intercepted_while_a_switch_is_on(actor, monkeypatch):
+    class Intercepting(_native.Program):
+        def intercept(self, function, *arguments):
+            return function(*arguments) + 100
+
+    monkeypatch.setattr(_native, "Program", Intercepting)
+    submitter, switch = actor.load(lambda value: value), {"on": False}
+    _native.intercept_calls_while(switch, "on")
+    assert result(submitter.try_send(1)) == 1
+    with monkeypatch.context() as patch:
+        patch.setitem(switch, "on", True)
+        assert result(submitter.try_send(1)) == 201  # the program makes two calls
+    assert actor.programs[TAG].busy > 0
