@@ -29,6 +29,9 @@ class HandshakeError(ConnectionError):
 class VersionError(RuntimeError):
     """The peer knows the secret, but has another version of cgraph."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuntimeError, self.args  # as the version that catches it may not have this class
+
 
 def _hello() -> bytes:
     return _HELLO.pack(_MARK, __version__.encode(), os.urandom(16))

@@ -72,8 +72,8 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
         proven = dial(Address(*root), secret, (0, rank), network)
         with contextlib.closing(Connection(proven, network.timeout)) as maker:
             maker.send(_Join(size, service.address))
-            joins: list[_Join] | VersionError = hear(maker)
-        if isinstance(joins, VersionError):
+            joins: list[_Join] | RuntimeError = hear(maker)
+        if isinstance(joins, RuntimeError):
             raise joins
         if len({*(sizes := tuple(join.size for join in joins))}) > 1:
             raise ValueError(f"the ranks disagree about world_size: {sizes}")

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import os
+import pickle
 import re
 import socket
 import zlib
@@ -65,6 +66,7 @@ def test_both_ends_of_a_connection_refuse_another_version(theirs, nearby, caplog
         with pytest.raises(handshake.VersionError) as listening:
             service.take((1, 1), Deadline(30).passed)
     assert all(names_both(said, theirs) for said in (dialling.value, listening.value, caplog.text))
+    assert b"cgraph.process" not in pickle.dumps(dialling.value)
 
 
 def test_a_peer_without_the_secret_is_a_stranger_whatever_its_version(theirs):
