@@ -93,6 +93,7 @@ def _format(error: BaseException) -> str:
 
 
 def _is_printable(error: BaseException) -> bool:
+    getattr(error, "__notes__", None)  # it may raise, which only Python 3.13's traceback forgives
     return bool(traceback.format_exception(error))
 
 

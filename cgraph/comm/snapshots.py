@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cgraph import accelerators
 
+_CAN_COUNT_USERS = hasattr(torch._C, "_storage_Use_Count")  # early builds for the CPU cannot
+
 
 def users(tensor: Tensor) -> tuple[int, int]:
     """Counts of what refers to its storage, in torch and in Python. Only differences matter."""
@@ -26,6 +28,8 @@ def take(tensors: list[Tensor]) -> list[Tensor]:
     tensors.clear()
 
     def is_alone(alias: Tensor) -> bool:
+        if not _CAN_COUNT_USERS:
+            return False
         owned = accelerators.current.is_torchs_own(alias.untyped_storage())
         return owned and users(alias) == _when_alone()
 

@@ -346,7 +346,10 @@ def test_refs_made_passed_nested_and_dropped_at_random(workers):
     run_state_machine_as_test(Machine, settings=settings(max_examples=20, stateful_step_count=20))
 
 
-@pytest.mark.parametrize("fused", [False, True])
+needs_fusing = pytest.mark.skipif(torch.__version__ < "2.4", reason="it fuses only on GPUs")
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_fusing)])
 def test_an_optimisers_step_is_a_change_only_to_the_weights_that_it_writes(a, fused):
     def make(self):
         frozen, trained = map(torch.nn.Parameter, torch.ones(2, 3))  # in one storage
