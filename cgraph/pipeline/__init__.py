@@ -4,11 +4,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from cgraph.pipeline.markers import Microbatches, Shared
     from cgraph.pipeline.stage import Stage
     from cgraph.pipeline.training import Pipeline, build
 
-_HOMES = {"Pipeline": "training", "Stage": "stage", "build": "training"}
-__all__ = ["Pipeline", "Stage", "build"]
+_HOMES = {
+    "Microbatches": "markers",
+    "Pipeline": "training",
+    "Shared": "markers",
+    "Stage": "stage",
+    "build": "training",
+}
+__all__ = ["Microbatches", "Pipeline", "Shared", "Stage", "build"]
 
 
 def __getattr__(name: str) -> object:

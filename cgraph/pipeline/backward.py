@@ -39,6 +39,14 @@ def _users(roots: Iterable[Any]) -> dict[Any, list[Any]]:
     return users
 
 
+def nodes_behind(outputs: Sequence[Tensor]) -> Iterable[Any]:
+    return _users({output.grad_fn for output in outputs if output.grad_fn})
+
+
+def runs_only_whole(node: Any) -> bool:
+    return type(node).__name__ in _WHOLE
+
+
 def _plan(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Any], dict[Any, Any]]:
     """The leaves to do now, and those to defer, by the node where they leave the inputs' path.
 
@@ -47,7 +55,7 @@ def _plan(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Any
     """
     roots = {get_gradient_edge(output).node for output in outputs}
     users = _users(roots)
-    if any(type(node).__name__ in _WHOLE for node in users):
+    if any(map(runs_only_whole, users)):
         return [], {}
     path = _reachable(users.keys() & {get_gradient_edge(x).node for x in inputs}, users)
     now, later = [], defaultdict(list)

@@ -1,55 +1,150 @@
-"""Splits a batch by rows, and joins outputs again."""
+"""Cuts a batch into microbatches by its rows, and joins microbatches again."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import enum
+import itertools
+import operator
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_map
 
 from cgraph import accelerators
+from cgraph.pipeline import trees
+from cgraph.pipeline.markers import Microbatches, Shared
+from cgraph.pipeline.roles import Role
+
+# These can hold no rows, so every microbatch gets them unasked.
+_CONSTANTS = (type(None), Number, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
+_REMEDY = (
+    "If every microbatch needs all of it, wrap it in cgraph.pipeline.Shared. Otherwise cut the "
+    "batch yourself, and pass cgraph.pipeline.Microbatches."
+)
 
 
-def _opened(leaf: Any) -> Any:
-    holds_rows = isinstance(leaf, Mapping) and any(map(_has_rows, leaf.values()))
-    return plain(leaf) if holds_rows else leaf
+class RowList(list[Any]):
+    """A list that has an item for each row. It is a leaf, where other lists are containers."""
 
 
-def plain(batch: Any) -> Any:
-    """Tokenizers give a mapping of their own, and a DataLoader gives a list."""
-    if isinstance(batch, Tensor):
-        return batch
-    if isinstance(batch, Mapping | list):
-        batch = tuple(batch) if isinstance(batch, list) else dict(batch)
-    return tree_map(_opened, batch)
-
-
-def leaves(value: Any) -> list[Any]:
-    return [value] if isinstance(value, Tensor) else tree_leaves(value)
+class Microbatch(NamedTuple):
+    value: Any  # it may hold markers, which `unwrap` takes out
+    rows: int
 
 
 def _has_rows(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    is_array = isinstance(value, Tensor | np.ndarray)
+    return isinstance(value, RowList) or (is_array and value.ndim > 0)
 
 
-def count_rows(*batches: Any) -> int:
-    """Of the batches that are not None."""
-    sizes: set[int] = set()
-    for batch in batches:
-        found = {leaf.shape[0] for leaf in leaves(batch) if _has_rows(leaf)}
-        if batch is not None and not found:
-            raise TypeError(
-                "A batch is a tensor, or a tuple, list or mapping that holds tensors, and this one "
-                'has none. Ask a tokenizer for return_tensors="pt".'
+def _row_counts(value: Any, in_lists: bool = True) -> list[int]:
+    """The length of each tensor in a value."""
+    if isinstance(value, Tensor):
+        return [len(value)] if value.ndim else []
+    items = None if isinstance(value, list) and not in_lists else trees.children(value)
+    return [count for item in (items or {}).values() for count in _row_counts(item, in_lists)]
+
+
+def _mark_sequence(sequence: Any, rows: int, where: str) -> Any:
+    """Returns a RowList, or None if the list or tuple is only a container."""
+    counts, is_list = _row_counts(sequence), isinstance(sequence, list)
+    if len(sequence) != rows or hasattr(sequence, "_fields"):
+        if is_list and sequence and not counts:
+            raise ValueError(
+                f"{where} is a list of {len(sequence)} items, in a batch of {rows} rows. {_REMEDY}"
             )
-        sizes |= found
-    if len(sizes) > 1 or 0 in sizes:
-        shapes = [tree_map(lambda x: [*x.shape] if _has_rows(x) else ..., b) for b in batches]
+        return None
+    holds_whole_batches = bool(counts) and {*counts} == {rows}
+    if is_list and not holds_whole_batches:
+        return RowList(sequence)
+    if is_list or not any(map(_has_rows, trees.leaves(sequence))):
         raise ValueError(
-            "The tensors of the inputs and targets need the same number of rows, and 1 or more: "
-            + " and ".join(f"{shape}"[:300] for shape in shapes)
+            f"{where} has {rows} items, which may or may not be one for each of the batch's rows. "
+            "Give rows as a tensor or a list of plain values, and group tensors in a tuple. "
+            + _REMEDY
         )
-    return sizes.pop() if sizes else 0
+    return None
+
+
+def _mark(value: Any, rows: int, where: str) -> Any:
+    """Marks the lists that have a row in each item, and refuses all that cannot be cut."""
+    if _has_rows(value):
+        if len(value) != rows:
+            raise ValueError(
+                "The inputs and targets need the same number of rows, and 1 or more, but "
+                f"{where} has {len(value)} where the batch has {rows}. {_REMEDY}"
+            )
+        return value
+    if isinstance(value, (Tensor, np.ndarray, Shared, torch.Size, *_CONSTANTS)):
+        return value
+    items = trees.children(value)
+    if items is None:
+        raise TypeError(
+            f"{where} is a {type(value).__name__}, which cgraph cannot cut by rows. {_REMEDY}"
+        )
+    if isinstance(value, list | tuple) and (marked := _mark_sequence(value, rows, where)):
+        return marked
+    return trees.rebuild(value, {k: _mark(v, rows, f"{where}[{k!r}]") for k, v in items.items()})
+
+
+def _count_rows(batch: Any) -> int:
+    counts = _row_counts(batch, in_lists=False) or _row_counts(batch)
+    if not counts:
+        raise TypeError(
+            "A batch is a tensor, or a tuple, list, mapping or dataclass that holds tensors, and "
+            'this one has none. Ask a tokenizer for return_tensors="pt".'
+        )
+    if not counts[0]:
+        raise ValueError("A batch needs 1 or more rows.")
+    return counts[0]
+
+
+def _as_arguments(batch: Any) -> Any:
+    """A DataLoader gives its tensors in a list, which stands for a tuple."""
+    return tuple(batch) if type(batch) is list and _row_counts(batch) else batch
+
+
+def _mark_cut_item(item: Any, rows: int) -> Any:
+    """The user has cut it, so nothing is refused. The marks serve only to join it again."""
+    try:
+        return _mark(item, rows, "")
+    except (TypeError, ValueError):
+        items = trees.children(item)
+        if not items or isinstance(item, list):
+            return Shared(item)
+        return trees.rebuild(item, {k: _mark_cut_item(v, rows) for k, v in items.items()})
+
+
+def _shares(total: int, count: int) -> list[int]:
+    return [total // count + (index < total % count) for index in range(count)]
+
+
+def sizes_of(inputs: Any, microbatches: int, role: Role) -> list[int]:
+    """The rows in each microbatch of each replica. Those of a small batch may be 0."""
+    if isinstance(inputs, Microbatches):
+        count = microbatches * role.replicas
+        if len(inputs.items) != count:
+            raise ValueError(
+                f"Microbatches has {len(inputs.items)} items, and this pipeline needs {count}: "
+                f"{microbatches} for each replica."
+            )
+        return [_count_rows(_as_arguments(item)) for item in inputs.items]
+    rows, run = _count_rows(_as_arguments(inputs)), role.rows_together
+    if rows % run:
+        raise ValueError(f"The batch has {rows} rows, which is no multiple of rows_together={run}.")
+    by_replica = _shares(rows // run, role.replicas)
+    return [run * runs for share in by_replica for runs in _shares(share, microbatches)]
+
+
+def mark(batch: Any, sizes: list[int], name: str) -> Any:
+    """Returns the inputs or targets as `split` takes them, or raises if they cannot be cut."""
+    if not isinstance(batch, Microbatches):
+        return _mark(_as_arguments(batch), sum(sizes), name)
+    if len(batch.items) != len(sizes) or 0 in sizes:
+        raise ValueError(f"The {name} have {len(batch.items)} microbatches, which do not fit.")
+    return Microbatches(map(_mark_cut_item, map(_as_arguments, batch.items), sizes))
 
 
 def move(value: Any, device: torch.device) -> Any:
@@ -61,40 +156,84 @@ def move(value: Any, device: torch.device) -> Any:
     return value.to(device)
 
 
-def _shares(rows: int, count: int) -> list[int]:
-    return [rows // count + (index < rows % count) for index in range(count)]
+def _move_leaf(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, Shared):
+        return Shared(tree_map(lambda item: move(item, device), leaf.value))
+    if isinstance(leaf, RowList):
+        return RowList(trees.map_leaves(lambda item: move(item, device), list(leaf)))
+    return move(leaf, device)
 
 
-def split(
-    batch: Any, replica: int, replicas: int, microbatches: int, device: torch.device
-) -> list[tuple[Any, int]]:
-    """One replica's microbatches and their rows, without those that would be empty."""
-    shares = _shares(count_rows(batch), replicas)
-    start, rows = sum(shares[:replica]), shares[replica]
-    sizes = [size for size in _shares(rows, microbatches) if size]
+def move_all(value: Any, device: torch.device) -> Any:
+    return trees.map_leaves(lambda leaf: _move_leaf(leaf, device), value)
 
-    def pieces(leaf: Any) -> Sequence[Any]:
+
+class _Pieces(list[Any]):
+    """One leaf's piece for each microbatch."""
+
+
+def split(batch: Any, sizes: list[int], mine: range, device: torch.device) -> list[Microbatch]:
+    """The microbatches with these numbers of a marked batch, without those that have no rows."""
+    if isinstance(batch, Microbatches):
+        return [Microbatch(move_all(batch.items[i], device), sizes[i]) for i in mine]
+    start, wanted = sum(sizes[: mine.start]), [sizes[index] for index in mine if sizes[index]]
+    bounds = np.cumsum([start, *wanted]).tolist()
+
+    def pieces(leaf: Any) -> _Pieces:
         if not _has_rows(leaf):
-            return [move(leaf, device)] * len(sizes)
-        share = leaf if replicas == 1 else leaf[start : start + rows]
-        # Plain views share a version, so changing one in place would spoil the others' backward.
-        return move(share, device).unsafe_split_with_sizes(sizes)  # type: ignore[no-any-return]
+            return _Pieces([_move_leaf(leaf, device)] * len(wanted))
+        if isinstance(leaf, Tensor):
+            share = move(leaf[bounds[0] : bounds[-1]], device)
+            # Plain views share a version, so changing one would spoil the others' backward pass.
+            return _Pieces(share.unsafe_split_with_sizes(wanted))
+        cuts = [leaf[low:high] for low, high in itertools.pairwise(bounds)]
+        if isinstance(leaf, RowList):
+            cuts = [_move_leaf(RowList(cut), device) for cut in cuts]
+        return _Pieces(cuts)
 
-    if not sizes:
+    if not wanted:
         return []
-    if isinstance(batch, Tensor):
-        return [*zip(pieces(batch), sizes, strict=True)]
-    found, outline = tree_flatten(batch)
-    columns = zip(*map(pieces, found), strict=True)
-    return [(tree_unflatten(c, outline), size) for c, size in zip(columns, sizes, strict=True)]
+    columns = trees.map_leaves(pieces, batch)
+    return [
+        Microbatch(trees.map_leaves(operator.itemgetter(index), columns), rows)
+        for index, rows in enumerate(wanted)
+    ]
 
 
-def _join(first: Any, *rest: Any) -> Any:
-    if isinstance(first, Tensor):
-        return (torch.cat if first.ndim else torch.stack)([first, *rest])
-    is_constant = isinstance(first, int | float | str | None) and rest.count(first) == len(rest)
-    return first if is_constant else [first, *rest]
+def unwrap(value: Any) -> Any:
+    """A microbatch's value as the user's code takes it."""
+
+    def bare(leaf: Any) -> Any:
+        if isinstance(leaf, RowList):
+            return list(leaf)
+        return leaf.value if isinstance(leaf, Shared) else leaf
+
+    return trees.map_leaves(bare, value)
 
 
-def join(outputs: Sequence[Any]) -> Any:
-    return tree_map(_join, *outputs)
+def _join_rows(first: Any, *rest: Any) -> Any:
+    if not _has_rows(first):
+        return first
+    if isinstance(first, RowList):
+        return RowList(itertools.chain(first, *rest))
+    return (torch.cat if isinstance(first, Tensor) else np.concatenate)([first, *rest])
+
+
+def join(microbatches: Sequence[Microbatch]) -> Microbatch:
+    """The inverse of `split`."""
+    values = [each.value for each in microbatches]
+    return Microbatch(trees.map_leaves(_join_rows, *values), sum(m.rows for m in microbatches))
+
+
+class Cut(NamedTuple):
+    """Marked inputs or targets, and how they are shared among the replicas' microbatches."""
+
+    batch: Any
+    sizes: list[int]
+    mine: range  # the numbers of this replica's microbatches
+
+    def microbatches(self, device: torch.device) -> list[Microbatch]:
+        return split(self.batch, self.sizes, self.mine, device)
+
+    def whole(self, device: torch.device) -> Microbatch:
+        return join(split(self.batch, self.sizes, range(len(self.sizes)), device))

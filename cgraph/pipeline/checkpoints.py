@@ -1,6 +1,7 @@
 """A pipeline's state, as torch's own state dicts in a plain dict."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from cgraph.pipeline.layout import Layout, call, run_once
 from cgraph.pipeline.stage import Stage
 from cgraph.pipeline.updates import Accumulated
 
-VERSION = 1
+VERSION = 2  # version 1 has no state of the loss, and its optimisers none of the loss's parameters
 
 
 def _trainers(stage: Stage) -> dict[str, Any]:
@@ -22,14 +23,21 @@ def _classes(stage: Stage) -> dict[str, str | None]:
     return {key: each and type(each).__name__ for key, each in _trainers(stage).items()}
 
 
+def _loss_state(stage: Stage) -> dict[str, Any]:
+    return {} if stage._loss_module is None else stage._loss_module.state_dict()
+
+
 def _shared_state(stage: Stage) -> dict[str, Any]:
     stage._roll_back()
+    stage._check_in_step()
     states = {key: each and each.state_dict() for key, each in _trainers(stage).items()}
-    return {"module": stage.module.state_dict(), **states, "classes": _classes(stage)}
+    modules = {"module": stage.module.state_dict(), "loss": _loss_state(stage)}
+    return {**modules, **states, "classes": _classes(stage)}
 
 
 def _own_state(stage: Stage) -> dict[str, Any]:
     stage._roll_back()
+    stage._check_in_step()
     random = snapshots.random_state(stage._device)
     kind, keys, *rest = random["numpy"]
     random["numpy"] = kind, keys.tolist(), *rest  # `torch.load` takes no arrays by default
@@ -57,7 +65,33 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check(stage: Stage, number: int, shared: Any, own: Any) -> None:
+def _from_version_1(stage: Stage, shared: dict[str, Any]) -> dict[str, Any]:
+    """Its loss keeps the state that it has, and the optimiser starts afresh on its parameters."""
+    shared = {**shared, "loss": _loss_state(stage)}
+    added = {*stage._trained().loss_parameters().values()}
+    if not added or not stage.optimizer:
+        return shared
+    if shared["optimizer"] is None:  # the module has no parameters
+        states = {key: each and each.state_dict() for key, each in _trainers(stage).items()}
+        return shared | states | {"classes": _classes(stage)}
+    groups = [dict(group) for group in shared["optimizer"]["param_groups"]]
+    unused = itertools.count(sum(len(group["params"]) for group in groups))
+    for saved, mine in zip(groups, stage.optimizer.param_groups, strict=False):
+        saved["params"] = list(saved["params"])
+        for place, parameter in enumerate(mine["params"]):
+            if parameter in added:
+                saved["params"].insert(place, next(unused))
+    return shared | {"optimizer": {**shared["optimizer"], "param_groups": groups}}
+
+
+def _current(stage: Stage, shared: Any, version: int) -> Any:
+    """A stage's state, as the current version has it."""
+    return _from_version_1(stage, shared) if version == 1 else shared
+
+
+def _check(stage: Stage, number: int, version: int, shared: Any, own: Any) -> None:
+    shared = _current(stage, shared, version)
+
     def compare(what: str, saved: Any, mine: Any) -> None:
         if saved != mine and mine is not ...:
             raise ValueError(
@@ -71,6 +105,9 @@ def _check(stage: Stage, number: int, shared: Any, own: Any) -> None:
     saved, mine = _shapes(shared["module"]), _shapes(stage.module.state_dict(keep_vars=True))
     for name in mine | saved:
         compare(name, saved.get(name, "nothing"), mine.get(name, "nothing"))
+    saved, mine = _shapes(shared["loss"]), _shapes(_loss_state(stage))
+    for name in mine | saved:
+        compare(f"the loss's {name}", saved.get(name, "nothing"), mine.get(name, "nothing"))
     for key, kind in _classes(stage).items():
         compare(f"the {key}", shared["classes"][key], kind)
         compare(f"the {key}'s state", shared[key] is not None, kind is not None)
@@ -85,25 +122,30 @@ def _check(stage: Stage, number: int, shared: Any, own: Any) -> None:
             snapshots.set_random_state(before, stage._device)
 
 
-def _load(stage: Stage, shared: Any, own: Any, *checked: None) -> None:
+def _load(stage: Stage, version: int, shared: Any, own: Any, *checked: None) -> None:
     stage._roll_back()
+    shared = _current(stage, shared, version)
     stage.module.load_state_dict(shared["module"])
+    if stage._loss_module is not None:
+        stage._loss_module.load_state_dict(shared["loss"])
     for key, each in _trainers(stage).items():
         if each:  # copied, as a received tensor may pin the rest of its message
             each.load_state_dict(copy.deepcopy(shared[key]))
-    stage._step_update.accumulated = accumulated = Accumulated(**own["accumulated"] if own else {})
+    accumulated = Accumulated(**own["accumulated"] if own else {})
+    stage._set_accumulated(accumulated)
     for name, gradient in accumulated.gradients.items():
         accumulated.gradients[name] = gradient.to(
-            stage.module.get_parameter(name).device, copy=True
+            stage._trained().get_parameter(name).device, copy=True
         )
     if own:
         snapshots.set_random_state(own["random"], stage._device)
+    stage._is_out_of_step = False
 
 
 def load(layout: Layout, state: Any) -> None:
     if not isinstance(state, Mapping) or not state.keys() >= {"version", "stages", "replicas"}:
         raise ValueError("load_state_dict() takes what a pipeline's state_dict() gave.")
-    if state["version"] != VERSION:
+    if state["version"] not in (1, VERSION):
         raise ValueError(
             f"The checkpoint has version {state['version']}. Upgrade cgraph to load it."
         )
@@ -120,7 +162,7 @@ def load(layout: Layout, state: Any) -> None:
             return [inp[stage], inp[(replica + 1) * count + stage] if replica < len(own) else None]
 
         places = [
-            (actor, stage, arguments(replica, stage))
+            (actor, stage, [state["version"], *arguments(replica, stage)])
             for replica, actors in enumerate(layout.replicas)
             for stage, actor in enumerate(actors)
         ]

@@ -17,10 +17,17 @@ from cgraph.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Pass, Schedule
 from cgraph.pipeline.ties import Link
 
 After = dict[ActorHandle, list[ValueNode]]  # what each actor's next call must not run without
+Order = list[tuple[int, Pass]]  # each pass, with its stage
+# The node of each actor's pass. In place of a pass, None has the gradients of a whole batch's loss.
+Made = dict[tuple[ActorHandle, Pass | None], ValueNode]
 
 
 def _update(actor: ActorHandle, method: str, *arguments: Any) -> ValueNode:
     return actor._run_update.bind(method, *arguments)
+
+
+def _objective(actor: ActorHandle, method: str, *arguments: Any) -> ValueNode:
+    return actor._run_objective.bind(method, *arguments)
 
 
 @dataclass(frozen=True)
@@ -42,13 +49,9 @@ class Recipe:
             return node.with_tensor_transport("shm", device="cpu")
         return node.with_tensor_transport(self.transport)
 
-    def _passes(self, inp: InputNode, evaluates: bool) -> tuple[After, list[list[ValueNode]]]:
-        """Also gives each replica's passes that end a microbatch's way."""
-        schedule = self.schedule.forward_only() if evaluates else self.schedule
-        count, last = schedule.microbatches, len(schedule.passes) - 1
-        order = [*schedule.in_bind_order()]
+    def _begin(self, inp: InputNode, evaluates: bool) -> After:
         after: After = defaultdict(list)
-        ends = []
+        count, last = self.schedule.microbatches, len(self.schedule.passes) - 1
         for replica, actors in enumerate(self.layout.replicas):
             for stage, actor in enumerate(actors):
                 passed_on = self.layout.passed_on(stage)
@@ -56,24 +59,70 @@ class Recipe:
                     replace(self.role, replica=replica, evaluates=evaluates, passed_on=passed_on)
                 )
                 batch = inp[0] if stage == 0 else None, inp[1] if stage == last else None
-                after[actor].append(actor.begin.bind(count, *batch, stage == last))
-            made: dict[tuple[int, Pass], ValueNode] = {}
+                sizes = after[actors[0]][0] if stage else None
+                after[actor].append(actor.begin.bind(count, *batch, stage == last, sizes))
+        return after
+
+    def _bind_passes(self, order: Order, after: After, made: Made) -> None:
+        for actors in self.layout.replicas:
             for stage, step in order:
-                actor, index = actors[stage], step.chunk * count + step.microbatch
+                actor = actors[stage]
+                index = step.chunk * self.schedule.microbatches + step.microbatch
                 if step.kind == WEIGHTS:
                     after[actor].append(actor._backward_weights.bind(index, after[actor][0]))
                     continue
                 arguments = [after[actor][0]]
-                if source := schedule.source(stage, step):
-                    arguments.append(self._sent(made[source], actors[source[0]], actor))
-                elif step.kind == BACKWARD:
-                    arguments = [made[stage, step._replace(kind=FORWARD)]]
-                made[stage, step] = getattr(actor, step.kind).bind(index, *arguments)
-            stage, kind, chunk = (
-                (last, FORWARD, schedule.chunks - 1) if evaluates else (0, BACKWARD, 0)
+                if source := self.schedule.source(stage, step):
+                    writer = actors[source[0]]
+                    arguments.append(self._sent(made[writer, source[1]], writer, actor))
+                elif step.kind == BACKWARD:  # which starts from the loss
+                    arguments = [made.get((actor, None), made[actor, step._replace(kind=FORWARD)])]
+                made[actor, step] = getattr(actor, step.kind).bind(index, *arguments)
+
+    def _ends(self, made: Made, actor: ActorHandle, kind: str) -> list[ValueNode]:
+        """For each microbatch, the last pass of its way forward or back."""
+        chunk = self.schedule.chunks - 1 if kind == FORWARD else 0
+        return [made[actor, Pass(kind, i, chunk)] for i in range(self.schedule.microbatches)]
+
+    def _loss_of_the_batch(self, made: Made) -> None:
+        """The first replica's last stage computes it, from the outputs of all."""
+        lasts = [actors[-1] for actors in self.layout.replicas]
+        leader = lasts[0]
+        given = [
+            self._sent(
+                _objective(actor, "give_outputs", *self._ends(made, actor, FORWARD)), actor, leader
             )
-            ends.append([made[stage, Pass(kind, index, chunk)] for index in range(count)])
-        return after, ends
+            for actor in lasts
+        ]
+        results = leader._run_objective.options(num_returns=len(lasts)).bind(
+            "loss_of_the_batch", *given
+        )
+        for actor, gradients in zip(lasts, results if lasts[1:] else [results], strict=True):
+            sent = self._sent(gradients, leader, actor)
+            made[actor, None] = _objective(actor, "take_output_gradients", sent)
+
+    def _check_across_replicas(self, after: After, made: Made) -> None:
+        leader, *others = (actors[-1] for actors in self.layout.replicas)
+        if others and self.layout.reduction is None:
+            references = [
+                _objective(actor, "give_reference", *self._ends(made, actor, FORWARD))
+                for actor in others
+            ]
+            sent = [node.with_tensor_transport("shm", device="cpu") for node in references]
+            after[leader].append(_objective(leader, "check_references", after[leader][0], *sent))
+
+    def _passes(self, inp: InputNode, evaluates: bool) -> tuple[After, Made]:
+        schedule = self.schedule.forward_only() if evaluates else self.schedule
+        order, after = [*schedule.in_bind_order()], self._begin(inp, evaluates)
+        made: Made = {}
+        if self.layout.reduction == "batch":
+            self._bind_passes([each for each in order if each[1].kind == FORWARD], after, made)
+            self._loss_of_the_batch(made)
+            self._bind_passes([each for each in order if each[1].kind != FORWARD], after, made)
+        else:
+            self._bind_passes(order, after, made)
+            self._check_across_replicas(after, made)
+        return after, made
 
     def _sum_gradients(self, after: After) -> None:
         """Over tied copies, and then over replicas."""
@@ -109,15 +158,17 @@ class Recipe:
     def step(self) -> ValueNode:
         replicas = self.layout.replicas
         with InputNode() as inp:
-            after, ends = self._passes(inp, evaluates=False)
+            after, made = self._passes(inp, evaluates=False)
+            ends = [self._ends(made, actors[0], BACKWARD) for actors in replicas]
+            injected = [actor._has_injected.bind(after[actor][0]) for actor in self._actors()]
             self._sum_gradients(after)
             verdict = self._decide(after)
             ready = (node for nodes in (*ends, *after.values()) for node in nodes)
-            finished = replicas[0][0].finish.bind(*ready)
-            losses = {
-                actor: actor.step.bind(_update(actor, "settle", finished, verdict))
-                for actor in self._actors()
-            }
+            first = replicas[0][0]
+            finished = first.finish.bind(first._check_injected.bind(verdict, *injected), *ready)
+            losses = {a: a.step.bind(a._settle.bind(finished, verdict)) for a in self._actors()}
+            for actor, loss in losses.items():
+                actor._end_step.bind(loss)
             for actors in replicas:
                 for tie in self.ties:
                     owner, holder = actors[tie.owner], actors[tie.holder]
@@ -131,12 +182,11 @@ class Recipe:
     def evaluation(self) -> MultiOutputNode:
         """Gives each replica's figures, or its outputs."""
         with InputNode() as inp:
-            _, ends = self._passes(inp, evaluates=True)
-            results = [
-                actors[-1]
-                ._evaluation_results.bind(*forwards)
-                .with_tensor_transport("shm", device="cpu")
-                for actors, forwards in zip(self.layout.replicas, ends, strict=True)
-            ]
+            after, made = self._passes(inp, evaluates=True)
+            results = []
+            for *_, last in self.layout.replicas:
+                needed = [*self._ends(made, last, FORWARD), *after[last], made.get((last, None))]
+                result = _objective(last, "results", *needed)
+                results.append(result.with_tensor_transport("shm", device="cpu"))
             self._roll_back()
         return MultiOutputNode(results)

@@ -50,11 +50,12 @@ def _describe(stage: Stage) -> Description:
         return Description()
     kept = stage._step_update.accumulated
     description = parts.describe(stage.module, stage._device)
-    return replace(description, accumulated=(kept.steps, kept.replicas))
+    reduction = stage._loss.reduction if stage._loss else None
+    return replace(description, reduction=reduction, accumulated=(kept.steps, kept.replicas))
 
 
 def _drop_accumulated(stage: Stage) -> None:
-    stage._step_update.accumulated = Accumulated()
+    stage._set_accumulated(Accumulated())
 
 
 def _outline(description: Description) -> dict[str, Any]:
@@ -98,6 +99,10 @@ class Layout:
     @property
     def stages(self) -> list[Description]:
         return [self.descriptions[actor] for actor in self.replicas[0]]
+
+    @property
+    def reduction(self) -> str | None:
+        return self.stages[-1].reduction
 
     @property
     def chunks(self) -> int:

@@ -5,7 +5,6 @@ The whole weight is known only after the last backward pass. So both are first d
 estimate of it, which keeps gradients in range, and the update corrects for the difference.
 """
 
-import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgraph.pipeline import batches
+from cgraph.pipeline import batches, trees
+from cgraph.pipeline.batches import Microbatch
+from cgraph.pipeline.markers import Microbatches
 from cgraph.pipeline.reductions import Watch
 
 Figures = dict[str, Any]  # numbers, or tensors of no dimensions, which add up over a step
+
+REDUCTIONS = (None, "mean", "sum", "batch")
+METRIC = "metric:"  # before the name of a metric, among the figures
+REMEDY = (
+    "Nothing has changed. Return (sum, weight) from a loss that masks or counts. Pass "
+    "rows_together= to build() if it compares neighbouring rows. Give the last Stage "
+    'reduction="batch" to compute any loss once over the whole batch, or "mean" or "sum" if you '
+    "know that it is that over rows."
+)
 
 
 def _may_be_labels(value: Any) -> bool:
@@ -31,19 +41,20 @@ class Estimate(NamedTuple):
     labels: int
 
     @staticmethod
-    def of(targets: Any) -> "Estimate":
-        rows = batches.count_rows(targets)
-        leaves = [leaf for leaf in batches.leaves(targets) if isinstance(leaf, Tensor)]
+    def of(targets: Any, rows: int) -> "Estimate":
+        if isinstance(targets, Microbatches):
+            return Estimate(rows, sum(Estimate.of(item, 1).labels for item in targets.items))
+        leaves = [leaf for leaf in trees.leaves(targets) if isinstance(leaf, Tensor)]
         labels = next(filter(_may_be_labels, leaves), None)
         if labels is None:
-            return Estimate(rows, max(rows, *(leaf.numel() for leaf in leaves)))
+            return Estimate(rows, max([rows, *(leaf.numel() for leaf in leaves)]))
         count = int(np.count_nonzero(labels.numpy() >= 0)) if labels.is_cpu else 0
-        return Estimate(rows, count or labels.numel())
+        return Estimate(rows, count or labels.numel() or rows)
 
 
-def _wide(value: Any) -> Any:
+def _wide(value: Tensor) -> Tensor:
     """A half-precision sum would overflow, or stop growing."""
-    return value.float() if isinstance(value, Tensor) and value.element_size() < 4 else value
+    return value.float() if value.element_size() < 4 else value
 
 
 def _scalar(value: Any, what: str) -> Tensor:
@@ -53,80 +64,128 @@ def _scalar(value: Any, what: str) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
-def _spread(watch: Watch, rows: int) -> Figures:
-    """Enough to tell whether labels fell evenly over the rows."""
-    if not (weights := [each.weight for each in watch.seen if each.weight is not None]):
-        return {}
-    labels = _exact(sum(weights))
-    return {"rows": rows, "labels": labels, "labels squared": labels * labels / rows}
+def _number(value: Any, what: str) -> Any:
+    """A Python number, or a tensor that stays on its device and has no gradient."""
+    if isinstance(value, int | float | np.number):
+        return float(value)
+    tensor = _scalar(value, what).detach()
+    return tensor.item() if tensor.is_cpu else tensor.double()
 
 
-def _exact(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) else value
+def _times(value: Any, scale: Any) -> Any:
+    """0 if the scale is, as a mean over no labels is NaN."""
+    if isinstance(scale, Tensor):
+        return (value * scale).where(scale != 0, 0)
+    return value * scale if scale else 0.0
 
 
-def _seed(loss: Tensor, scale: Any) -> Tensor:
-    return scale.to(loss.dtype) if isinstance(scale, Tensor) else torch.full_like(loss, scale)
+class Share(NamedTuple):
+    """A microbatch's part in the loss of its batch."""
+
+    loss: Tensor
+    basis: str  # what weighs it: "rows", "labels", "pair", or "nothing" if losses add up
+    scale: Any  # what the loss is multiplied by
+    weight: Any  # None if losses add up
+    metrics: Mapping[str, Any]
+    is_certain: bool  # or else the weight must be checked
+
+    def seed(self) -> Tensor:
+        """The gradient that the backward pass starts from."""
+        if isinstance(self.scale, Tensor):
+            return self.scale.to(self.loss.dtype)
+        return torch.full_like(self.loss, self.scale)
+
+    def figures(self) -> Figures:
+        figures = {"loss": _times(_number(self.loss, "loss"), self.scale)}
+        if self.weight is not None:
+            figures["weight"] = self.weight
+        for name, value in self.metrics.items():
+            weight = 1 if self.weight is None else self.weight
+            figures[f"{METRIC}{name}"] = _times(_number(value, f"metric {name!r}"), weight)
+        return figures
+
+
+def _without_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    if isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[-1], Mapping):
+        return result[0] if len(result) == 2 else result[:2], result[-1]
+    return result, {}
+
+
+def _weight_of_pair(weight: Any) -> Any:
+    if isinstance(weight, Tensor) and weight.requires_grad:
+        raise TypeError(
+            "The loss returned a pair, which means (sum, weight), but a weight has no gradient. "
+            'To report a metric, return (loss, {"name": value}).'
+        )
+    return _number(weight, "weight of a loss")
 
 
 class Loss:
-    def __init__(self, function: Callable[[Any, Any], Any], is_sum: bool) -> None:
+    """The user's loss function, and how its microbatches are weighted."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], reduction: str | None) -> None:
         if isinstance(function, type) and issubclass(function, torch.nn.Module):
             raise TypeError(f"The loss is a class. Make one, as in {function.__name__}().")
         self._function: Callable[[Any, Any], Any] = function
-        self._is_sum, self._watch = is_sum, Watch()
-        self._inputs_kind: Hashable = None
+        self.reduction, self._watch = reduction, Watch()
+        self.is_pair_checked = False
         self._needs_no_watch: set[Hashable] = set()  # kinds of inputs
 
-    def watching(self, inputs: Any) -> contextlib.AbstractContextManager[Any]:
-        """For the last part, which may compute the loss itself if it is given labels.
+    def watch_part(self, run_part: Callable[[], Any], inputs: Any) -> Any:
+        """Runs the last part, which may compute the loss itself if its inputs have targets.
 
         Watching slows each operation, so it stops once such inputs have led to no loss.
         """
-        self._watch.seen = []
-        candidates = sum(map(_may_be_labels, batches.leaves(inputs)))
-        self._inputs_kind = candidates, torch.is_grad_enabled()
-        is_worth_it = candidates and self._inputs_kind not in self._needs_no_watch
-        return self._watch if is_worth_it else contextlib.nullcontext()
+        self._watch.seen, self._watch.rows = [], 0
+        tensors = [leaf for leaf in trees.leaves(inputs) if isinstance(leaf, Tensor)]
+        may_be_labels = sum(map(_may_be_labels, tensors))
+        kind = len(tensors), may_be_labels, torch.is_grad_enabled()
+        if (len(tensors) < 2 and not may_be_labels) or kind in self._needs_no_watch:
+            return run_part()
+        with self._watch:
+            output = run_part()
+        if not self._watch.seen:
+            self._needs_no_watch.add(kind)
+        return output
 
-    def __call__(
-        self, output: Any, targets: Any, rows: int, estimate: Estimate
-    ) -> tuple[Tensor, Tensor, Figures]:
-        """What to differentiate, the gradient to start from, and the microbatch's figures."""
-        watch = self._watch
-        if not watch.seen:
-            self._needs_no_watch.add(self._inputs_kind)
-        with watch:
-            result = self._function(output, targets)
-        figures: Figures = {}
-        known = watch.find(result)
+    def of_the_batch(self, output: Any, targets: Any) -> Share:
+        """For `reduction="batch"`."""
+        result, metrics = _without_metrics(self._function(output, batches.unwrap(targets)))
+        if isinstance(result, tuple):
+            raise TypeError(
+                'With reduction="batch", a loss has no weight. Return the loss itself, or '
+                '(loss, {"name": metric}).'
+            )
+        return Share(_wide(_scalar(result, "loss")), "nothing", 1, None, metrics, True)
+
+    def of_a_microbatch(self, output: Any, targets: Microbatch, estimate: Estimate) -> Share:
+        watch, given = self._watch, batches.unwrap(targets.value)
+        watch.rows = targets.rows
+        try:
+            with watch:
+                result, metrics = _without_metrics(self._function(output, given))
+            known = watch.find(result)
+        finally:
+            watch.seen = []
         weight: Any
         if known and known.kind == "mean" and known.weight is not None:
-            scale = weight = _exact(known.weight) / estimate.labels
+            basis = "labels"
+            scale = weight = _number(known.weight, "weight of labels") / estimate.labels
             if known.total is not None and known.total.requires_grad == result.requires_grad:
                 result, scale = known.total, 1 / estimate.labels
             else:
                 known.guard_gradients()
         elif isinstance(result, tuple) and len(result) == 2:
-            result, weight = result
-            if not isinstance(weight, int | float):
-                weight = _scalar(weight, "weight of a loss").detach()
-            scale, weight = 1 / estimate.labels, _exact(weight) / estimate.labels
-        elif self._is_sum or (known and known.kind == "sum"):
-            scale, weight = 1, None
+            basis, scale = "pair", 1 / estimate.labels
+            result, weight = result[0], _weight_of_pair(result[1]) / estimate.labels
+        elif self.reduction == "sum" or (known and known.kind == "sum"):
+            basis, scale, weight = "nothing", 1, None
         else:
-            scale = weight = rows / estimate.rows
-            figures = _spread(watch, rows)
-        watch.seen = []
-        loss = _wide(_scalar(result, "loss"))
-        share = (loss.item() if loss.is_cpu else loss.detach()) * scale
-        # A mean over no labels is NaN.
-        figures["loss"] = share.where(scale != 0, 0) if torch.is_tensor(scale) else scale and share
-        if weight is not None:
-            figures["weight"] = weight
-        if torch.is_grad_enabled() and not loss.requires_grad:
-            figures["detached"] = figures["loss"]
-        return loss, _seed(loss, scale), figures
+            basis = "rows"
+            scale = weight = targets.rows / estimate.rows
+        is_plain = bool(known and watch.rows) and not metrics
+        is_certain = is_plain or self.reduction is not None
+        return Share(_wide(_scalar(result, "loss")), basis, scale, weight, metrics, is_certain)
 
 
 def add(totals: Figures, figures: Mapping[str, Any]) -> None:
@@ -135,27 +194,25 @@ def add(totals: Figures, figures: Mapping[str, Any]) -> None:
 
 
 def read(several: Sequence[Figures], device: torch.device) -> dict[str, float]:
-    """Adds them up. This is a step's one wait for the device."""
+    """Adds them up, with one wait for the device."""
     totals: Figures = {}
     for figures in several:
         add(totals, {name: batches.move(value, device) for name, value in figures.items()})
     if tensors := {name: x.double() for name, x in totals.items() if isinstance(x, Tensor)}:
         totals |= zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True)
-    if "labels" in totals and (
-        totals["labels squared"] > totals["labels"] ** 2 / totals["rows"] * (1 + 1e-9)
-    ):
-        warnings.warn(
-            "The loss goes on from cross_entropy or nll_loss, over labels that are padded or "
-            "weighted unevenly. Its microbatches are then weighted by rows, which matches one "
-            "process only if it is a mean over rows. Return (sum, weight) from it instead.",
-            stacklevel=1,
-        )
+    if totals.get("certain") and totals.get("checked"):
+        raise ValueError(f"The loss is computed in different ways for this batch's rows. {REMEDY}")
     if totals.get("detached"):
         warnings.warn("The loss has no gradient, so it trains nothing.", stacklevel=1)
     return totals
 
 
-def value(totals: Mapping[str, float]) -> float:
+def mean(totals: Mapping[str, float], name: str = "loss") -> float:
     """As in torch, a mean over no labels is NaN."""
     weight = totals.get("weight", 1)
-    return totals.get("loss", 0.0) / weight if weight else float("nan")
+    return totals.get(name, 0.0) / weight if weight else float("nan")
+
+
+def metrics(totals: Mapping[str, float]) -> dict[str, float]:
+    names = [name for name in totals if name.startswith(METRIC)]
+    return {name.removeprefix(METRIC): mean(totals, name) for name in names}

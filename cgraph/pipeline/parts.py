@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from cgraph.pipeline import batches, traced
 from cgraph.pipeline.roles import Description, Weight
@@ -42,8 +42,8 @@ def modules(*roots: nn.Module) -> list[nn.Module]:
     return found
 
 
-def clear_gradients(root: nn.Module) -> None:
-    for module in modules(root):
+def clear_gradients(*roots: nn.Module) -> None:
+    for module in modules(*roots):
         for parameter in module._parameters.values():
             if parameter is not None:
                 parameter.grad = None
@@ -51,7 +51,7 @@ def clear_gradients(root: nn.Module) -> None:
 
 def differentiable(value: Any) -> list[Tensor]:
     """The tensors that take gradients. One that appears twice is one tensor on both stages."""
-    leaves = batches.leaves(value)
+    leaves = [value] if isinstance(value, Tensor) else tree_leaves(value)
     for leaf in leaves:
         if not isinstance(leaf, _PASSABLE):
             raise TypeError(

@@ -1,6 +1,9 @@
-"""Notes how torch's losses reduce, however they are wrapped.
+"""Notes which of torch's losses a loss function calls, and whether it does anything else.
 
-Each runs as it was called. A checkpoint runs it again unwatched, and must find the same.
+That gives the weight to try for a microbatch. If the function only reshapes its arguments for one
+of torch's losses, the weight is certain. Otherwise `checks.py` measures whether it is right.
+
+Each operation runs as it was called. A checkpoint runs it again unwatched, and must find the same.
 """
 
 import inspect
@@ -17,18 +20,30 @@ from cgraph.pipeline import batches
 
 _IGNORED = -100
 _KINDS = ("none", "mean", "sum")  # traced operations take an index
-# The losses over labels, and the names of their parameters.
-_LABELLED: dict[Any, list[str]] = {
-    function: [*inspect.signature(function).parameters]
-    for name in ("cross_entropy", "nll_loss", "linear_cross_entropy")
-    if (function := getattr(functional, name, None))
-} | {
+
+
+def _parameters(*names: str) -> dict[Any, list[str]]:
+    """Those of torch's functions that this release has, and the names of their parameters."""
+    functions = [getattr(functional, name) for name in names if hasattr(functional, name)]
+    return {function: [*inspect.signature(function).parameters] for function in functions}
+
+
+_LABELLED = _parameters("cross_entropy", "nll_loss", "linear_cross_entropy") | {
     operation: [each.name for each in operation._schema.arguments]
     for operation in (torch.ops.aten.cross_entropy_loss.default, torch.ops.aten.nll_loss_nd.default)
 }
+_ELEMENTWISE = _parameters(
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss"),
+)
+# Tensors' methods that keep the elements in their order.
+_RESHAPES = {"clone", "contiguous", "double", "flatten", "float", "long", "reshape", "reshape_as"}
+_RESHAPES |= {"squeeze", "to", "type_as", "unsqueeze", "view", "view_as"}
 
 
 class Reduction(NamedTuple):
+    """One call of one of torch's losses."""
+
     result: Tensor | None  # None once it has been changed in place
     kind: str
     weight: Any = None  # of its labels, if it had any
@@ -36,7 +51,7 @@ class Reduction(NamedTuple):
     total: Tensor | None = None  # with smoothing, even labels of no weight add to the sum
 
     def guard_gradients(self) -> None:
-        """For a mean that is the whole loss. Its last node may be a compiled graph."""
+        """Makes them 0 for a mean over no labels. Its last node may be a compiled graph."""
         if self.may_divide_by_zero and self.result is not None and self.result.grad_fn:
             weight = self.weight
             self.result.grad_fn.register_hook(
@@ -67,10 +82,41 @@ def _weigh(labels: Tensor, by_class: Tensor | None, ignored: int) -> Any:
     return (kept if by_class is None else by_class[labels.long() * kept].double() * kept).sum()
 
 
+def _broadcasts(first: Tensor, second: Tensor) -> bool:
+    return first.shape != second.shape and first.numel() + second.numel() > 2
+
+
+def _leaves_dimension_0(tensor: Tensor, index: Any) -> bool:
+    """Whether `tensor[index]` takes the same plain slice of every row."""
+    if not isinstance(index, tuple) or not index:
+        return False
+    first, *rest = index
+    is_whole = isinstance(first, slice) and first == slice(None)
+    is_skipped = first is Ellipsis and len(rest) < tensor.ndim
+    return (is_whole or is_skipped) and all(isinstance(each, slice | int) for each in rest)
+
+
+def _keeps_rows_apart(func: Any, args: Any, result: Any, rows: int) -> bool:
+    """Whether an operation surely treats each row alike, and keeps them in order on dimension 0."""
+    if not rows:
+        return False
+    name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
+    if not isinstance(result, Tensor):
+        return name in ("__len__", "device", "dim", "dtype", "ndim", "shape", "size")
+    if name == "__getitem__":
+        return _leaves_dimension_0(*args)
+    if name == "transpose":
+        return len(args) == 3 and all(dimension % result.ndim for dimension in args[1:])
+    if name == "mT":
+        return result.ndim > 2
+    return name in _RESHAPES and (len(result) if result.ndim else 1) % rows == 0
+
+
 class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[Reduction] = []
+        self.rows = 0  # of the microbatch, while all operations but torch's losses keep them apart
 
     def find(self, result: Any) -> Reduction | None:
         return next((each for each in self.seen if each.result is result), None)
@@ -81,6 +127,14 @@ class Watch(TorchFunctionMode):
             named = dict(zip(_LABELLED[func], args, strict=False)) | options
             return self._over_labels(func, named.pop(_LABELLED[func][0]), named)
         result = func(*args, **options)
+        if func in _ELEMENTWISE:
+            named = dict(zip(_ELEMENTWISE[func], args, strict=False)) | options
+            self.seen.append(Reduction(result, _kind(named)))
+            if _broadcasts(named["input"], named["target"]) or named.get("weight") is not None:
+                self.rows = 0  # it may mix rows, or divide by its weights
+            return result
+        if torch.compiler.is_compiling() or not _keeps_rows_apart(func, args, result, self.rows):
+            self.rows = 0
         if options and _kind(options) == "sum":
             self.seen.append(Reduction(result, "sum"))
         elif self.seen and func.__name__.endswith("_"):

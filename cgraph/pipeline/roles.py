@@ -11,6 +11,7 @@ class Role:
     replica: int = 0
     replicas: int = 1
     accumulate: int = 1
+    rows_together: int = 1
     clip_grad_norm: float | None = None
     splits_backward: bool = False
     evaluates: bool = False
@@ -40,4 +41,5 @@ class Description:
     prefixes: tuple[str, ...] = ("",)  # of the names in each chunk
     weights: dict[str, Weight] = field(default_factory=dict)
     wirings: tuple[Wiring | None, ...] = (None,)  # of each chunk
+    reduction: str | None = None  # as its user has stated it
     accumulated: tuple[int, int] = (0, 1)  # how many steps, among how many replicas

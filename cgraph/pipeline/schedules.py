@@ -46,6 +46,11 @@ class Schedule:
         kept = (tuple(step for step in order if step.kind == FORWARD) for order in self.passes)
         return Schedule(tuple(kept), self.microbatches, self.chunks)
 
+    def forwards_first(self) -> "Schedule":
+        """For a loss over the whole batch, which no backward pass can come before."""
+        orders = (sorted(order, key=lambda step: step.kind != FORWARD) for order in self.passes)
+        return Schedule(tuple(map(tuple, orders)), self.microbatches, self.chunks)
+
     def __str__(self) -> str:
         def word(step: Pass) -> str:
             return f"{step.kind[0].upper()}{step.microbatch}" + f".{step.chunk}" * (self.chunks > 1)

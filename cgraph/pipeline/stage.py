@@ -1,6 +1,7 @@
 """A ready stage, which runs the passes."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,16 +11,39 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from cgraph.compat.extras import need_torch_release
-from cgraph.pipeline import backward, batches, losses, parts, snapshots, traced, updates
+from cgraph.pipeline import (
+    backward,
+    batches,
+    checks,
+    injected,
+    losses,
+    outputs,
+    parts,
+    snapshots,
+    traced,
+    updates,
+)
+from cgraph.pipeline.objective import Objective
 from cgraph.pipeline.roles import Role
+from cgraph.pipeline.trained import Trained
 
 
 class NoRows:
     """What goes in place of a microbatch that the batch is too small for."""
 
 
-class ClippedLoss(float):
+class StepLoss(float):
+    """A step's loss, which also brings what else the step has measured."""
+
     grad_norm: float | None
+    metrics: dict[str, float]
+
+
+class Progress(NamedTuple):
+    """How many steps have ended on a pipeline's stages, and how many of those updated."""
+
+    steps: int = 0
+    updates: int = 0
 
 
 class _Saved(NamedTuple):
@@ -67,7 +91,7 @@ class Stage:
     `module` is an nn.Module, a list of chunks, or a function that makes either. It takes the
     tensor, or the tuple, that the part before returned. `optimizer` is a function of its
     parameters, and `scheduler` one of that optimiser. The last stage needs a `loss` of its output
-    and the targets: one of torch's, a mean over dimension 0, a "sum", or a pair (sum, weight).
+    and the targets. Unless its `reduction` is stated, each step checks that it splits over rows.
     """
 
     def __init__(
@@ -77,28 +101,34 @@ class Stage:
         loss: Callable[[Any, Any], Any] | None = None,
         *,
         device: Any = None,
-        reduction: str = "mean",
+        reduction: str | None = None,
         scheduler: Callable[[Any], Any] | None = None,
         autocast: Any = None,
     ) -> None:
-        if reduction not in ("mean", "sum"):
-            raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}.')
+        if reduction not in losses.REDUCTIONS:
+            raise ValueError(f"reduction must be one of {losses.REDUCTIONS}, not {reduction!r}.")
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, not {autocast!r}.")
         self.module = parts.make(module).to(device)
-        parameters = list(self.module.parameters())
+        first = next(self.module.parameters(), None)
+        self._device = torch.device(device or ("cpu" if first is None else first.device))
+        self._loss_module = loss.to(self._device) if isinstance(loss, torch.nn.Module) else None
+        parameters = self._trained().parameters()
         self.optimizer = _make_optimizer(optimizer, parameters) if parameters else None
         # Subclasses may have a `scheduler` of their own, which they step themselves.
         self._lr_scheduler = None
         if scheduler and self.optimizer:
             self.scheduler = self._lr_scheduler = _make_scheduler(scheduler, self.optimizer)
-        self._device = torch.device(device or (parameters[0].device if parameters else "cpu"))
-        self._loss_modules = [loss.to(self._device)] if isinstance(loss, torch.nn.Module) else []
-        self._loss = None if loss is None else losses.Loss(loss, reduction == "sum")
+        self._loss = None if loss is None else losses.Loss(loss, reduction)
+        self._reference = checks.Reference()  # from the steps that have been accumulated
+        self._is_out_of_step = False
+        self._progress = Progress()
         self._autocast_dtype = autocast
         self._traced: dict[Any, traced.Part] = {}  # by module
         self._assigned_role = Role()
-        self._step_update = updates.Update(self.module, Role(), updates.Accumulated(), self._device)
+        self._step_update = updates.Update(
+            self._trained(), Role(), updates.Accumulated(), self._device
+        )
         self._undo: snapshots.Snapshot | None = None  # while an execution is unfinished
         # A pass has the index `chunk * microbatches + microbatch`.
         self._saved: dict[int, _Saved] = {}
@@ -126,10 +156,23 @@ class Stage:
             for name, item in state.items()
         }
 
+    def _trained(self) -> Trained:
+        return Trained(self.module, self._loss_module)
+
+    def _set_accumulated(self, accumulated: updates.Accumulated) -> None:
+        self._step_update.accumulated, self._reference = accumulated, checks.Reference()
+
+    def _check_in_step(self) -> None:
+        if self._is_out_of_step:
+            raise RuntimeError(
+                "An optimiser or scheduler raised, perhaps after other stages had updated, so the "
+                "stages are out of step. Call load_state_dict() with a checkpoint."
+            )
+
     def _forget_batch(self) -> None:
-        self._inputs: list[tuple[Any, int]] | None = None  # each microbatch, and its rows
-        self._targets: list[tuple[Any, int]] | None = None
-        self._microbatch_outputs: list[Any] = []
+        self._inputs: list[batches.Microbatch] | None = None
+        self._objective: Objective | None = None  # on the last stage
+        self._injects: dict[int, bool] = {}  # whether a chunk adds terms to the loss
         self._saved.clear()
         self._deferred.clear()
 
@@ -138,40 +181,61 @@ class Stage:
         if self._undo:
             self._undo.restore()
             if not self._step_update.role.evaluates:
-                self.module.zero_grad()
+                self._trained().zero_grad()
         self._undo = None
         self._forget_batch()
 
     def _assign_role(self, role: Role) -> None:
         self._assigned_role = role
 
-    def begin(self, microbatches: int, inputs: Any, targets: Any, is_last: bool) -> None:
+    def _take_batch(self, inputs: Any, targets: Any, sizes: list[int], is_last: bool) -> None:
+        role, count, update = self._assigned_role, self._microbatch_count, self._step_update
+        mine = range(role.replica * count, (role.replica + 1) * count)
+        self._rows = sizes[mine.start : mine.stop]
+        if inputs is not None:
+            marked = batches.mark(inputs, sizes, "inputs")
+            self._inputs = batches.split(marked, sizes, mine, self._device)
+        targets = batches.mark(targets, sizes, "targets")
+        if type(targets) is tuple and len(targets) == 1:
+            [targets] = targets
+        earlier = () if role.evaluates else update.accumulated.estimate
+        update.estimate = losses.Estimate(*earlier or losses.Estimate.of(targets, sum(sizes)))
+        if is_last:
+            loss = None if targets is None else self._loss
+            reference = checks.Reference() if role.evaluates else self._reference
+            cut = batches.Cut(targets, sizes, mine)
+            self._objective = Objective(loss, cut, update, reference, self._pass_modes)
+
+    def begin(
+        self,
+        microbatches: int,
+        inputs: Any,
+        targets: Any,
+        is_last: bool,
+        sizes: list[int] | None = None,
+    ) -> list[int]:
+        """Starts a step or an evaluation. The first stage returns the `sizes` for the others."""
         self._roll_back()
+        self._check_in_step()
         role, accumulated = self._assigned_role, self._step_update.accumulated
-        self._step_update = updates.Update(self.module, role, accumulated, self._device)
+        trained = self._trained()
+        self._step_update = updates.Update(trained, role, accumulated, self._device)
         if is_last and (self._loss is None if targets is not None else not role.evaluates):
             raise ValueError("The last stage needs a loss function, and each step needs targets.")
         if role.splits_backward:
             need_torch_release('schedule="zero_bubble"', "2.10")
         self._module_chunks, self._microbatch_count = parts.chunks(self.module), microbatches
         self._last_chunk = len(self._module_chunks) - 1 if is_last else None
-        where = role.replica, role.replicas, microbatches, self._device
-        if inputs is not None:
-            self._inputs = batches.split(batches.plain(inputs), *where)
-        if targets is not None:
-            targets = batches.plain(targets)
-            targets = targets[0] if isinstance(targets, tuple) and len(targets) == 1 else targets
-            self._targets = batches.split(targets, *where)
-            self._step_update.estimate = losses.Estimate(
-                *accumulated.estimate or losses.Estimate.of(targets)
-            )
-        self._undo = snapshots.Snapshot(self._device, self.module, *self._loss_modules)
+        sizes = sizes or batches.sizes_of(targets if inputs is None else inputs, microbatches, role)
+        self._take_batch(inputs, targets, sizes, is_last)
+        self._undo = snapshots.Snapshot(self._device, *trained.roots)
         if role.evaluates:
-            for module in (self.module, *self._loss_modules):
+            for module in trained.roots:
                 module.eval()
         else:
-            parts.clear_gradients(self.module)
+            parts.clear_gradients(*trained.roots)
             self._step_update.start_from_accumulated()
+        return sizes
 
     def _pass_modes(self) -> contextlib.AbstractContextManager[Any]:
         if not (self._assigned_role.evaluates or self._autocast_dtype):
@@ -195,66 +259,90 @@ class Stage:
             value = part.name_inputs(_as_tuple(value), passed_on[chunk])
         return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
-    def forward(self, index: int, begun: None, received: Any = None) -> Any:
+    def forward(self, index: int, begun: Any, received: Any = None) -> Any:
         chunk, microbatch = divmod(index, self._microbatch_count)
         inputs = None if chunk else self._inputs
         is_last = chunk == self._last_chunk
-        targets = self._targets if is_last else None
-        is_empty = isinstance(received, NoRows) if inputs is None else microbatch >= len(inputs)
-        if targets is not None and is_empty != (microbatch >= len(targets)):
-            raise ValueError("The inputs and targets need the same number of rows.")
-        if is_empty:
+        if not self._rows[microbatch]:
             return None if is_last else NoRows()
         if inputs is None:
             value, leaves = parts.receive(received, self._device)
         else:
-            value, leaves = parts.receive(inputs[microbatch][0], self._device)[0], []
-        seed = None
+            value = parts.receive(batches.unwrap(inputs[microbatch].value), self._device)[0]
+            leaves = []
+        run_part = functools.partial(self._run_chunk, chunk, value, inputs is not None)
+        objective = self._objective if is_last else None
         with self._pass_modes():
-            if targets is None:
-                output = self._run_chunk(chunk, value, inputs is not None)
+            if objective and objective.is_by_microbatch:
+                share = objective.loss_of(run_part, value, microbatch)
+                output, seed = share.loss, share.seed()
             else:
-                assert self._loss and self._step_update.estimate
-                with self._loss.watching(value):
-                    output = self._run_chunk(chunk, value, inputs is not None)
-                output, seed, figures = self._loss(
-                    output, *targets[microbatch], self._step_update.estimate
-                )
-                losses.add(self._step_update.figures, figures)
+                output, seed = run_part(), None
+                if objective:
+                    objective.outputs.append(output)
         if not self._assigned_role.evaluates:
-            self._saved[index] = _Saved(leaves, parts.differentiable(output), seed)
-        elif is_last and targets is None:
-            self._microbatch_outputs.append(output)
+            differentiable = outputs.differentiable if is_last else parts.differentiable
+            self._saved[index] = _Saved(leaves, differentiable(output), seed)
         return None if is_last else output
 
-    def backward(self, index: int, forwarded: None, gradients: Any = None) -> Any:
+    def _run_objective(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._objective, method)(*arguments)
+
+    def _weigh_injected_terms(self, chunk: int, microbatch: int, results: list[Any]) -> None:
+        """A chunk's first microbatch in a step shows whether it has any."""
+        if self._injects.get(chunk, True):
+            share = self._rows[microbatch] / self._step_update.estimate.rows
+            self._injects.setdefault(chunk, injected.weigh(results, share))
+
+    def backward(self, index: int, forwarded: Any, gradients: Any = None) -> Any:
         if index not in self._saved:  # it had no rows
             return None
-        inputs, outputs, seed = self._saved.pop(index)
+        chunk, microbatch = divmod(index, self._microbatch_count)
+        inputs, results, seed = self._saved.pop(index)
         if seed is not None:
             given = [seed]
         else:
-            pairs = [p for p in zip(outputs, _as_tuple(gradients), strict=True) if p[1] is not None]
-            outputs, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
-        if outputs and self._assigned_role.splits_backward:
-            self._deferred[index] = backward.start(outputs, given, inputs)
-        elif outputs:
-            torch.autograd.backward(outputs, given)
+            if self._objective and chunk == self._last_chunk:
+                gradients = self._objective.output_gradients[microbatch]
+            pairs = [p for p in zip(results, _as_tuple(gradients), strict=True) if p[1] is not None]
+            results, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
+        self._weigh_injected_terms(chunk, microbatch, results)
+        if results and self._assigned_role.splits_backward:
+            self._deferred[index] = backward.start(results, given, inputs)
+        elif results:
+            torch.autograd.backward(results, given)
         # A lone tensor crosses without a pickle.
         return inputs[0].grad if len(inputs) == 1 else tuple(x.grad for x in inputs)
 
-    def _backward_weights(self, index: int, begun: None) -> None:
+    def _backward_weights(self, index: int, begun: Any) -> None:
         if rest := self._deferred.pop(index, None):
             rest()
+
+    def _has_injected(self, begun: Any) -> bool:
+        return any(self._injects.values())
 
     def _run_update(self, method: str, *arguments: Any) -> Any:
         return getattr(self._step_update, method)(*arguments)
 
-    def _evaluation_results(self, *forwards: None) -> Any:
-        return self._microbatch_outputs if self._targets is None else self._step_update.figures
+    def _check_injected(self, verdict: updates.Verdict, *have_injected: bool) -> None:
+        if any(have_injected) and not verdict.weighs_by_rows:
+            raise ValueError(
+                "A layer adds a term to the loss in its backward pass. That is weighted by rows, "
+                "but this loss is not, and its weight is known too late. Nothing has changed. Give "
+                'the last Stage reduction="batch".'
+            )
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
+
+    def _settle(self, finished: None, verdict: updates.Verdict) -> None:
+        """From here on the step cannot be undone, so a failure leaves the stages out of step."""
+        self._is_out_of_step = True
+        update = self._step_update
+        update.settle(verdict)
+        self._reference = checks.Reference()
+        if self._objective and self._objective.check and not update.is_due:
+            self._reference = self._objective.check.reference
 
     def step(self, finished: None) -> float:
         update = self._step_update
@@ -265,8 +353,13 @@ class Stage:
             self.optimizer.step()
             if self._lr_scheduler:
                 self._lr_scheduler.step()
-        if update.role.clip_grad_norm is None:
+        if verdict.grad_norm is None and not verdict.metrics:
             return verdict.loss
-        loss = ClippedLoss(verdict.loss)
-        loss.grad_norm = verdict.grad_norm
+        loss = StepLoss(verdict.loss)
+        loss.grad_norm, loss.metrics = verdict.grad_norm, verdict.metrics
         return loss
+
+    def _end_step(self, *stepped: Any) -> None:
+        self._is_out_of_step = False
+        steps, updates_made = self._progress
+        self._progress = Progress(steps + 1, updates_made + self._step_update.steps)

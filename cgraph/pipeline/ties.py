@@ -104,10 +104,10 @@ def find(layout: Layout, tied: Any) -> list[Link]:
 
 
 def _tensors(stage: Stage, names: Sequence[str] | None, *after: None) -> list[Any]:
-    module = stage.module
+    trained = stage._trained()
     if names is None:
-        return [each.detach() for each in (*module.parameters(), *module.buffers())]
-    return [module.get_parameter(name).detach() for name in names]
+        return [each.detach() for each in (*trained.parameters(), *trained.all_buffers())]
+    return [trained.get_parameter(name).detach() for name in names]
 
 
 def _overwrite(stage: Stage, names: Sequence[str] | None, sources: list[Any]) -> None:

@@ -5,9 +5,11 @@ that they had in the whole model's graph.
 """
 
 import contextlib
+import importlib
 import io
 import operator
 import pickle
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -139,7 +141,18 @@ class _Use:
     name: str
 
 
-def _operation(name: str) -> Any:
+def _registering_module(operation: Any) -> str | None:
+    """The module whose import registers an operator, if a library has added it to torch."""
+    namespace, name, *_ = str(operation).split(".")
+    if definition := torch._library.custom_ops.OPDEFS.get(f"{namespace}::{name}"):
+        module: str = definition._init_fn.__module__
+        return module
+    return namespace if namespace in sys.modules else None
+
+
+def _operation(name: str, module: str | None = None) -> Any:
+    if module:
+        importlib.import_module(module)
     return operator.attrgetter(name)(torch.ops)
 
 
@@ -169,7 +182,7 @@ class _Pickler(cloudpickle.CloudPickler):
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _operation, (f"{value.namespace}.{value.name()}",)
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return _operation, (str(value),)
+            return _operation, (str(value), _registering_module(value))
         if isinstance(value, fx.GraphModule):
             notes = {_ARGUMENTS: value.meta[_ARGUMENTS]} if _ARGUMENTS in value.meta else {}
             return _graph_module, (vars(value) | {"meta": notes, "shape_env": None},)

@@ -8,12 +8,18 @@ from typing import Any
 import torch
 
 from cgraph.nodes import compile
-from cgraph.pipeline import batches, checkpoints, layout, losses, schedules, ties
+from cgraph.pipeline import batches, checkpoints, layout, losses, outputs, schedules, ties
 from cgraph.pipeline.graph import Recipe
 from cgraph.pipeline.layout import Layout
+from cgraph.pipeline.markers import Microbatches
 from cgraph.pipeline.roles import Role
-from cgraph.pipeline.stage import ClippedLoss
+from cgraph.pipeline.stage import Progress, Stage, StepLoss
 from cgraph.runtime.driver.graph import CompiledGraph
+
+
+def _progress_of(stage: Stage) -> Progress:
+    stage._check_in_step()
+    return stage._progress
 
 
 class Pipeline:
@@ -22,6 +28,7 @@ class Pipeline:
     def __init__(self, graph: CompiledGraph) -> None:
         self.graph = graph
         self.grad_norm: float | None = None  # before clipping, if the last `step` measured it
+        self.metrics: dict[str, float] = {}  # of the last `step` or `evaluate`
         self._recipe: Recipe
         self._options: dict[str, Any] = {}
         self._evaluation: CompiledGraph | None = None  # compiled at its first use
@@ -32,11 +39,13 @@ class Pipeline:
         """Each stage's passes, in order. Print it."""
         return self._recipe.schedule
 
-    @staticmethod
-    def _checked(inputs: Any, targets: Any) -> tuple[Any, Any]:
-        pair = batches.plain(inputs), batches.plain(targets)
-        batches.count_rows(*pair)
-        return pair
+    def _checked(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Raises here, before anything is submitted, if the batch cannot be cut."""
+        is_cut = isinstance(inputs, Microbatches)
+        if targets is not None and isinstance(targets, Microbatches) != is_cut:
+            raise TypeError("Give both the inputs and the targets as Microbatches, or neither.")
+        sizes = batches.sizes_of(inputs, self.schedule.microbatches, self._recipe.role)
+        return batches.mark(inputs, sizes, "inputs"), batches.mark(targets, sizes, "targets")
 
     def _between_steps(self, call: str) -> Recipe:
         if self.graph.is_teardown:
@@ -46,16 +55,27 @@ class Pipeline:
         return self._recipe
 
     def step(self, inputs: Any, targets: Any) -> float:
-        """Trains on one batch, and returns its loss. If it raises, no stage has changed."""
-        self.grad_norm = None
+        """Trains on one batch, and returns its loss.
+
+        If it raises, no stage has changed, unless the error is an optimiser's or Ctrl-C.
+        """
+        self.grad_norm, self.metrics = None, {}
         loss: float = self.graph.execute(*self._checked(inputs, targets)).get()
-        if isinstance(loss, ClippedLoss):
-            self.grad_norm, loss = loss.grad_norm, float(loss)
-        return loss
+        if isinstance(loss, StepLoss):
+            self.grad_norm, self.metrics = loss.grad_norm, loss.metrics
+        return float(loss)
+
+    def progress(self) -> Progress:
+        """Waits for the steps in flight, and counts all that these stages have made."""
+        actors = [*self._between_steps("progress()").layout.descriptions]
+        progress: Progress = layout.run_once(
+            lambda _: [layout.call(actor, _progress_of) for actor in actors]
+        )[0]
+        return progress
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Any:
         """The loss, or without targets the outputs, in eval mode. It changes nothing."""
-        batch = self._checked(inputs, targets)
+        batch, self.metrics = self._checked(inputs, targets), {}
         with self._lock:
             recipe = self._between_steps("evaluate()")
             if not self._evaluation or self._evaluation.is_teardown:
@@ -63,8 +83,10 @@ class Pipeline:
             graph = self._evaluation
         results = [ref.get() for ref in graph.execute(*batch)]
         if targets is None:
-            return batches.join([output for outputs in results for output in outputs])
-        return losses.value(losses.read(results, torch.device("cpu")))
+            return outputs.for_the_user([output for replica in results for output in replica])
+        totals = losses.read(results, torch.device("cpu"))
+        self.metrics = losses.metrics(totals)
+        return losses.mean(totals)
 
     def state_dict(self) -> dict[str, Any]:
         """All that training needs to go on, on the CPU, for `torch.save`."""
@@ -97,6 +119,7 @@ def build(
     tied: Sequence[Mapping[int, str]] | None = None,
     clip_grad_norm: float | None = None,
     accumulate: int = 1,
+    rows_together: int = 1,
     **options: Any,
 ) -> Pipeline:
     """`stages` are actors of `Stage` or a subclass, first to last, or a list of such replicas.
@@ -104,7 +127,12 @@ def build(
     `options` are `compile`'s.
     """
     replicas = layout.check(stages)
-    for name, count in {"microbatches": microbatches, "accumulate": accumulate}.items():
+    counts = {
+        "microbatches": microbatches,
+        "accumulate": accumulate,
+        "rows_together": rows_together,
+    }
+    for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}.")
     if (schedule := str(schedule).lower()) not in schedules.NAMES:
@@ -114,7 +142,15 @@ def build(
         raise ValueError(f"clip_grad_norm must be a number above 0, or None, not {limit!r}.")
     found = Layout.survey(replicas)
     order = schedules.make(schedule, len(found.stages), microbatches, found.chunks)
+    if found.reduction == "batch":
+        if accumulate > 1:
+            raise ValueError(
+                'reduction="batch" needs all of its rows at once, so it cannot accumulate. '
+                "Use a larger batch with more microbatches, or return (sum, weight) from the loss."
+            )
+        order = order.forwards_first()
     role = Role(
+        rows_together=rows_together,
         replicas=len(replicas),
         accumulate=accumulate,
         clip_grad_norm=None if limit is None else float(limit),

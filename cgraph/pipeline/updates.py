@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cgraph.pipeline import batches, losses
 from cgraph.pipeline.losses import Estimate, Figures
 from cgraph.pipeline.roles import Role
+from cgraph.pipeline.trained import Trained
 
 
 class Verdict(NamedTuple):
@@ -24,6 +25,8 @@ class Verdict(NamedTuple):
     weight: float  # of all the steps since the last update
     scale: float  # of the gradients
     grad_norm: float | None
+    metrics: dict[str, float]
+    weighs_by_rows: bool  # so that terms which layers inject, by rows, end with the right scale
 
     @property
     def skips(self) -> bool:
@@ -57,36 +60,28 @@ class Update:
     """One step's. The graph calls these methods in their order here, as far as it needs them."""
 
     def __init__(
-        self, module: nn.Module, role: Role, accumulated: Accumulated, device: torch.device
+        self, trained: Trained, role: Role, accumulated: Accumulated, device: torch.device
     ) -> None:
-        self._module, self.role, self._device = module, role, device
+        self.trained, self.role, self.device = trained, role, device
         self.accumulated = accumulated
         self.is_due = accumulated.steps + 1 >= role.accumulate
-        self.estimate: Estimate | None = None  # on a last stage
+        self.estimate = Estimate(1, 1)  # only a last stage knows of labels
         self.figures: Figures = {}
         self.verdict: Verdict | None = None
 
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for p in self._module.parameters() if p.grad is not None]
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return {
-            f"{prefix}.{name}": buffer
-            for prefix, module in self._module.named_modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        }
+        return [p.grad for p in self.trained.parameters() if p.grad is not None]
 
     def start_from_accumulated(self) -> None:
         if self.is_due:
             for name, gradient in self.accumulated.gradients.items():
-                parameter = self._module.get_parameter(name)
+                parameter = self.trained.get_parameter(name)
                 parameter.grad = _shaped_like(parameter, gradient.clone())
 
     def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
         """With no gradient left, this copy is neither counted in the norm nor stepped."""
         given = []
-        for parameter in map(self._module.get_parameter, names if self.is_due else ()):
+        for parameter in map(self.trained.get_parameter, names if self.is_due else ()):
             given.append(parameter.grad)
             parameter.grad = None
         return given
@@ -94,14 +89,14 @@ class Update:
     def add_tied_gradients(self, names: Sequence[str], given: list[Any], *after: None) -> None:
         for name, gradient in zip(names, given, strict=False):
             if gradient is not None:
-                parameter = self._module.get_parameter(name)
+                parameter = self.trained.get_parameter(name)
                 parameter.grad = _sum(parameter.grad, _shaped_like(parameter, gradient))
 
     def give_to_replicas(self, copies: frozenset[str], *after: None) -> dict[str, Any]:
         """What the allreduce sums. Only the first replica's buffers count, as in torch's DDP."""
         parameters = {
             name: parameter
-            for name, parameter in self._module.named_parameters()
+            for name, parameter in self.trained.named_parameters()
             if self.is_due and parameter.requires_grad and name not in copies
         }
         for name, parameter in parameters.items():
@@ -113,7 +108,7 @@ class Update:
             name: (torch.zeros_like(each) if self.role.replica else each.detach()).to(
                 torch.uint8 if each.dtype is torch.bool else each.dtype
             )
-            for name, each in self._buffers().items()
+            for name, each in self.trained.persistent_buffers().items()
         }
         return {
             "gradients": {
@@ -130,10 +125,10 @@ class Update:
     def take_from_replicas(self, sums: dict[str, Any]) -> None:
         """A parameter that no replica used keeps no gradient, so that the optimiser skips it."""
         for (name, gradient), uses in zip(sums["gradients"].items(), sums["uses"], strict=False):
-            parameter = self._module.get_parameter(name)
+            parameter = self.trained.get_parameter(name)
             parameter.grad = _shaped_like(parameter, gradient) if uses else None
         if self.role.replica:
-            for name, buffer in self._buffers().items():
+            for name, buffer in self.trained.persistent_buffers().items():
                 if 0 not in buffer.stride():  # an expanded one is constant
                     buffer.detach().copy_(sums["buffers"][name])
 
@@ -143,21 +138,25 @@ class Update:
             norms = torch._foreach_norm(
                 [each.coalesce().values() if each.is_sparse else each for each in gradients]
             )
-            here = torch.stack([batches.move(norm, self._device) for norm in norms])
+            here = torch.stack([batches.move(norm, self.device) for norm in norms])
             return self.figures | {"squares": here.double().square().sum()}
         return self.figures
 
     def decide(self, *reports: Figures) -> Verdict:
-        totals = losses.read(reports, self._device)
+        totals = losses.read(reports, self.device)
         weight, scale, norm = self.accumulated.weight + totals.get("weight", 0), 1.0, None
         if "weight" in totals:
             scale = 1 / weight if weight else 0
         if self.is_due and (limit := self.role.clip_grad_norm) is not None:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
-        return Verdict(losses.value(totals), weight, scale, norm)
+        if "weight" in totals:
+            by_rows = math.isclose(totals["weight"], totals["rows"], rel_tol=1e-6)
+        else:
+            by_rows = self.is_due and not self.accumulated.steps
+        return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals), by_rows)
 
-    def settle(self, finished: None, verdict: Verdict) -> None:
+    def settle(self, verdict: Verdict) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
         self.verdict = verdict
         if not self.is_due:
@@ -165,16 +164,16 @@ class Update:
             return
         self.accumulated = Accumulated()
         if verdict.skips:
-            self._module.zero_grad()
+            self.trained.zero_grad()
         elif not math.isclose(verdict.scale, 1) and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, verdict.scale)
 
     def _accumulate(self, weight: float) -> None:
         kept = self.accumulated.gradients
-        for name, parameter in self._module.named_parameters():
+        for name, parameter in self.trained.named_parameters():
             if parameter.grad is not None:
                 kept[name], parameter.grad = _sum(kept.get(name), parameter.grad), None
-        steps, estimate = self.accumulated.steps + 1, tuple(self.estimate or ())
+        steps, estimate = self.accumulated.steps + 1, tuple(self.estimate)
         self.accumulated = Accumulated(steps, weight, estimate, kept, self.role.replicas)
 
     @property
@@ -182,9 +181,9 @@ class Update:
         return self.is_due and not (self.verdict and self.verdict.skips)
 
     def give_tied_weights(self, names: Sequence[str], stepped: Any) -> list[Tensor]:
-        return [self._module.get_parameter(name).detach() for name in names if self.steps]
+        return [self.trained.get_parameter(name).detach() for name in names if self.steps]
 
     def take_tied_weights(self, names: Sequence[str], weights: list[Tensor]) -> None:
         for name, weight in zip(names, weights, strict=False):
-            parameter = self._module.get_parameter(name)
+            parameter = self.trained.get_parameter(name)
             parameter.detach().copy_(batches.move(weight, parameter.device))

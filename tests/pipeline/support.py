@@ -115,17 +115,31 @@ class Tripwire(nn.Module):
         return x
 
 
+class ScaledLoss(nn.Module):
+    """A loss with a parameter of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, targets):
+        return functional.mse_loss(output * self.scale, targets)
+
+
 class OneProcess:
     def __init__(self, parts, loss=functional.mse_loss, optimizer=SGD, clip=None, scheduler=None):
-        self.model, self.loss, self.clip = copy.deepcopy(nn.Sequential(*parts)), loss, clip
-        self.optimizer = optimizer(self.model.parameters())
+        self.model, self.loss = copy.deepcopy((nn.Sequential(*parts), loss))
+        self.clip, self.parameters = clip, [*self.model.parameters()]
+        if isinstance(loss, nn.Module):
+            self.parameters += self.loss.parameters()
+        self.optimizer = optimizer(self.parameters)
         self.scheduler = scheduler and scheduler(self.optimizer)
 
     def step(self, inputs, targets):
         self.optimizer.zero_grad()
         (loss := self.loss(self.model(inputs), targets)).backward()
         if self.clip:
-            self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.clip).item()
+            self.grad_norm = nn.utils.clip_grad_norm_(self.parameters, self.clip).item()
         self.optimizer.step()
         if self.scheduler:
             self.scheduler.step()

@@ -12,6 +12,7 @@ from tests.pipeline.support import (
     ADAM,
     SGD,
     OneProcess,
+    ScaledLoss,
     assert_equal,
     batch,
     layers,
@@ -20,6 +21,7 @@ from tests.pipeline.support import (
     states,
 )
 
+VERSION_1 = Path(__file__).with_name("checkpoint_1.pt")
 WARM_UP = functools.partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: (step + 1) / 8)
 
 
@@ -80,7 +82,7 @@ def test_a_checkpoint_loads_into_another_number_of_replicas(stages):
 def test_a_checkpoint_of_version_1_opens(stages):
     """The same pipeline saved it after three steps, and then went on for four."""
     stages = load(stages, layers(2, nn.BatchNorm1d(4)), optimizer=ADAM, scheduler=WARM_UP)
-    saved = torch.load(Path(__file__).with_name("checkpoint_1.pt"))
+    saved = torch.load(VERSION_1)
     with build(stages, 2, accumulate=2) as pipeline:
         pipeline.load_state_dict(saved["state"])
         losses = [pipeline.step(*each) for each in saved["next_batches"]]
@@ -102,9 +104,24 @@ def test_a_checkpoint_that_does_not_fit_one_stage_changes_none(stages):
                 pipeline.load_state_dict(good | {"stages": [first, last | changes]})
         for message, state in {
             "has 1 stages": good | {"stages": [first]},
-            "Upgrade cgraph": good | {"version": 2},
+            "Upgrade cgraph": good | {"version": 3},
             "what a pipeline's state_dict": first["module"],
         }.items():
             with pytest.raises(ValueError, match=message):
                 pipeline.load_state_dict(state)
         assert_equal(states(stages[:2]), before)
+
+
+def test_a_checkpoint_of_version_1_opens_under_a_loss_that_has_parameters(stages):
+    """That version neither trained nor saved them."""
+    parts, saved = layers(2, nn.BatchNorm1d(4)), torch.load(VERSION_1)
+    stages = load(stages, parts, ScaledLoss(), ADAM, scheduler=WARM_UP)
+    with build(stages, 2, accumulate=2) as pipeline:
+        pipeline.load_state_dict(saved["state"])
+        first = pipeline.step(*saved["next_batches"][0])
+        state = through_a_file(pipeline.state_dict())
+    assert first == pytest.approx(saved["next_losses"][0], rel=1e-4)
+    assert state["version"] == 2
+    assert state["stages"][1]["loss"]["scale"] != 1
+    steps = [each["step"] for each in state["stages"][1]["optimizer"]["state"].values()]
+    assert steps == [2, 2, 2, 2, 1]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 
 import pytest
 import torch
@@ -144,13 +143,14 @@ def run_alone(loss, part=None, batch=None):
         lambda x, y: functional.cross_entropy(x.mT[y >= 0], y[y >= 0]) / 2,
     ],
 )
-def test_a_loss_that_goes_on_from_padded_labels_is_warned_of_unless_they_fall_evenly(loss):
-    with pytest.warns(UserWarning, match=r"\(sum, weight\)"):
+def test_a_loss_that_goes_on_from_padded_labels_is_refused_unless_they_fall_evenly(loss):
+    with pytest.raises(ValueError, match=r"\(sum, weight\)"):
         run_alone(loss)
     tokens, _ = text(0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        run_alone(loss, batch=(tokens, tokens.index_fill(1, torch.tensor(4), PADDING)))
+    even = tokens, tokens.index_fill(1, torch.tensor(4), PADDING)
+    loss((model := nn.Sequential(*language_model(2)))(tokens), even[1]).backward()
+    expected = [each.grad.clone() for each in model.parameters()]
+    torch.testing.assert_close(run_alone(loss, model, even), expected)
 
 
 def test_a_pair_that_weighs_every_element_keeps_half_precision_in_range():

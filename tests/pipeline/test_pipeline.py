@@ -6,7 +6,7 @@ import ray
 import torch
 from torch import nn
 
-from cgraph.pipeline import Stage, build, schedules
+from cgraph.pipeline import Shared, Stage, build, schedules
 from tests.pipeline.support import (
     SGD,
     OneProcess,
@@ -82,7 +82,9 @@ def test_a_mapping_goes_in_as_keywords_and_what_has_no_rows_goes_to_every_microb
     stages = load(stages, parts, loss)
     (expected := loss(parts[1](parts[0](**inputs)), targets)).backward()
     with build(stages, 3) as pipeline:
-        assert pipeline.step(UserDict(inputs), targets) == pytest.approx(expected.item())
+        assert pipeline.step(UserDict(inputs, name=Shared(["a", "b"])), targets) == pytest.approx(
+            expected.item()
+        )
     torch.testing.assert_close(facts(stages)[0][1], [p.grad for p in parts[0].parameters()])
 
 

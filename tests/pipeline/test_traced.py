@@ -1,6 +1,7 @@
 """Models that `torch.distributed.pipelining.pipeline` split."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -103,3 +104,17 @@ def test_inputs_that_the_first_part_takes_may_come_in_order(stages):
     parts = Stage._cgraph_argument([*map(pipe.get_stage_module, range(2))])
     with build(load(stages, parts), 1) as pipeline:
         torch.testing.assert_close(pipeline.evaluate(inputs), model(*inputs))
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.ops.cgraph_tests.double(x))
+
+
+def test_a_part_may_use_an_operator_that_an_import_registers(stages):
+    importlib.import_module("tests.pipeline.operators")  # which the stages have not
+    model, (inputs, _) = nn.Sequential(nn.Linear(4, 4), Doubling(4, 4)), batch(0, rows=2)
+    pipe = pipelining.pipeline(model, (inputs,), split_spec={"1": pipelining.SplitPoint.BEGINNING})
+    parts = Stage._cgraph_argument([*map(pipe.get_stage_module, range(2))])
+    with build(load(stages, parts), 1) as pipeline:
+        torch.testing.assert_close(pipeline.evaluate(inputs), model(inputs))

@@ -2,6 +2,9 @@
 
 import functools
 import math
+import os
+import signal
+import threading
 import warnings
 
 import pytest
@@ -15,6 +18,7 @@ from tests.pipeline.support import (
     ADAM,
     SGD,
     OneProcess,
+    ScaledLoss,
     Tripwire,
     assert_equal,
     batch,
@@ -25,6 +29,7 @@ from tests.pipeline.support import (
     states,
     text,
 )
+from tests.support import await_entry, wait_until
 
 HALVING = functools.partial(lr_scheduler.ExponentialLR, gamma=0.5)
 TIED = [{0: "weight", -1: "weight"}]
@@ -175,3 +180,85 @@ def test_a_stage_refuses_options_that_cannot_work():
         Stage(nn.Linear(1, 1), SGD, nn.MSELoss)
     with pytest.raises(TypeError, match="list of chunks"):
         Stage([], SGD)
+
+
+@pytest.mark.parametrize(("replicas", "reduction"), [(1, None), (2, None), (2, "batch")])
+def test_a_losss_own_parameters_are_trained_clipped_and_saved(stages, replicas, reduction):
+    def start(loss):
+        halves = [stages[:2], stages[2:]][:replicas]
+        return [load(half, parts, loss, ADAM, reduction=reduction) for half in halves]
+
+    parts = layers(2)
+    alone = OneProcess(parts, ScaledLoss(), ADAM, clip=0.1)
+    with build(loaded := start(ScaledLoss()), 2, clip_grad_norm=0.1) as pipeline:
+        alone.check(pipeline, map(batch, range(3)), *loaded)
+        state = pipeline.state_dict()
+    torch.testing.assert_close(state["stages"][1]["loss"], alone.loss.state_dict())
+    with build(loaded := start(ScaledLoss()), 2, clip_grad_norm=0.1) as pipeline:
+        pipeline.load_state_dict(state)
+        alone.check(pipeline, map(batch, range(3, 5)), *loaded)
+
+
+class FailsOnce(torch.optim.SGD):
+    """At its second step."""
+
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls == 2:
+            raise MemoryError("no room for its state")
+        return super().step()
+
+
+@pytest.mark.parametrize("failing", range(2))
+def test_after_an_optimiser_raises_only_a_checkpoint_lets_training_go_on(stages, failing):
+    parts, plain = layers(2), functools.partial(torch.optim.SGD, lr=0.1)
+    load(stages, parts, optimizer=plain, scheduler=HALVING)
+    load(
+        stages[failing:], [parts[failing]], optimizer=lambda p: FailsOnce(p, 0.1), scheduler=HALVING
+    )
+    alone = OneProcess(parts, optimizer=plain, scheduler=HALVING)
+    with build(stages[:2], 2) as pipeline:
+        alone.check(pipeline, [batch(0)])
+        saved = pipeline.state_dict()
+        with pytest.raises(MemoryError):
+            pipeline.step(*batch(1))
+    with build(stages[:2], 2) as pipeline:
+        before = states(stages[:2])
+        uses = pipeline.step, pipeline.evaluate, lambda *_: pipeline.state_dict()
+        for use in (*uses, lambda *_: pipeline.progress()):
+            with pytest.raises(RuntimeError, match="load_state_dict"):
+                use(*batch(1))
+        assert_equal(states(stages[:2]), before)
+        pipeline.load_state_dict(saved)
+        alone.check(pipeline, [batch(1), batch(2)], stages[:2])
+
+
+class Waits(nn.Identity):
+    def __init__(self, latch):
+        super().__init__()
+        self.latch = latch
+
+    def forward(self, x):
+        self.latch.with_suffix(".entered").touch()
+        wait_until(self.latch.exists, 60)
+        return x
+
+
+def test_after_ctrl_c_progress_says_whether_the_step_updated(stages, latch):
+    def interrupt():
+        await_entry(latch)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with build(load(stages, layers(2, Waits(latch))), 2, accumulate=2) as pipeline:
+        assert pipeline.progress() == (0, 0)
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            pipeline.step(*batch(0))
+        latch.touch()
+        assert pipeline.progress() == (1, 0)
+        with pytest.raises(RuntimeError, match="shapes"):
+            pipeline.step(torch.ones(2, 5), torch.ones(2, 4))
+        pipeline.step(*batch(1))
+        assert (pipeline.progress().steps, pipeline.progress().updates) == (2, 1)

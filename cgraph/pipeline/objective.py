@@ -1,0 +1,98 @@
+"""The last stage's work between its part's outputs and their gradients, in one step."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cgraph.pipeline import batches, checks, losses, outputs
+from cgraph.pipeline.updates import Update
+
+
+class Objective:
+    """Computes the loss for each microbatch as it comes, or once for the whole batch.
+
+    Without a loss, as in an evaluation that has no targets, it only keeps the outputs.
+    """
+
+    def __init__(
+        self,
+        loss: losses.Loss | None,
+        targets: batches.Cut,
+        update: Update,
+        reference: checks.Reference,
+        pass_modes: Callable[[], contextlib.AbstractContextManager[Any]],
+    ) -> None:
+        self._loss, self._targets = loss, targets
+        self._update, self._pass_modes = update, pass_modes
+        self.is_by_microbatch = loss is not None and loss.reduction != "batch"
+        self._my_targets = targets.microbatches(update.device) if self.is_by_microbatch else []
+        self.check = checks.Check(loss, update.estimate, reference) if loss else None
+        self.outputs: list[Any] = []  # unless the loss is computed by microbatch
+        self.output_gradients: list[Any] = []  # of those
+
+    def _note(self, share: losses.Share, rows: int) -> None:
+        figures = share.figures() | {"rows": rows / self._update.estimate.rows}
+        figures["certain" if share.is_certain else "checked"] = 1
+        if torch.is_grad_enabled() and not share.loss.requires_grad:
+            figures["detached"] = figures["loss"]
+        losses.add(self._update.figures, figures)
+
+    def _leaving_no_trace(self) -> contextlib.AbstractContextManager[None]:
+        return checks.leaving_no_trace(self._update.trained, self._update.device)
+
+    def loss_of(self, run_part: Callable[[], Any], inputs: Any, microbatch: int) -> losses.Share:
+        """Runs the last part and the loss. Raises if the loss does not split as its weights say."""
+        assert self._loss and self.check
+        targets = self._my_targets[microbatch]
+        output = self._loss.watch_part(run_part, inputs)
+        share = self._loss.of_a_microbatch(output, targets, self._update.estimate)
+        if not share.is_certain:
+            sample = checks.Sample(outputs.detached(output), targets)
+            with self._leaving_no_trace():
+                if share.basis == "pair" and not self._loss.is_pair_checked:
+                    self.check.check_pair(sample)
+                    self._loss.is_pair_checked = True
+                self.check.add((sample,), share.basis)
+        self._note(share, targets.rows)
+        return share
+
+    # The graph calls the methods below, as far as it needs them.
+
+    def give_reference(self, *forwards: None) -> checks.Reference | None:
+        """For the first replica, which checks that the others' microbatches weigh as its own."""
+        return self.check.reference._replace(measurement=None) if self.check else None
+
+    def check_references(self, begun: Any, *references: checks.Reference | None) -> None:
+        for reference in references:
+            if self.check and reference and reference.samples:
+                samples = batches.move_all(reference.samples, self._update.device)
+                with self._pass_modes(), self._leaving_no_trace():
+                    self.check.add(outputs.detached(samples), reference.basis)
+
+    def give_outputs(self, *forwards: None) -> list[Any]:
+        """For a loss over the whole batch, which the first replica computes."""
+        return outputs.detached(self.outputs) if self._loss else []
+
+    def loss_of_the_batch(self, *by_replica: list[Any]) -> Any:
+        """Returns the gradients of each replica's outputs, or just those of the only one."""
+        copies = outputs.detached(batches.move_all(by_replica, self._update.device))
+        if self._loss:
+            targets = self._targets.whole(self._update.device)
+            with self._pass_modes():
+                joined = outputs.for_a_loss([*itertools.chain(*copies)], shares_scalars=True)
+                share = self._loss.of_the_batch(joined, targets.value)
+                self._note(share, targets.rows)
+            if share.loss.requires_grad:
+                share.loss.backward()
+        gradients = [[outputs.gradients_of(output) for output in replica] for replica in copies]
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def take_output_gradients(self, gradients: list[Any]) -> None:
+        self.output_gradients = gradients
+
+    def results(self, *after: Any) -> Any:
+        """Of an evaluation: its figures, or without a loss its outputs."""
+        return self._update.figures if self._loss else self.outputs

@@ -1,0 +1,360 @@
+"""Promise 14: any loss gives the update of one process, or the step is refused with no change."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+from cgraph.pipeline import Microbatches, build, schedules
+from tests.pipeline.support import WORDS, OneProcess, assert_equal, load, states
+
+LENGTH = 5
+
+
+def model_parts(count=2):
+    torch.manual_seed(1)
+    middle = [nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(count - 2)]
+    return [nn.Embedding(WORDS, 4), *middle, nn.Linear(4, WORDS)]
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    chosen: torch.Tensor
+    mask: torch.Tensor
+    rewards: list  # or an array, or a tensor
+
+
+def rollouts(lengths, seed=0, rewards=None, form=list):
+    torch.manual_seed(seed)
+    tokens, chosen = torch.randint(WORDS, (2, len(lengths), LENGTH))
+    mask = (torch.arange(LENGTH) < torch.tensor(lengths)[:, None]).float()
+    return tokens, Rollouts(chosen, mask, form(rewards or torch.randn(len(lengths)).tolist()))
+
+
+def joined(window):
+    tokens, batches = zip(*window, strict=True)
+    columns = [
+        torch.cat([torch.as_tensor(vars(b)[name]) for b in batches]) for name in vars(batches[0])
+    ]
+    return torch.cat(tokens), Rollouts(*columns)
+
+
+def log_probs(logits, batch):
+    return logits.log_softmax(-1).gather(-1, batch.chosen[..., None])[..., 0]
+
+
+def terms(logits, batch):
+    return -log_probs(logits, batch) * torch.as_tensor(batch.rewards).float()[:, None] * batch.mask
+
+
+def padded_cross_entropy(logits, batch, **options):
+    labels = batch.chosen.masked_fill(batch.mask == 0, -100)
+    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def pairs(logits, batch):
+    """As at DPO's first step, where every pair has the same loss."""
+    scores = log_probs(logits, batch).sum(1)
+    margins = scores - scores.detach()
+    return -functional.logsigmoid(margins[0::2] - margins[1::2]).mean()
+
+
+def contrastive(logits, batch):
+    return functional.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
+
+
+def masked_mean(logits, batch):
+    return terms(logits, batch).sum() / batch.mask.sum()
+
+
+def as_a_pair(logits, batch):
+    return terms(logits, batch).sum(), batch.mask.sum()
+
+
+SPLIT = {  # these must never be refused
+    "mean over rows": lambda *both: terms(*both).mean(),
+    "padded cross-entropy": padded_cross_entropy,
+    "at a temperature": lambda logits, batch: padded_cross_entropy(logits / 2, batch),
+    "summed": functools.partial(padded_cross_entropy, reduction="sum"),
+    "pair": as_a_pair,
+}
+MAY_NOT_SPLIT = {
+    "masked mean": masked_mean,
+    "scaled": lambda *both: 0.5 * padded_cross_entropy(*both),
+    "over a fixed count": lambda *both: padded_cross_entropy(*both, reduction="sum") / 40,
+    "own sum": lambda *both: terms(*both).sum(),
+    "pairs": pairs,
+    "contrastive": contrastive,
+    "root of a mean": lambda logits, _: logits.square().mean().sqrt(),
+    "first row": lambda logits, batch: functional.cross_entropy(logits[0], batch.chosen[0]),
+}
+LOSSES = SPLIT | MAY_NOT_SPLIT
+
+
+def whole(loss):
+    return (lambda *both: torch.div(*loss(*both))) if loss is as_a_pair else loss
+
+
+def trains_or_refuses(stages, loss, window, replicas=1, parts=None, reduction=None, **options):
+    """Makes one update from these steps. Returns the refusal, or None if it equals one process."""
+    parts = parts or model_parts()
+    halves = [stages[:2], stages[2:]][:replicas]
+    loaded = [load(half, parts, loss, reduction=reduction) for half in halves]
+    alone, before = OneProcess(parts, whole(loss)), states(loaded[0])
+    with build(loaded, accumulate=len(window), **options) as pipeline:
+        for step in window:
+            try:
+                found = pipeline.step(*step)
+            except (ValueError, RuntimeError) as refusal:
+                assert_equal(states(loaded[0]), before)
+                return refusal
+            expected = alone.loss(alone.model(step[0]), step[1]).item()
+            assert found == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
+    alone.step(*joined(window))
+    for each in loaded:
+        alone.check_weights(each)
+    return None
+
+
+STEPS = st.lists(st.integers(1, LENGTH), min_size=1, max_size=4).map(lambda x: x + x[::-1])
+
+
+@settings(max_examples=60)
+@given(
+    name=st.sampled_from([*LOSSES]),
+    lengths=st.lists(STEPS | st.just([3] * 6), min_size=1, max_size=2),
+    form=st.sampled_from([list, np.array, torch.tensor]),
+    schedule=st.sampled_from(schedules.NAMES),
+    microbatches=st.integers(1, 4),
+    replicas=st.integers(1, 2),
+    rows_together=st.integers(1, 2),
+    is_whole=st.booleans(),
+)
+def test_any_step_equals_one_process_or_is_refused(
+    stages, name, lengths, form, schedule, microbatches, replicas, rows_together, is_whole
+):
+    is_whole = is_whole and name != "pair" and len(lengths) == 1
+    refusal = trains_or_refuses(
+        stages,
+        LOSSES[name],
+        [rollouts(each, seed, form=form) for seed, each in enumerate(lengths)],
+        replicas,
+        model_parts(2 if schedule in ("gpipe", "1f1b") else 4),
+        "batch" if is_whole else None,
+        microbatches=microbatches,
+        schedule=schedule,
+        rows_together=rows_together,
+    )
+    assert refusal is None or not (name in SPLIT or is_whole), refusal
+
+
+UNEVEN = [5, 5, 4, 5, 2, 1, 3, 1]
+
+
+@pytest.mark.parametrize("name", MAY_NOT_SPLIT)
+def test_a_loss_that_does_not_split_is_refused_and_is_right_over_the_whole_batch(stages, name):
+    loss, window = LOSSES[name], [rollouts(UNEVEN)]
+    assert 'reduction="batch"' in str(trains_or_refuses(stages, loss, window, microbatches=3))
+    assert not trains_or_refuses(stages, loss, window, 2, reduction="batch", microbatches=3)
+
+
+@pytest.mark.parametrize(
+    ("window", "options"),
+    [
+        ([rollouts([5, 5, 5, 5, 1, 1, 1, 1])], {"microbatches": 4}),
+        ([rollouts([5, 5, 5, 5, 1, 1, 1, 1])], {"microbatches": 2, "replicas": 2}),
+        ([rollouts([5, 5, 5, 5]), rollouts([1, 1, 1, 1])], {"microbatches": 2}),
+        ([rollouts([5, 5]), rollouts([1, 1])], {"microbatches": 1}),
+        ([rollouts([5, 1, 1, 1], rewards=[0, 0, 0, 1])], {"microbatches": 4}),
+        ([rollouts([3, 3, 0, 0])], {"microbatches": 2}),
+    ],
+    ids=["halves", "replicas", "steps", "lone microbatches", "no reward", "an empty microbatch"],
+)
+def test_a_masked_mean_is_refused_wherever_its_masks_differ(stages, window, options):
+    assert "(sum, weight)" in str(trains_or_refuses(stages, masked_mean, window, **options))
+    assert not trains_or_refuses(stages, as_a_pair, window, **options)
+
+
+def test_a_later_step_is_checked_as_the_first_is_and_so_is_an_evaluation(stages):
+    stages = load(stages, parts := model_parts(), masked_mean)
+    alone = OneProcess(parts, masked_mean)
+    with build(stages, 2) as pipeline:
+        alone.check(pipeline, [rollouts([3] * 4)], stages)
+        for use in (pipeline.step, pipeline.evaluate):
+            with pytest.raises(ValueError, match="cannot be weighted"):
+                use(*rollouts(UNEVEN))
+        alone.check(pipeline, [rollouts([2] * 4, seed=1)], stages)
+
+
+def test_rows_may_be_kept_together(stages):
+    window = [rollouts(UNEVEN)]
+    assert not trains_or_refuses(stages, pairs, window, microbatches=3, rows_together=2)
+    refusal = trains_or_refuses(stages, pairs, window, microbatches=3, rows_together=3)
+    assert "no multiple of rows_together=3" in str(refusal)
+
+
+class Counting(nn.Module):
+    """A mean over rows, which counts its calls in a buffer, and in a file."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.log = log
+
+    def forward(self, logits, batch):
+        self.calls += 1
+        self.log.write_text(self.log.read_text() + ".")
+        return terms(logits, batch).mean()
+
+
+@pytest.mark.parametrize("reduction", [None, "mean"])
+def test_a_check_leaves_no_trace_and_a_stated_reduction_has_none(stages, reduction, tmp_path):
+    (log := tmp_path / "log").touch()
+    with build(load(stages, model_parts(), Counting(log), reduction=reduction), 4) as pipeline:
+        pipeline.step(*rollouts(UNEVEN))
+        assert pipeline.state_dict()["stages"][1]["loss"]["calls"] == 4
+    assert (log.read_text() == "....") == (reduction == "mean")
+
+
+@pytest.mark.parametrize(("replicas", "reduction"), [(1, None), (2, None), (2, "batch")])
+def test_metrics_are_weighted_as_the_loss_is(stages, replicas, reduction):
+    def loss(logits, batch):
+        top = (logits.amax(-1) * batch.mask).sum() / batch.mask.sum()
+        if reduction:
+            return masked_mean(logits, batch), {"top": top}
+        return *as_a_pair(logits, batch), {"top": top}
+
+    parts, (tokens, batch) = model_parts(), rollouts(UNEVEN)
+    expected = {"top": loss(nn.Sequential(*parts)(tokens), batch)[-1]["top"].item()}
+    halves = [stages[:2], stages[2:]][:replicas]
+    with build([load(half, parts, loss, reduction=reduction) for half in halves], 3) as pipeline:
+        for use in (pipeline.evaluate, pipeline.step):
+            use(tokens, batch)
+            assert pipeline.metrics == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_metric_in_place_of_a_weight_is_refused(stages, detach, microbatches):
+    def loss(logits, batch):
+        metric = logits.square().mean()
+        return terms(logits, batch).mean(), metric.detach() if detach else metric
+
+    with (
+        build(load(stages, model_parts(), loss), microbatches) as pipeline,
+        pytest.raises(TypeError, match=r'return \(loss, \{"name": value\}\)'),
+    ):
+        pipeline.step(*rollouts(UNEVEN))
+
+
+def test_a_metric_that_is_no_mean_is_refused(stages):
+    def loss(logits, batch):
+        return terms(logits, batch).mean(), {"largest": logits.max()}
+
+    with (
+        build(load(stages, model_parts(), loss), 4) as pipeline,
+        pytest.raises(ValueError, match="metric largest"),
+    ):
+        pipeline.step(*rollouts(UNEVEN))
+
+
+class WithACountedLoss(nn.Sequential):
+    """As the models of transformers are, when they are given `num_items_in_batch`."""
+
+    def forward(self, tokens, labels, count):
+        logits = super().forward(tokens)
+        return functional.cross_entropy(logits.mT, labels, reduction="sum") / count
+
+
+def test_a_loss_that_the_model_scales_itself_needs_its_reduction_stated(stages):
+    model, (tokens, batch) = WithACountedLoss(*model_parts()), rollouts(UNEVEN)
+    inputs = {"tokens": tokens, "labels": batch.chosen, "count": tokens.numel()}
+    with (
+        build(load(stages, [model], lambda loss, _: loss), 4) as pipeline,
+        pytest.raises(ValueError, match="has no rows"),
+    ):
+        pipeline.step(inputs, tokens)
+    with build(load(stages, [model], lambda loss, _: loss, reduction="sum"), 4) as pipeline:
+        assert pipeline.step(inputs, tokens) == pytest.approx(model(**inputs).item())
+
+
+def test_a_whole_batch_cannot_be_accumulated(stages):
+    with pytest.raises(ValueError, match="cannot accumulate"):
+        build(load(stages, model_parts(), pairs, reduction="batch"), 2, accumulate=2)
+
+
+def test_microbatches_may_be_cut_by_hand_each_to_its_own_length(stages):
+    def trimmed(rows):
+        length = max(UNEVEN[rows])
+        cut = batch.chosen[rows, :length], batch.mask[rows, :length], batch.rewards[rows]
+        return tokens[rows, :length], Rollouts(*cut)
+
+    parts, (tokens, batch) = model_parts(), rollouts(UNEVEN)
+    cuts = zip(*map(trimmed, (slice(0, 4), slice(4, 6), slice(6, 8))), strict=True)
+    inputs, targets = map(Microbatches, cuts)
+    stages, alone = load(stages, parts, as_a_pair), OneProcess(parts, masked_mean)
+    with build(stages, 3) as pipeline:
+        assert pipeline.step(inputs, targets) == pytest.approx(alone.step(tokens, batch), rel=1e-4)
+        with pytest.raises(TypeError, match="both the inputs and the targets"):
+            pipeline.step(inputs, batch)
+        with pytest.raises(ValueError, match="needs 3"):
+            pipeline.evaluate(Microbatches(inputs.items[:2]))
+    alone.check_weights(stages)
+
+
+class Attach(torch.autograd.Function):
+    """Passes activations on, and adds a term to whatever loss comes later."""
+
+    forward = staticmethod(lambda _, hidden, term: hidden.clone())
+    backward = staticmethod(lambda _, gradient: (gradient, torch.ones(())))
+
+
+class Scale(torch.autograd.Function):
+    """It also takes a single number, but gives that its true derivative."""
+
+    @staticmethod
+    def forward(context, hidden, factor):
+        context.save_for_backward(hidden, factor)
+        return hidden * factor
+
+    @staticmethod
+    def backward(context, gradient):
+        hidden, factor = context.saved_tensors
+        return gradient * factor, (gradient * hidden).sum()
+
+
+class Routed(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x)
+        return Attach.apply(Scale.apply(x, self.bias.sum()), scores.logsumexp(-1).square().mean())
+
+
+def routed_parts(count):
+    first, *_, last = model_parts()
+    return [first, *(Routed(4, 3) for _ in range(count - 2)), nn.Sequential(Routed(4, 3), last)]
+
+
+@pytest.mark.parametrize(
+    ("count", "steps", "options"),
+    [
+        (2, 1, {"microbatches": 3}),
+        (4, 1, {"microbatches": 3, "schedule": "zero_bubble", "replicas": 2}),
+        (4, 2, {"microbatches": 2, "schedule": "interleaved"}),
+    ],
+)
+def test_a_term_that_a_layer_injects_counts_once(stages, count, steps, options):
+    window = [rollouts(UNEVEN[: 8 - 3 * step], step) for step in range(steps)]
+    parts = routed_parts(count)
+    assert not trains_or_refuses(stages, SPLIT["mean over rows"], window, parts=parts, **options)
+
+
+def test_an_injected_term_beside_padded_labels_needs_the_whole_batch(stages):
+    arguments = stages, padded_cross_entropy, [rollouts(UNEVEN)], 1, routed_parts(2)
+    assert 'reduction="batch"' in str(trains_or_refuses(*arguments, microbatches=3))
+    assert not trains_or_refuses(*arguments, "batch", microbatches=3)
