@@ -62,8 +62,8 @@ def _mark_sequence(sequence: Any, rows: int, where: str) -> Any:
     if is_list or not any(map(_has_rows, trees.leaves(sequence))):
         raise ValueError(
             f"{where} has {rows} items, which may or may not be one for each of the batch's rows. "
-            "Give rows as a tensor or a list of plain values, and group tensors in a tuple. "
-            + _REMEDY
+            "If they are, give a tensor, or a list of values that are not tensors. To group whole "
+            "tensors, use a tuple. " + _REMEDY
         )
     return None
 
@@ -223,6 +223,24 @@ def join(microbatches: Sequence[Microbatch]) -> Microbatch:
     """The inverse of `split`."""
     values = [each.value for each in microbatches]
     return Microbatch(trees.map_leaves(_join_rows, *values), sum(m.rows for m in microbatches))
+
+
+def copied(microbatch: Microbatch) -> Microbatch:
+    """With tensors of its own, as a loss may change its targets in place."""
+
+    def copy(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+    return microbatch._replace(value=trees.map_leaves(copy, microbatch.value))
+
+
+def with_constants_of(other: Microbatch, microbatch: Microbatch) -> Microbatch:
+    """Keeps a microbatch's rows, and takes all that has none from the other."""
+
+    def choose(own: Any, others: Any) -> Any:
+        return own if _has_rows(own) else others
+
+    return microbatch._replace(value=trees.map_leaves(choose, microbatch.value, other.value))
 
 
 class Cut(NamedTuple):

@@ -29,7 +29,7 @@ def _loss_state(stage: Stage) -> dict[str, Any]:
 
 def _shared_state(stage: Stage) -> dict[str, Any]:
     stage._roll_back()
-    stage._check_in_step()
+    stage._raise_if_inconsistent()
     states = {key: each and each.state_dict() for key, each in _trainers(stage).items()}
     modules = {"module": stage.module.state_dict(), "loss": _loss_state(stage)}
     return {**modules, **states, "classes": _classes(stage)}
@@ -37,7 +37,7 @@ def _shared_state(stage: Stage) -> dict[str, Any]:
 
 def _own_state(stage: Stage) -> dict[str, Any]:
     stage._roll_back()
-    stage._check_in_step()
+    stage._raise_if_inconsistent()
     random = snapshots.random_state(stage._device)
     kind, keys, *rest = random["numpy"]
     random["numpy"] = kind, keys.tolist(), *rest  # `torch.load` takes no arrays by default
@@ -139,7 +139,7 @@ def _load(stage: Stage, version: int, shared: Any, own: Any, *checked: None) -> 
         )
     if own:
         snapshots.set_random_state(own["random"], stage._device)
-    stage._is_out_of_step = False
+    stage._needs_checkpoint = False
 
 
 def load(layout: Layout, state: Any) -> None:

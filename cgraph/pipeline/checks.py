@@ -1,9 +1,9 @@
 """Measures whether a loss splits over microbatches as their weights say.
 
-If it does, then two microbatches joined have the sum of their losses, weights and metrics, and
-each keeps its gradient. Losses alone would not show it: at its first step, a DPO loss is log 2
-however its pairs are cut. So the check runs the loss again, with gradients, on copies of the
-outputs. Each microbatch is joined with one reference, which comes from the same update.
+If it does, then two microbatches joined have the sum of their losses and weights, and each keeps
+its gradient. Losses alone would not show it: at its first step, a DPO loss is log 2 however its
+pairs are cut. So the check runs the loss again, with gradients, on copies of the outputs. Each
+microbatch is joined with one reference, which comes from the same update.
 """
 
 import contextlib
@@ -14,15 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgraph.pipeline import batches, losses, outputs
+from cgraph.pipeline import backward, batches, losses, outputs
 from cgraph.pipeline.batches import Microbatch
-from cgraph.pipeline.losses import Estimate, Loss
+from cgraph.pipeline.losses import Basis, Loss
 from cgraph.pipeline.snapshots import Snapshot
 from cgraph.pipeline.trained import Trained
+from cgraph.pipeline.updates import Update
 
 _TOLERANCE = 1e-4
 _HALF_PRECISION_TOLERANCE = 3e-2  # four roundings of a bfloat16
-_NEGLIGIBLE = 1e-6  # in a loss or a metric, where a whole batch has a weight near 1
+_NEGLIGIBLE = 1e-6  # in a loss, where a whole batch has a weight near 1
 
 
 class Sample(NamedTuple):
@@ -33,25 +34,26 @@ class Sample(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """Of the loss over some microbatches joined."""
+    """The weighted loss of some microbatches joined, its weight, and its gradients."""
 
     samples: tuple[Sample, ...]
-    basis: str
-    figures: dict[str, float]
-    gradients: list[Tensor]  # of their outputs, in order
+    loss: float
+    weight: float
+    output_gradients: list[Tensor]  # in the order of the samples
+    parameter_gradients: list[Tensor]  # of the loss's own
 
-    def norm(self) -> float:
-        return _norm(self.gradients)
+    def gradients(self) -> list[Tensor]:
+        return [*self.output_gradients, *self.parameter_gradients]
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.figures["loss"]) and math.isfinite(self.norm())
+        return math.isfinite(self.loss) and math.isfinite(_norm(self.gradients()))
 
 
 class Reference(NamedTuple):
     """The microbatches that all others are joined with."""
 
     samples: tuple[Sample, ...] = ()
-    basis: str = ""
+    basis: Basis | None = None
     measurement: Measurement | None = None
 
 
@@ -71,38 +73,41 @@ def _refusal(finding: str) -> ValueError:
     )
 
 
-def _difference(first: Measurement, second: Measurement, joined: Measurement) -> str | None:
+def _difference(
+    first: Measurement, second: Measurement, joined: Measurement, tolerance: float
+) -> str | None:
     """Says how the joined microbatches differ from the sum of the two, if they do."""
-    are_finite = first.is_finite() and second.is_finite()
-    if not (are_finite or joined.is_finite()):
+    if not (joined.is_finite() or (first.is_finite() and second.is_finite())):
         return None  # one process would meet the same NaN
-    parts = [*first.gradients, *second.gradients]
-    tensors = [x for sample in joined.samples for x in outputs.floating_tensors(sample.output)]
-    is_half = torch.is_autocast_enabled(tensors[0].device.type) if tensors else False
-    is_half = is_half or any(tensor.element_size() < 4 for tensor in tensors)
-    tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-    gap = _norm([whole - part for whole, part in zip(joined.gradients, parts, strict=True)])
-    if not gap <= tolerance * joined.norm():
-        return (
-            f"two of them, joined, have gradients that are {gap / (joined.norm() or gap):.1%} off"
-        )
+    expected = [*first.output_gradients, *second.output_gradients]
+    expected += map(torch.add, first.parameter_gradients, second.parameter_gradients)
+    gap = _norm(
+        [found - wanted for found, wanted in zip(joined.gradients(), expected, strict=True)]
+    )
+    size = _norm(joined.gradients())
+    if not gap <= tolerance * size:
+        return f"two of them, joined, have gradients that are {gap / (size or gap):.1%} off"
     # Terms may cancel, as those of GRPO do. The gradients show how large they were.
-    floor = _NEGLIGIBLE + _TOLERANCE * _norm(joined.gradients, order=1)
-    for name in joined.figures | first.figures | second.figures:
-        whole, left, right = (each.figures.get(name, 0.0) for each in (joined, first, second))
-        allowed = tolerance * (abs(left) + abs(right)) + (0 if name == "weight" else floor)
-        is_nan_either_way = math.isnan(whole) and math.isnan(left + right)
-        if not (whole == left + right or abs(whole - left - right) <= allowed or is_nan_either_way):
-            what = name.replace(losses.METRIC, "metric ")
-            return f"two of them, joined, give the {what} {whole:.6g}, and apart {left + right:.6g}"
+    floor = _NEGLIGIBLE + _TOLERANCE * _norm(joined.output_gradients, order=1)
+    for name, allowance in (("weight", 0), ("loss", floor)):
+        whole, left, right = (getattr(each, name) for each in (joined, first, second))
+        if not abs(whole - left - right) <= tolerance * (abs(left) + abs(right)) + allowance:
+            return f"two of them, joined, give the {name} {whole:.6g}, and apart {left + right:.6g}"
     return None
+
+
+def _take_gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    return gradients
 
 
 @contextlib.contextmanager
 def leaving_no_trace(trained: Trained, device: torch.device) -> Iterator[None]:
-    """For a check. A loss may draw random numbers, keep buffers, use parameters, or be compiled."""
+    """Undoes what runs of the loss inside it do to random state, buffers and gradients."""
     gradients = {parameter: parameter.grad for parameter in trained.parameters()}
-    snapshot = Snapshot(device, *trained.roots[1:])
+    snapshot = Snapshot(device) if trained.loss is None else Snapshot(device, trained.loss)
     with contextlib.ExitStack() as stack:
         if hasattr(torch.compiler, "set_stance"):  # or the joined shapes would compile it again
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -117,57 +122,97 @@ def leaving_no_trace(trained: Trained, device: torch.device) -> Iterator[None]:
 
 
 class Check:
-    """The check for one update, or for one evaluation."""
+    """Checks the microbatches of one step or evaluation, as they come."""
 
-    def __init__(self, loss: Loss, estimate: Estimate, reference: Reference) -> None:
-        self._loss, self._estimate = loss, estimate
-        self.reference = reference
+    def __init__(self, loss: Loss, update: Update, reference: Reference) -> None:
+        self._loss, self._update, self._reference = loss, update, reference
+        self._widens = True  # to float32, whose rounding hides much less
 
-    def _measure(self, samples: tuple[Sample, ...]) -> Measurement:
-        copies = [outputs.detached(sample.output) for sample in samples]
-        leaves = [leaf for copy in copies for leaf in outputs.differentiable(copy)]
-        with torch.enable_grad():
+    def unmeasured_reference(self) -> Reference:
+        """The reference, as another replica or a later step takes it."""
+        return self._reference._replace(measurement=None)
+
+    def _measure(self, samples: tuple[Sample, ...], shares_equal: bool = False) -> Measurement:
+        widen = outputs.widened if self._widens else lambda value: value
+        precision = torch.autocast(self._update.device.type, enabled=False)
+        with torch.enable_grad(), precision if self._widens else contextlib.nullcontext():
+            copies = [outputs.detached(widen(sample.output)) for sample in samples]
             try:
-                output = outputs.for_a_loss(copies, shares_scalars=False)
+                rows = [sample.targets.rows for sample in samples]
+                output = outputs.for_a_loss(copies, rows, shares_equal)
                 targets = batches.join([sample.targets for sample in samples])
             except (RuntimeError, TypeError, ValueError) as error:
                 raise _CannotJoin(error) from error
-            share = self._loss.of_a_microbatch(output, targets, self._estimate)
-        if leaves and share.loss.requires_grad:
-            share.loss.backward(share.seed())
-        gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
-        figures = losses.read([share.figures()], share.loss.device)
-        return Measurement(samples, share.basis, figures, gradients)
+            targets = targets._replace(value=widen(targets.value))
+            weighted = self._loss.of_a_microbatch(output, targets, self._update.estimate)
+        leaves = outputs.differentiable(copies)
+        parameters = [*self._update.trained.loss_parameters().values()] if leaves else []
+        if leaves and weighted.loss.requires_grad:
+            # The loss may also reach into the model's own graph, which must stay as it is.
+            is_whole = any(map(backward.runs_only_whole, backward.nodes_behind([weighted.loss])))
+            wanted = None if is_whole else [*leaves, *parameters]
+            weighted.loss.backward(weighted.seed(), retain_graph=True, inputs=wanted)
+        figures = losses.read([weighted.figures()], weighted.loss.device)
+        gradients = _take_gradients(leaves), _take_gradients(parameters)
+        return Measurement(samples, figures["loss"], figures.get("weight", 0), *gradients)
 
-    def add(self, samples: tuple[Sample, ...], basis: str) -> None:
+    def _measure_reference(self, other: Microbatch) -> Measurement:
+        """Measures it with the other's constants, as a temperature may change with each step."""
+        if self._reference.measurement:
+            return self._reference.measurement
+        try:
+            samples = [
+                sample._replace(targets=batches.with_constants_of(other, sample.targets))
+                for sample in self._reference.samples
+            ]
+        except ValueError as error:
+            raise _CannotJoin(error) from error
+        return self._measure(tuple(samples))
+
+    def _compare(self, samples: tuple[Sample, ...]) -> tuple[Measurement, Measurement, Measurement]:
+        """Measures the reference, these microbatches, and both joined."""
+        try:
+            first = self._measure_reference(samples[0].targets)
+            return first, self._measure(samples), self._measure(first.samples + samples)
+        except RuntimeError:
+            if not self._widens:
+                raise
+            self._widens = False  # the loss has weights of its own in half precision
+            self._reference = self.unmeasured_reference()
+            return self._compare(samples)
+
+    def add(self, samples: tuple[Sample, ...], basis: Basis | None) -> None:
         """Raises ValueError unless these microbatches weigh as they should beside the reference."""
-        if not self.reference.samples:  # it is measured only once there is a second
-            self.reference = Reference(samples, basis)
+        if not self._reference.samples:  # it is measured only once there is a second
+            self._reference = Reference(samples, basis)
             return
         try:
-            first = self.reference.measurement or self._measure(self.reference.samples)
-            second = self._measure(samples)
-            joined = self._measure(first.samples + samples)
+            first, second, joined = self._compare(samples)
         except _CannotJoin as error:
-            if "rows" in (basis, self.reference.basis):  # nothing else says that rows are right
+            if Basis.ROWS in (
+                basis,
+                self._reference.basis,
+            ):  # nothing else says that rows are right
                 raise _refusal(f"they cannot be joined to check it ({error})") from error
-            self.reference = Reference(samples, basis)
+            self._reference = Reference(samples, basis)
             return
         except Exception as error:
-            if basis != "pair":  # a pair may come whole from the model
+            if basis is not Basis.PAIR:  # whose sum may come whole from the model
                 raise _refusal(f"on two of them joined, it raised {error!r}") from error
             return
-        if finding := _difference(first, second, joined):
+        is_half = not self._widens or self._update.trained.has_half_precision_loss()
+        tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        if finding := _difference(first, second, joined, tolerance):
             raise _refusal(finding)
         # With no gradient, a reference would let any weight pass. Such a one grows until it has.
-        kept = first if first.is_finite() and first.norm() else joined
-        self.reference = Reference(kept.samples, basis, kept)
+        kept = first if first.is_finite() and _norm(first.output_gradients) else joined
+        self._reference = Reference(kept.samples, basis, kept)
 
     def check_pair(self, sample: Sample) -> None:
-        """A weight doubles with its rows. A metric that was meant to go beside a loss does not."""
+        """Raises TypeError if the second of a pair does not double with its rows, as weights do."""
         try:
-            once, twice = (self._measure((sample,) * n).figures["weight"] for n in (1, 2))
-        except Exception:  # as above
+            once, twice = (self._measure((sample,) * n, shares_equal=True).weight for n in (1, 2))
+        except Exception:  # the loss needs something that cannot be joined
             return
         if abs(twice - 2 * once) > _HALF_PRECISION_TOLERANCE * abs(once):
             raise TypeError(

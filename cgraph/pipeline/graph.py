@@ -166,7 +166,9 @@ class Recipe:
             ready = (node for nodes in (*ends, *after.values()) for node in nodes)
             first = replicas[0][0]
             finished = first.finish.bind(first._check_injected.bind(verdict, *injected), *ready)
-            losses = {a: a.step.bind(a._settle.bind(finished, verdict)) for a in self._actors()}
+            losses = {
+                a: a.step.bind(a._apply_verdict.bind(finished, verdict)) for a in self._actors()
+            }
             for actor, loss in losses.items():
                 actor._end_step.bind(loss)
             for actors in replicas:

@@ -5,6 +5,7 @@ The whole weight is known only after the last backward pass. So both are first d
 estimate of it, which keeps gradients in range, and the update corrects for the difference.
 """
 
+import enum
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -79,15 +80,25 @@ def _times(value: Any, scale: Any) -> Any:
     return value * scale if scale else 0.0
 
 
-class Share(NamedTuple):
-    """A microbatch's part in the loss of its batch."""
+class Basis(enum.Enum):
+    """What a microbatch's loss is weighted by."""
+
+    ROWS = enum.auto()
+    LABELS = enum.auto()
+    PAIR = enum.auto()  # the weight that the loss returns
+    SUM = enum.auto()  # nothing, as the losses add up
+
+
+class WeightedLoss(NamedTuple):
+    """A microbatch's loss, and how much it counts in that of its batch."""
 
     loss: Tensor
-    basis: str  # what weighs it: "rows", "labels", "pair", or "nothing" if losses add up
+    basis: Basis
     scale: Any  # what the loss is multiplied by
     weight: Any  # None if losses add up
     metrics: Mapping[str, Any]
     is_certain: bool  # or else the weight must be checked
+    may_be_no_weight: bool = False  # the second of a pair, unless that is a count
 
     def seed(self) -> Tensor:
         """The gradient that the backward pass starts from."""
@@ -128,7 +139,7 @@ class Loss:
             raise TypeError(f"The loss is a class. Make one, as in {function.__name__}().")
         self._function: Callable[[Any, Any], Any] = function
         self.reduction, self._watch = reduction, Watch()
-        self.is_pair_checked = False
+        self.is_pair_checked = False  # once is enough to tell a weight from a metric
         self._needs_no_watch: set[Hashable] = set()  # kinds of inputs
 
     def watch_part(self, run_part: Callable[[], Any], inputs: Any) -> Any:
@@ -136,7 +147,8 @@ class Loss:
 
         Watching slows each operation, so it stops once such inputs have led to no loss.
         """
-        self._watch.seen, self._watch.rows = [], 0
+        self._watch.seen = []
+        self._watch.follow_rows(None)
         tensors = [leaf for leaf in trees.leaves(inputs) if isinstance(leaf, Tensor)]
         may_be_labels = sum(map(_may_be_labels, tensors))
         kind = len(tensors), may_be_labels, torch.is_grad_enabled()
@@ -148,7 +160,7 @@ class Loss:
             self._needs_no_watch.add(kind)
         return output
 
-    def of_the_batch(self, output: Any, targets: Any) -> Share:
+    def of_the_batch(self, output: Any, targets: Any) -> WeightedLoss:
         """For `reduction="batch"`."""
         result, metrics = _without_metrics(self._function(output, batches.unwrap(targets)))
         if isinstance(result, tuple):
@@ -156,11 +168,11 @@ class Loss:
                 'With reduction="batch", a loss has no weight. Return the loss itself, or '
                 '(loss, {"name": metric}).'
             )
-        return Share(_wide(_scalar(result, "loss")), "nothing", 1, None, metrics, True)
+        return WeightedLoss(_wide(_scalar(result, "loss")), Basis.SUM, 1, None, metrics, True)
 
-    def of_a_microbatch(self, output: Any, targets: Microbatch, estimate: Estimate) -> Share:
+    def of_a_microbatch(self, output: Any, targets: Microbatch, estimate: Estimate) -> WeightedLoss:
         watch, given = self._watch, batches.unwrap(targets.value)
-        watch.rows = targets.rows
+        watch.follow_rows(targets.rows)
         try:
             with watch:
                 result, metrics = _without_metrics(self._function(output, given))
@@ -168,24 +180,34 @@ class Loss:
         finally:
             watch.seen = []
         weight: Any
-        if known and known.kind == "mean" and known.weight is not None:
-            basis = "labels"
+        may_be_no_weight = False
+        if isinstance(result, tuple) and len(result) == 2:
+            basis, scale = Basis.PAIR, 1 / estimate.labels
+            result, given_weight = result
+            weight = _weight_of_pair(given_weight) / estimate.labels
+            may_be_no_weight = torch.as_tensor(given_weight).is_floating_point()
+        elif self.reduction == "sum" or (known and known.kind == "sum"):
+            basis, scale, weight = Basis.SUM, 1, None
+        elif known and known.kind == "mean" and known.weight is not None:
+            basis = Basis.LABELS
             scale = weight = _number(known.weight, "weight of labels") / estimate.labels
             if known.total is not None and known.total.requires_grad == result.requires_grad:
                 result, scale = known.total, 1 / estimate.labels
             else:
                 known.guard_gradients()
-        elif isinstance(result, tuple) and len(result) == 2:
-            basis, scale = "pair", 1 / estimate.labels
-            result, weight = result[0], _weight_of_pair(result[1]) / estimate.labels
-        elif self.reduction == "sum" or (known and known.kind == "sum"):
-            basis, scale, weight = "nothing", 1, None
         else:
-            basis = "rows"
+            basis = Basis.ROWS
             scale = weight = targets.rows / estimate.rows
-        is_plain = bool(known and watch.rows) and not metrics
-        is_certain = is_plain or self.reduction is not None
-        return Share(_wide(_scalar(result, "loss")), basis, scale, weight, metrics, is_certain)
+        is_certain = bool(known and known.is_plain) or self.reduction is not None
+        return WeightedLoss(
+            _wide(_scalar(result, "loss")),
+            basis,
+            scale,
+            weight,
+            metrics,
+            is_certain,
+            may_be_no_weight,
+        )
 
 
 def add(totals: Figures, figures: Mapping[str, Any]) -> None:

@@ -29,41 +29,47 @@ class Objective:
         self._update, self._pass_modes = update, pass_modes
         self.is_by_microbatch = loss is not None and loss.reduction != "batch"
         self._my_targets = targets.microbatches(update.device) if self.is_by_microbatch else []
-        self.check = checks.Check(loss, update.estimate, reference) if loss else None
+        self.check = checks.Check(loss, update, reference) if loss else None
         self.outputs: list[Any] = []  # unless the loss is computed by microbatch
         self.output_gradients: list[Any] = []  # of those
 
-    def _note(self, share: losses.Share, rows: int) -> None:
-        figures = share.figures() | {"rows": rows / self._update.estimate.rows}
-        figures["certain" if share.is_certain else "checked"] = 1
-        if torch.is_grad_enabled() and not share.loss.requires_grad:
+    def _note(self, weighted: losses.WeightedLoss, rows: int) -> None:
+        figures = weighted.figures() | {"rows": rows / self._update.estimate.rows}
+        figures["certain" if weighted.is_certain else "checked"] = 1
+        if torch.is_grad_enabled() and not weighted.loss.requires_grad:
             figures["detached"] = figures["loss"]
         losses.add(self._update.figures, figures)
 
     def _leaving_no_trace(self) -> contextlib.AbstractContextManager[None]:
         return checks.leaving_no_trace(self._update.trained, self._update.device)
 
-    def loss_of(self, run_part: Callable[[], Any], inputs: Any, microbatch: int) -> losses.Share:
+    def loss_of(
+        self, run_part: Callable[[], Any], inputs: Any, microbatch: int
+    ) -> losses.WeightedLoss:
         """Runs the last part and the loss. Raises if the loss does not split as its weights say."""
         assert self._loss and self.check
         targets = self._my_targets[microbatch]
         output = self._loss.watch_part(run_part, inputs)
-        share = self._loss.of_a_microbatch(output, targets, self._update.estimate)
-        if not share.is_certain:
-            sample = checks.Sample(outputs.detached(output), targets)
+        may_check = self._loss.reduction is None or not self._loss.is_pair_checked
+        unchanged = batches.copied(targets) if may_check else targets
+        weighted = self._loss.of_a_microbatch(output, targets, self._update.estimate)
+        checks_pair = weighted.may_be_no_weight and not self._loss.is_pair_checked
+        if checks_pair or not weighted.is_certain:
+            sample = checks.Sample(outputs.detached(output), unchanged)
             with self._leaving_no_trace():
-                if share.basis == "pair" and not self._loss.is_pair_checked:
+                if checks_pair:
                     self.check.check_pair(sample)
-                    self._loss.is_pair_checked = True
-                self.check.add((sample,), share.basis)
-        self._note(share, targets.rows)
-        return share
+                if not weighted.is_certain:
+                    self.check.add((sample,), weighted.basis)
+        self._loss.is_pair_checked = True
+        self._note(weighted, targets.rows)
+        return weighted
 
     # The graph calls the methods below, as far as it needs them.
 
     def give_reference(self, *forwards: None) -> checks.Reference | None:
-        """For the first replica, which checks that the others' microbatches weigh as its own."""
-        return self.check.reference._replace(measurement=None) if self.check else None
+        """Returns this replica's reference, which the first replica checks against its own."""
+        return self.check.unmeasured_reference() if self.check else None
 
     def check_references(self, begun: Any, *references: checks.Reference | None) -> None:
         for reference in references:
@@ -73,7 +79,7 @@ class Objective:
                     self.check.add(outputs.detached(samples), reference.basis)
 
     def give_outputs(self, *forwards: None) -> list[Any]:
-        """For a loss over the whole batch, which the first replica computes."""
+        """Returns this replica's outputs, from which the first computes the whole batch's loss."""
         return outputs.detached(self.outputs) if self._loss else []
 
     def loss_of_the_batch(self, *by_replica: list[Any]) -> Any:
@@ -82,11 +88,12 @@ class Objective:
         if self._loss:
             targets = self._targets.whole(self._update.device)
             with self._pass_modes():
-                joined = outputs.for_a_loss([*itertools.chain(*copies)], shares_scalars=True)
-                share = self._loss.of_the_batch(joined, targets.value)
-                self._note(share, targets.rows)
-            if share.loss.requires_grad:
-                share.loss.backward()
+                rows = [size for size in self._targets.sizes if size]
+                joined = outputs.for_a_loss([*itertools.chain(*copies)], rows, shares_equal=True)
+                weighted = self._loss.of_the_batch(joined, targets.value)
+                self._note(weighted, targets.rows)
+            if weighted.loss.requires_grad:
+                weighted.loss.backward()
         gradients = [[outputs.gradients_of(output) for output in replica] for replica in copies]
         return gradients if len(gradients) > 1 else gradients[0]
 
@@ -94,5 +101,5 @@ class Objective:
         self.output_gradients = gradients
 
     def results(self, *after: Any) -> Any:
-        """Of an evaluation: its figures, or without a loss its outputs."""
+        """Returns an evaluation's figures, or without a loss its outputs."""
         return self._update.figures if self._loss else self.outputs

@@ -16,8 +16,13 @@ class OneForEachMicrobatch:
     A loss that uses one raises, and one that ignores it goes on.
     """
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The loss reads {name} of {self!r}.")
+
     def __repr__(self) -> str:
-        return "an output that has no rows, and so cannot be joined over microbatches"
+        return (
+            "an output that has no rows on dimension 0, and so cannot be joined over microbatches"
+        )
 
 
 def _are_equal(first: Any, rest: Sequence[Any]) -> bool:
@@ -26,16 +31,22 @@ def _are_equal(first: Any, rest: Sequence[Any]) -> bool:
     return isinstance(first, int | float | str | None) and all(first == other for other in rest)
 
 
-def for_a_loss(outputs: Sequence[Any], shares_scalars: bool) -> Any:
-    """Gradients flow through the result to each microbatch's tensors.
+def for_a_loss(outputs: Sequence[Any], rows: Sequence[int], shares_equal: bool) -> Any:
+    """Joins outputs that have these numbers of rows. Gradients flow back through the result.
 
-    With `shares_scalars`, one that is equal in all of them, as a learned temperature is, is kept.
+    With `shares_equal`, a tensor that has no rows and is equal in all, as a learned temperature
+    is, stays as it is.
     """
 
+    def has_rows(tensors: Sequence[Tensor]) -> bool:
+        """A row may have become several, as when tokens are flattened."""
+        each = {divmod(len(x) if x.ndim else 0, n) for x, n in zip(tensors, rows, strict=True)}
+        return all(count and not left_over for count, left_over in each)
+
     def join(first: Any, *rest: Any) -> Any:
-        if isinstance(first, Tensor) and first.ndim:
+        if isinstance(first, Tensor) and has_rows([first, *rest]):
             return torch.cat([first, *rest])
-        may_share = shares_scalars or not isinstance(first, Tensor)
+        may_share = shares_equal or not isinstance(first, Tensor)
         if not rest or (may_share and _are_equal(first, rest)):
             return first.clone() if isinstance(first, Tensor) else first
         return OneForEachMicrobatch()
@@ -74,3 +85,13 @@ def differentiable(output: Any) -> list[Tensor]:
 
 def gradients_of(output: Any) -> tuple[Tensor | None, ...]:
     return tuple(tensor.grad for tensor in differentiable(output))
+
+
+def widened(output: Any) -> Any:
+    """With float32 in place of half precision."""
+
+    def widen(leaf: Any) -> Any:
+        is_half = isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.element_size() < 4
+        return leaf.float() if is_half else leaf
+
+    return trees.map_leaves(widen, output)

@@ -46,6 +46,7 @@ class Reduction(NamedTuple):
 
     result: Tensor | None  # None once it has been changed in place
     kind: str
+    is_plain: bool  # its arguments were only sliced and reshaped, so it surely splits over rows
     weight: Any = None  # of its labels, if it had any
     may_divide_by_zero: bool = False  # in its gradient. Labels that are ignored get none at all
     total: Tensor | None = None  # with smoothing, even labels of no weight add to the sum
@@ -98,8 +99,6 @@ def _leaves_dimension_0(tensor: Tensor, index: Any) -> bool:
 
 def _keeps_rows_apart(func: Any, args: Any, result: Any, rows: int) -> bool:
     """Whether an operation surely treats each row alike, and keeps them in order on dimension 0."""
-    if not rows:
-        return False
     name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
     if not isinstance(result, Tensor):
         return name in ("__len__", "device", "dim", "dtype", "ndim", "shape", "size")
@@ -113,10 +112,18 @@ def _keeps_rows_apart(func: Any, args: Any, result: Any, rows: int) -> bool:
 
 
 class Watch(TorchFunctionMode):
+    """While it is entered, it sees every operation of torch's."""
+
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[Reduction] = []
-        self.rows = 0  # of the microbatch, while all operations but torch's losses keep them apart
+        self._follows_rows, self._rows = False, 0
+        self._has_mixed_rows = False
+
+    def follow_rows(self, rows: int | None) -> None:
+        """Starts on a loss function with this many rows, or with None on the model's last part."""
+        self._follows_rows, self._rows = rows is not None, rows or 0
+        self._has_mixed_rows = False
 
     def find(self, result: Any) -> Reduction | None:
         return next((each for each in self.seen if each.result is result), None)
@@ -129,17 +136,25 @@ class Watch(TorchFunctionMode):
         result = func(*args, **options)
         if func in _ELEMENTWISE:
             named = dict(zip(_ELEMENTWISE[func], args, strict=False)) | options
-            self.seen.append(Reduction(result, _kind(named)))
-            if _broadcasts(named["input"], named["target"]) or named.get("weight") is not None:
-                self.rows = 0  # it may mix rows, or divide by its weights
+            is_odd = _broadcasts(named["input"], named["target"]) or named.get("weight") is not None
+            self.seen.append(Reduction(result, _kind(named), not (is_odd or self._has_mixed_rows)))
             return result
-        if torch.compiler.is_compiling() or not _keeps_rows_apart(func, args, result, self.rows):
-            self.rows = 0
+        self._note_rows(func, args, result)
         if options and _kind(options) == "sum":
-            self.seen.append(Reduction(result, "sum"))
+            self.seen.append(Reduction(result, "sum", is_plain=False))
         elif self.seen and func.__name__.endswith("_"):
             self.seen = [r._replace(result=None) if r.result is result else r for r in self.seen]
+        elif self.seen and func.__name__ == "mean":  # of a loss, which is one number already
+            known = self.find(args[0])
+            if known and known.kind != "none":
+                self.seen.append(known._replace(result=result))
         return result
+
+    def _note_rows(self, func: Any, args: Any, result: Any) -> None:
+        if not self._follows_rows or self._has_mixed_rows:
+            return
+        is_traced = torch.compiler.is_compiling()  # reading `_rows` would compile for each number
+        self._has_mixed_rows = is_traced or not _keeps_rows_apart(func, args, result, self._rows)
 
     def _over_labels(self, func: Any, scores: Tensor, named: dict[str, Any]) -> Any:
         by_class = named["weight"] = batches.move(named.get("weight"), scores.device)
@@ -154,5 +169,7 @@ class Watch(TorchFunctionMode):
             with saved_tensors_hooks(Tensor.detach, lambda saved: saved):  # not a checkpoint's
                 total = func(scores, **named | as_sum)
         may_divide_by_zero = by_class is not None or "linear_weight" in named
-        self.seen.append(Reduction(result, kind, weight, may_divide_by_zero, total))
+        self.seen.append(
+            Reduction(result, kind, not self._has_mixed_rows, weight, may_divide_by_zero, total)
+        )
         return result

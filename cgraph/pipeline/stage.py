@@ -121,7 +121,7 @@ class Stage:
             self.scheduler = self._lr_scheduler = _make_scheduler(scheduler, self.optimizer)
         self._loss = None if loss is None else losses.Loss(loss, reduction)
         self._reference = checks.Reference()  # from the steps that have been accumulated
-        self._is_out_of_step = False
+        self._needs_checkpoint = False
         self._progress = Progress()
         self._autocast_dtype = autocast
         self._traced: dict[Any, traced.Part] = {}  # by module
@@ -162,11 +162,11 @@ class Stage:
     def _set_accumulated(self, accumulated: updates.Accumulated) -> None:
         self._step_update.accumulated, self._reference = accumulated, checks.Reference()
 
-    def _check_in_step(self) -> None:
-        if self._is_out_of_step:
+    def _raise_if_inconsistent(self) -> None:
+        if self._needs_checkpoint:
             raise RuntimeError(
                 "An optimiser or scheduler raised, perhaps after other stages had updated, so the "
-                "stages are out of step. Call load_state_dict() with a checkpoint."
+                "stages may not agree. Call load_state_dict() with a checkpoint."
             )
 
     def _forget_batch(self) -> None:
@@ -216,7 +216,7 @@ class Stage:
     ) -> list[int]:
         """Starts a step or an evaluation. The first stage returns the `sizes` for the others."""
         self._roll_back()
-        self._check_in_step()
+        self._raise_if_inconsistent()
         role, accumulated = self._assigned_role, self._step_update.accumulated
         trained = self._trained()
         self._step_update = updates.Update(trained, role, accumulated, self._device)
@@ -274,8 +274,8 @@ class Stage:
         objective = self._objective if is_last else None
         with self._pass_modes():
             if objective and objective.is_by_microbatch:
-                share = objective.loss_of(run_part, value, microbatch)
-                output, seed = share.loss, share.seed()
+                weighted = objective.loss_of(run_part, value, microbatch)
+                output, seed = weighted.loss, weighted.seed()
             else:
                 output, seed = run_part(), None
                 if objective:
@@ -335,21 +335,21 @@ class Stage:
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
 
-    def _settle(self, finished: None, verdict: updates.Verdict) -> None:
-        """From here on the step cannot be undone, so a failure leaves the stages out of step."""
-        self._is_out_of_step = True
+    def _apply_verdict(self, finished: None, verdict: updates.Verdict) -> None:
+        """From here on the step cannot be undone, so a failure may leave the stages at odds."""
+        self._needs_checkpoint = True
         update = self._step_update
-        update.settle(verdict)
+        update.apply_verdict(verdict)
         self._reference = checks.Reference()
         if self._objective and self._objective.check and not update.is_due:
-            self._reference = self._objective.check.reference
+            self._reference = self._objective.check.unmeasured_reference()
 
     def step(self, finished: None) -> float:
         update = self._step_update
         verdict = update.verdict or update.decide(update.figures)
         if not verdict.skips:
             self._undo = None
-        if update.steps and self.optimizer:
+        if update.will_update and self.optimizer:
             self.optimizer.step()
             if self._lr_scheduler:
                 self._lr_scheduler.step()
@@ -360,6 +360,6 @@ class Stage:
         return loss
 
     def _end_step(self, *stepped: Any) -> None:
-        self._is_out_of_step = False
+        self._needs_checkpoint = False
         steps, updates_made = self._progress
-        self._progress = Progress(steps + 1, updates_made + self._step_update.steps)
+        self._progress = Progress(steps + 1, updates_made + int(self._step_update.will_update))

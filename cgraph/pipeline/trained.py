@@ -8,6 +8,8 @@ LOSS_PREFIX = "loss:"  # before the names of a loss's own tensors. No module's n
 
 
 class Trained:
+    """A module and its loss, with the part of nn.Module's interface that an update needs."""
+
     def __init__(self, module: nn.Module, loss: nn.Module | None) -> None:
         self.module, self.loss = module, loss
         self.roots = [module] if loss is None else [module, loss]
@@ -30,6 +32,10 @@ class Trained:
         if name.startswith(LOSS_PREFIX):
             return self.loss_parameters()[name]
         return self.module.get_parameter(name)
+
+    def has_half_precision_loss(self) -> bool:
+        parameters = self.loss.parameters() if self.loss is not None else ()
+        return any(parameter.element_size() < 4 for parameter in parameters)
 
     def all_buffers(self) -> list[Tensor]:
         return [buffer for root in self.roots for buffer in root.buffers()]

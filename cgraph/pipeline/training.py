@@ -18,7 +18,7 @@ from cgraph.runtime.driver.graph import CompiledGraph
 
 
 def _progress_of(stage: Stage) -> Progress:
-    stage._check_in_step()
+    stage._raise_if_inconsistent()
     return stage._progress
 
 

@@ -1,6 +1,6 @@
 """From a stage's last backward pass to its optimiser step.
 
-Until `settle`, only `.grad` changes, so a step that fails before then leaves nothing behind.
+Until `apply_verdict`, only `.grad` changes, so a step that fails before then leaves nothing behind.
 """
 
 import math
@@ -156,7 +156,7 @@ class Update:
             by_rows = self.is_due and not self.accumulated.steps
         return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals), by_rows)
 
-    def settle(self, verdict: Verdict) -> None:
+    def apply_verdict(self, verdict: Verdict) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
         self.verdict = verdict
         if not self.is_due:
@@ -177,11 +177,11 @@ class Update:
         self.accumulated = Accumulated(steps, weight, estimate, kept, self.role.replicas)
 
     @property
-    def steps(self) -> bool:
+    def will_update(self) -> bool:
         return self.is_due and not (self.verdict and self.verdict.skips)
 
     def give_tied_weights(self, names: Sequence[str], stepped: Any) -> list[Tensor]:
-        return [self.trained.get_parameter(name).detach() for name in names if self.steps]
+        return [self.trained.get_parameter(name).detach() for name in names if self.will_update]
 
     def take_tied_weights(self, names: Sequence[str], weights: list[Tensor]) -> None:
         for name, weight in zip(names, weights, strict=False):

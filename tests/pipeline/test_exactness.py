@@ -253,15 +253,100 @@ def test_a_metric_in_place_of_a_weight_is_refused(stages, detach, microbatches):
         pipeline.step(*rollouts(UNEVEN))
 
 
-def test_a_metric_that_is_no_mean_is_refused(stages):
-    def loss(logits, batch):
-        return terms(logits, batch).mean(), {"largest": logits.max()}
+class WithItsLoss(nn.Sequential):
+    def forward(self, tokens, labels):
+        logits = super().forward(tokens)
+        return {"logits": logits, "loss": functional.cross_entropy(logits.mT, labels)}
 
+
+def test_the_models_own_loss_may_come_with_metrics_but_not_with_a_false_weight(stages):
+    def with_a_metric(output, _):
+        return output["loss"].mean(), {"top": output["logits"].max()}
+
+    def with_a_false_weight(output, _):
+        return output["loss"], output["logits"].square().mean().detach()
+
+    model, (tokens, batch) = WithItsLoss(*model_parts()), rollouts(UNEVEN)
+    inputs = {"tokens": tokens, "labels": batch.chosen.masked_fill(batch.mask == 0, -100)}
+    with build(load(stages, [model], with_a_metric), 4) as pipeline:
+        assert pipeline.step(inputs, tokens) == pytest.approx(model(**inputs)["loss"].item())
+    for reduction in (None, "mean"):
+        with (
+            build(load(stages, [model], with_a_false_weight, reduction=reduction), 4) as pipeline,
+            pytest.raises(TypeError, match="does not grow with the rows"),
+        ):
+            pipeline.step(inputs, tokens)
+
+
+def test_half_precision_hides_no_small_difference_between_masks(stages):
+    tokens = torch.randint(WORDS, (2, 100))
+    batch = Rollouts(tokens, (torch.arange(100) < torch.tensor([[100], [97]])).float(), [1.0, -1.0])
     with (
-        build(load(stages, model_parts(), loss), 4) as pipeline,
-        pytest.raises(ValueError, match="metric largest"),
+        build(load(stages, model_parts(), masked_mean, autocast=torch.bfloat16), 2) as pipeline,
+        pytest.raises(ValueError, match="cannot be weighted"),
     ):
-        pipeline.step(*rollouts(UNEVEN))
+        pipeline.step(tokens, batch)
+    with build(load(stages, model_parts(), as_a_pair, autocast=torch.bfloat16), 2) as pipeline:
+        expected = masked_mean(nn.Sequential(*model_parts())(tokens), batch).item()
+        assert pipeline.step(tokens, batch) == pytest.approx(expected, abs=0.02)
+
+
+class Uncertainty(nn.Module):
+    """Its last term is not for each row, though that shows only in its parameter's gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_variance = nn.Parameter(torch.zeros(()))
+
+    def forward(self, logits, _):
+        squares = logits.square().sum()
+        return squares * (-self.log_variance).exp() + 8 * self.log_variance, len(logits)
+
+
+def test_the_gradients_of_a_losss_own_parameters_are_checked_too(stages):
+    refusal = trains_or_refuses(stages, Uncertainty(), [rollouts(UNEVEN)], microbatches=2)
+    assert "gradients" in str(refusal)
+
+
+def test_a_loss_may_change_its_targets_and_a_constant_may_change_between_steps(stages):
+    def loss(logits, batch):
+        batch["labels"] -= 1
+        return functional.cross_entropy(logits.mT / batch["heat"], batch["labels"])
+
+    parts, (tokens, batch) = model_parts(), rollouts(UNEVEN)
+    with build(load(stages, parts, loss), 2, accumulate=2) as pipeline:
+        for heat in (1.0, 2.0):
+            expected = loss(
+                nn.Sequential(*parts)(tokens), {"labels": batch.chosen + 1, "heat": heat}
+            )
+            found = pipeline.step(tokens, {"labels": batch.chosen + 1, "heat": heat})
+            assert found == pytest.approx(expected.item())
+
+
+class Policy(nn.Linear):
+    def __init__(self, as_object):
+        super().__init__(4, WORDS)
+        self.as_object, self.log_std = as_object, nn.Parameter(torch.zeros(WORDS))
+
+    def forward(self, x):
+        mean, std = super().forward(x), self.log_std.exp()
+        return torch.distributions.Normal(mean, std) if self.as_object else (mean, std)
+
+
+def test_an_output_need_not_have_rows(stages):
+    def of_an_object(normal, batch):
+        return -normal.log_prob(batch.mask[..., None]).sum(), batch.mask.numel() * WORDS
+
+    def of_a_tuple(output, batch):
+        return torch.div(*of_an_object(torch.distributions.Normal(*output), batch))
+
+    first, window = model_parts()[0], [rollouts(UNEVEN)]
+    parts = [first, Policy(as_object=False)]
+    assert not trains_or_refuses(stages, of_a_tuple, window, 1, parts, "batch", microbatches=3)
+    stages = load(stages, parts := [first, Policy(as_object=True)], of_an_object)
+    with build(stages, 3) as pipeline:
+        alone = OneProcess(parts, lambda *both: torch.div(*of_an_object(*both)))
+        alone.check(pipeline, window, stages)
 
 
 class WithACountedLoss(nn.Sequential):
