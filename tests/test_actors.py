@@ -257,6 +257,7 @@ def test_a_result_is_copied_before_an_ordinary_call_can_change_it(a, latch):
         assert (ref.get(), ray.get(change)) == (["as returned"], 2)
 
 
+@pytest.mark.release
 def test_waiting_for_an_ordinary_call_is_not_being_stuck(a, latch):
     leaving, staying = compiled(a.echo.bind), compiled(a.echo.bind)
     busy = a.wait_for.remote(latch)

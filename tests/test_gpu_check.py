@@ -147,6 +147,7 @@ def test_a_failure_is_explained_and_the_next_case_gets_a_new_process(start, tmp_
     assert check.returncode == 1
 
 
+@pytest.mark.release
 def test_cases_that_the_budget_leaves_out_are_not_run(start, hang, tmp_path):
     check = start([("first", "passes"), hang("slow", 600), ("last", "passes")], "--budget=5")
     check.communicate()

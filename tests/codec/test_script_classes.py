@@ -255,6 +255,7 @@ def test_a_message_needs_no_earlier_one_to_have_been_decoded(ring):
     assert [ring.receiver.decode(message).a for message in messages[::-1]] == [*range(200)][::-1]
 
 
+@pytest.mark.release
 def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
     def send(indices):
         for index in indices:

@@ -34,6 +34,7 @@ def on_each(actors, function):
 
 
 @pytest.mark.parametrize("form", ["tensor", "strided", "numpy"])
+@pytest.mark.any_layout
 def test_every_operation_works_in_place(trio, form):
     def make(*values):
         if form == "numpy":
@@ -287,6 +288,7 @@ def test_an_error_that_nccl_only_reports_when_asked_ends_the_wait(ranks, user):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.any_layout
 def test_host_tensors_of_any_size_and_kind_are_reduced_where_they_are(ranks, size):
     def work(rank):
         found = []

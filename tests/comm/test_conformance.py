@@ -104,6 +104,7 @@ def collective_graph(actors, transport, *binders, bring=bring):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.any_layout
 def test_every_collective_gives_the_right_tensors(ranks, transport, size):
     root = size - 1
     binders = (

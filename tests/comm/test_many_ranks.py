@@ -110,6 +110,7 @@ def test_only_the_values_of_a_tensor_travel(everywhere):
         assert total.tolist() == [len(results)] * 3
 
 
+@pytest.mark.release
 def test_nine_actors_on_two_nodes_allreduce_and_survive_a_rank_that_raises(cluster):
     ranks = [Worker.options(**at("near" if rank < 5 else "far")).remote() for rank in range(9)]
 

@@ -165,6 +165,7 @@ RING = Recipe(
 )
 
 
+@pytest.mark.any_layout
 @settings(max_examples=100)
 @given(
     recipes=st.lists(recipes(), min_size=1, max_size=2),

@@ -236,6 +236,7 @@ def test_actors_are_taken_over_from_install_to_uninstall(cluster):
     assert ray.get(Driver.remote().ask.remote(0)) == [False]
 
 
+@pytest.mark.release
 def test_a_program_sees_what_python_would_show_it(tmp_path):
     (folder := tmp_path / "package").mkdir()
     code = """
@@ -339,6 +340,7 @@ def test_a_serve_replica_compiles_with_cgraph(cluster, tmp_path):
     assert "('CompiledGraph', 42)" in finish(start_python(cluster, ["-m", "cgraph", script]))
 
 
+@pytest.mark.release
 def test_an_unedited_program_like_vllms_executor_runs(cluster):
     program = ROOT / "tests" / "compat" / "like_vllm.py"
     assert "cgraph" not in program.read_text()

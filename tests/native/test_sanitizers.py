@@ -89,13 +89,13 @@ def test_the_loop_and_direct_calls_survive_their_tests(sanitizer, built_with):
     run_without_torch(sanitizer, built_with(sanitizer).checkout, *LOOP_TESTS)
 
 
-@pytest.mark.parametrize(
-    "sanitizer", ["address", pytest.param("thread", marks=pytest.mark.release)]
-)
+@pytest.mark.release
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_links_survive_their_tests(sanitizer, built_with):
     run_without_torch(sanitizer, built_with(sanitizer).checkout, *LINK_TESTS)
 
 
+@pytest.mark.release
 def test_every_parser_survives_mangled_input(built_with):
     run_fuzzer(built_with("address").checkout)
 

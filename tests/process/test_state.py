@@ -42,6 +42,7 @@ def test_a_child_has_none_of_its_parents_listener_and_can_open_its_own():
                 assert connection.family == family
 
 
+@pytest.mark.release
 def test_shutting_ray_down_ends_graphs_and_tensor_refs_and_a_new_job_starts_clean(cluster):
     code = """
         import torch

@@ -279,6 +279,7 @@ def test_a_dead_or_restarted_producer_is_an_error_and_its_reader_lives_and_keeps
     assert ray.get(b.pid.remote()) == pid
 
 
+@pytest.mark.release
 def test_a_reader_that_dies_in_mid_transfer_spares_the_producer(a, layout):
     def die_while_reading(refs):
         from cgraph.rdt import pull

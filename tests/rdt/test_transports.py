@@ -117,6 +117,7 @@ def test_nixl_reads_into_the_target_and_registers_memory_once(a, b):
     wait_until(lambda: inside(a, registered)[1] < first[1][1])
 
 
+@pytest.mark.release
 def test_with_nixl_a_death_on_either_side_hangs_neither(a, layout):
     def read(refs, victim):
         from cgraph.rdt.transports import nixl

@@ -72,6 +72,7 @@ def test_a_graph_recovers_while_its_actor_has_restarts_left(a, layout, latch):
     wait_until(lambda: is_clean(a))
 
 
+@pytest.mark.release
 def test_a_recovery_honours_the_submit_timeout_and_teardown(a, layout, latch):
     @cgraph.remote
     class SlowToReturn:

@@ -37,6 +37,7 @@ def test_teardown_finishes_submitted_executions_and_keeps_their_results(a, b, la
 
 
 @pytest.mark.any_layout
+@pytest.mark.release
 def test_a_stuck_call_bounds_teardown_and_is_named_to_other_graphs(a, latch):
     stuck, other = compiled(a.wait_for.bind), compiled(a.echo.bind)
     finished, never, queued = stuck.execute(None), stuck.execute(latch), other.execute(1)
