@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
+import pytest
 import ray
 import torch
 from hypothesis import example, given, settings
