@@ -139,7 +139,7 @@ def sizes_of(inputs: Any, microbatches: int, role: Role) -> list[int]:
 
 
 def mark(batch: Any, sizes: list[int], name: str) -> Any:
-    """Returns the inputs or targets as `split` takes them, or raises if they cannot be cut."""
+    """Returns the inputs or targets as `Cut` takes them, or raises if they cannot be cut."""
     if not isinstance(batch, Microbatches):
         return _mark(_as_arguments(batch), sum(sizes), name)
     if len(batch.items) != len(sizes) or 0 in sizes:
@@ -172,7 +172,7 @@ class _Pieces(list[Any]):
     """One leaf's piece for each microbatch."""
 
 
-def split(batch: Any, sizes: list[int], mine: range, device: torch.device) -> list[Microbatch]:
+def _split(batch: Any, sizes: list[int], mine: range, device: torch.device) -> list[Microbatch]:
     """The microbatches with these numbers of a marked batch, without those that have no rows."""
     if isinstance(batch, Microbatches):
         return [Microbatch(move_all(batch.items[i], device), sizes[i]) for i in mine]
@@ -220,7 +220,7 @@ def _join_rows(first: Any, *rest: Any) -> Any:
 
 
 def join(microbatches: Sequence[Microbatch]) -> Microbatch:
-    """The inverse of `split`."""
+    """Makes one of several, with their rows in order."""
     values = [each.value for each in microbatches]
     return Microbatch(trees.map_leaves(_join_rows, *values), sum(m.rows for m in microbatches))
 
@@ -251,7 +251,7 @@ class Cut(NamedTuple):
     mine: range  # the numbers of this replica's microbatches
 
     def microbatches(self, device: torch.device) -> list[Microbatch]:
-        return split(self.batch, self.sizes, self.mine, device)
+        return _split(self.batch, self.sizes, self.mine, device)
 
-    def whole(self, device: torch.device) -> Microbatch:
-        return join(split(self.batch, self.sizes, range(len(self.sizes)), device))
+    def of_all_replicas(self, device: torch.device) -> list[Microbatch]:
+        return _split(self.batch, self.sizes, range(len(self.sizes)), device)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cgraph.pipeline import backward, batches, losses, outputs
+from cgraph.pipeline import backward, batches, losses, outputs, padding
 from cgraph.pipeline.batches import Microbatch
 from cgraph.pipeline.losses import Basis, Loss
 from cgraph.pipeline.snapshots import Snapshot
@@ -32,6 +32,11 @@ class Sample(NamedTuple):
     output: Any
     targets: Microbatch
 
+    def padded(self, others: Sequence["Sample"], at_start: bool) -> "Sample":
+        output = padding.pad(self.output, [each.output for each in others], at_start)
+        value = padding.pad(self.targets.value, [each.targets.value for each in others], at_start)
+        return Sample(output, self.targets._replace(value=value))
+
 
 class Measurement(NamedTuple):
     """The weighted loss of some microbatches joined, its weight, and its gradients."""
@@ -41,12 +46,20 @@ class Measurement(NamedTuple):
     weight: float
     output_gradients: list[Tensor]  # in the order of the samples
     parameter_gradients: list[Tensor]  # of the loss's own
+    output_norm: float  # of the first gradients
 
     def gradients(self) -> list[Tensor]:
         return [*self.output_gradients, *self.parameter_gradients]
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(_norm(self.gradients()))
+        return math.isfinite(self.loss + self.norm())
+
+    def norm(self) -> float:
+        return math.hypot(self.output_norm, _norm(self.parameter_gradients))
+
+    def resembles(self, other: "Measurement") -> bool:
+        pairs = (self.loss, other.loss), (self.weight, other.weight), (self.norm(), other.norm())
+        return all(math.isclose(*pair, rel_tol=_TOLERANCE, abs_tol=_NEGLIGIBLE) for pair in pairs)
 
 
 class Reference(NamedTuple):
@@ -84,14 +97,16 @@ def _difference(
     gap = _norm(
         [found - wanted for found, wanted in zip(joined.gradients(), expected, strict=True)]
     )
-    size = _norm(joined.gradients())
+    size = joined.norm()
     if not gap <= tolerance * size:
         return f"two of them, joined, have gradients that are {gap / (size or gap):.1%} off"
-    # Terms may cancel, as those of GRPO do. The gradients show how large they were.
-    floor = _NEGLIGIBLE + _TOLERANCE * _norm(joined.output_gradients, order=1)
-    for name, allowance in (("weight", 0), ("loss", floor)):
+    for name in ("weight", "loss"):
         whole, left, right = (getattr(each, name) for each in (joined, first, second))
-        if not abs(whole - left - right) <= tolerance * (abs(left) + abs(right)) + allowance:
+        excess = abs(whole - left - right) - tolerance * (abs(left) + abs(right))
+        if excess > 0 and name == "loss":
+            # Terms may cancel, as those of GRPO do. The gradients show how large they were.
+            excess -= _NEGLIGIBLE + _TOLERANCE * _norm(joined.output_gradients, order=1)
+        if not excess <= 0:
             return f"two of them, joined, give the {name} {whole:.6g}, and apart {left + right:.6g}"
     return None
 
@@ -153,8 +168,15 @@ class Check:
             wanted = None if is_whole else [*leaves, *parameters]
             weighted.loss.backward(weighted.seed(), retain_graph=True, inputs=wanted)
         figures = losses.read([weighted.figures()], weighted.loss.device)
-        gradients = _take_gradients(leaves), _take_gradients(parameters)
-        return Measurement(samples, figures["loss"], figures.get("weight", 0), *gradients)
+        gradients = _take_gradients(leaves)
+        return Measurement(
+            samples,
+            figures["loss"],
+            figures.get("weight", 0),
+            gradients,
+            _take_gradients(parameters),
+            _norm(gradients),
+        )
 
     def _measure_reference(self, other: Microbatch) -> Measurement:
         """Measures it with the other's constants, as a temperature may change with each step."""
@@ -169,11 +191,38 @@ class Check:
             raise _CannotJoin(error) from error
         return self._measure(tuple(samples))
 
+    def _measure_padded(
+        self, first: Measurement, second: Measurement, at_start: bool
+    ) -> tuple[Measurement, Measurement, Measurement] | None:
+        """Pads both to one shape. Returns None unless the loss ignores that padding."""
+        both = first.samples + second.samples
+        try:
+            left, right = (
+                self._measure(tuple(sample.padded(both, at_start) for sample in each.samples))
+                for each in (first, second)
+            )
+            if left.resembles(first) and right.resembles(second):
+                return left, right, self._measure(left.samples + right.samples)
+        except Exception:  # the loss cannot take it
+            pass
+        return None
+
+    def _measure_joined(
+        self, first: Measurement, second: Measurement
+    ) -> tuple[Measurement, Measurement, Measurement]:
+        try:
+            return first, second, self._measure(first.samples + second.samples)
+        except _CannotJoin:
+            for at_start in (False, True):
+                if measured := self._measure_padded(first, second, at_start):
+                    return measured
+            raise
+
     def _compare(self, samples: tuple[Sample, ...]) -> tuple[Measurement, Measurement, Measurement]:
         """Measures the reference, these microbatches, and both joined."""
         try:
             first = self._measure_reference(samples[0].targets)
-            return first, self._measure(samples), self._measure(first.samples + samples)
+            return self._measure_joined(first, self._measure(samples))
         except RuntimeError:
             if not self._widens:
                 raise
@@ -189,10 +238,8 @@ class Check:
         try:
             first, second, joined = self._compare(samples)
         except _CannotJoin as error:
-            if Basis.ROWS in (
-                basis,
-                self._reference.basis,
-            ):  # nothing else says that rows are right
+            # Labels and pairs have a weight of their own. Nothing says that rows are right.
+            if Basis.ROWS in (basis, self._reference.basis):
                 raise _refusal(f"they cannot be joined to check it ({error})") from error
             self._reference = Reference(samples, basis)
             return
@@ -205,7 +252,7 @@ class Check:
         if finding := _difference(first, second, joined, tolerance):
             raise _refusal(finding)
         # With no gradient, a reference would let any weight pass. Such a one grows until it has.
-        kept = first if first.is_finite() and _norm(first.output_gradients) else joined
+        kept = first if first.is_finite() and first.output_norm else joined
         self._reference = Reference(kept.samples, basis, kept)
 
     def check_pair(self, sample: Sample) -> None:

@@ -160,12 +160,10 @@ class Recipe:
         with InputNode() as inp:
             after, made = self._passes(inp, evaluates=False)
             ends = [self._ends(made, actors[0], BACKWARD) for actors in replicas]
-            injected = [actor._has_injected.bind(after[actor][0]) for actor in self._actors()]
             self._sum_gradients(after)
             verdict = self._decide(after)
             ready = (node for nodes in (*ends, *after.values()) for node in nodes)
-            first = replicas[0][0]
-            finished = first.finish.bind(first._check_injected.bind(verdict, *injected), *ready)
+            finished = replicas[0][0].finish.bind(verdict, *ready)
             losses = {
                 a: a.step.bind(a._apply_verdict.bind(finished, verdict)) for a in self._actors()
             }

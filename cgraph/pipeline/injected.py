@@ -1,20 +1,33 @@
-"""Terms that a layer adds to the loss in its backward pass, as routers of experts do.
+"""Finds the terms that a layer adds to the loss in its backward pass, as routers of experts do.
 
-Such a layer is an autograd Function that takes the term as an input, and gives it a gradient
-whatever gradient it gets itself. One process would do that once for the batch, so each microbatch
-must do it in proportion to its rows.
+Such a term counts by rows however it is added, as each backward pass runs as if its microbatch
+were the whole batch. But the update may rescale all gradients, once it knows the batch's weight,
+and that would scale the term too. So the last stage must know beforehand that there is one.
+
+A true derivative of a zero gradient is zero. A part that gives any other has injected a term.
 """
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
 
 from cgraph.pipeline import backward
+
+
+class Injected(NamedTuple):
+    """A part's output for the first microbatch, if that part or an earlier one injects a term."""
+
+    output: Any
+
+
+def hooks_registered() -> int:
+    """How many hooks this process has ever registered. Autograd's graph does not show them."""
+    return RemovableHandle.next_id
 
 
 def _takes_a_term(node: Any) -> bool:
@@ -27,38 +40,51 @@ def _takes_a_term(node: Any) -> bool:
     )
 
 
-def _candidates(outputs: Sequence[Tensor]) -> Iterator[Any]:
-    for node in backward.nodes_behind(outputs):
-        is_custom = isinstance(node, BackwardCFunction) and not backward.runs_only_whole(node)
-        if is_custom and _takes_a_term(node):
-            yield node
+def _is_nonzero(gradient: Tensor) -> bool:
+    """An infinite activation times zero is NaN, which is no term."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return bool(values.nan_to_num(0, 0, 0).any())
 
 
-def _gradients_from_nothing(node: Any) -> list[Tensor | None]:
-    """What it gives its inputs when its own gradients are 0. A true derivative gives 0."""
-    zeros = [torch.zeros(m.shape, dtype=m.dtype, device=m.device) for m in node._input_metadata]
-    with torch.no_grad():
-        given = node.apply(*zeros)
-    return list(given) if isinstance(given, tuple) else [given]
+class Detector:
+    """Says whether one chunk of the model injects a term, and when to try it for one."""
 
+    def __init__(self) -> None:
+        self.has_found = False
+        self._steps = 0
+        self._tried: set[Hashable] = set()  # the kinds of graph
 
-def _rescale(injected: list[Tensor], share: float, gradients: Any, _: Any) -> tuple[Any, ...]:
-    """A hook, which has a gradient for each input that is a tensor."""
-    remaining = iter(injected)
-    return tuple(
-        None if gradient is None else gradient + (share - 1) * next(remaining).to(gradient)
-        for gradient in gradients
-    )
+    def suspects(self, outputs: Sequence[Tensor], new_hooks: int) -> bool:
+        """Whether to `probe` this step's first forward pass, which costs one more pass.
 
+        Only the user's own code can inject. An autograd function that takes a term is tried in
+        every step. Hooks, checkpoints and compiled parts are common and seldom inject, so those
+        are tried when they change, and in steps 1, 2, 4, 8 and so on.
+        """
+        self._steps += 1
+        functions, hooks = [], new_hooks
+        for node in backward.nodes_behind(outputs):
+            if isinstance(node, BackwardCFunction):
+                functions.append(node)
+            elif hasattr(node, "variable") and node.variable._backward_hooks:
+                hooks += 1
+        if not functions and not hooks:
+            return False
+        if any(_takes_a_term(node) for node in functions if not backward.runs_only_whole(node)):
+            return True
+        kind = frozenset(map(type, functions)), hooks
+        is_new = kind not in self._tried
+        self._tried.add(kind)
+        return is_new or self._steps.bit_count() == 1
 
-def weigh(outputs: Sequence[Tensor], share: float) -> bool:
-    """Scales the terms behind these outputs by `share`. Returns whether there are any."""
-    found = False
-    for node in _candidates(outputs):
-        given = _gradients_from_nothing(node)
-        pairs = zip(given, node.needs_input_grad, strict=False)
-        injected = [gradient for gradient, is_needed in pairs if is_needed and gradient is not None]
-        if any(gradient.any() for gradient in injected):
-            node.register_hook(functools.partial(_rescale, injected, share))
-            found = True
-    return found
+    def probe(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+        """Runs a backward pass from zeros, which uses up the graph. The leaves keep their own."""
+        kept = [leaf.grad for leaf in leaves]
+        try:
+            for leaf in leaves:
+                leaf.grad = None
+            torch.autograd.backward(outputs, [torch.zeros_like(each) for each in outputs])
+            self.has_found = any(_is_nonzero(leaf.grad) for leaf in leaves if leaf.grad is not None)
+        finally:
+            for leaf, gradient in zip(leaves, kept, strict=True):
+                leaf.grad = gradient

@@ -19,7 +19,9 @@ from cgraph.pipeline.batches import Microbatch
 from cgraph.pipeline.markers import Microbatches
 from cgraph.pipeline.reductions import Watch
 
-Figures = dict[str, Any]  # numbers, or tensors of no dimensions, which add up over a step
+# Numbers, or tensors of no dimensions, which add up over a step: "loss", "weight", "rows" and each
+# metric, and counts of the microbatches that were "certain", "checked" or "injected".
+Figures = dict[str, Any]
 
 REDUCTIONS = (None, "mean", "sum", "batch")
 METRIC = "metric:"  # before the name of a metric, among the figures
@@ -39,7 +41,7 @@ class Estimate(NamedTuple):
     """Of a batch's weight, for each kind of loss. Every replica makes the same."""
 
     rows: int
-    labels: int
+    labels: float
 
     @staticmethod
     def of(targets: Any, rows: int) -> "Estimate":
@@ -100,11 +102,11 @@ class WeightedLoss(NamedTuple):
     is_certain: bool  # or else the weight must be checked
     may_be_no_weight: bool = False  # the second of a pair, unless that is a count
 
-    def seed(self) -> Tensor:
-        """The gradient that the backward pass starts from."""
+    def seed(self, share: float = 1) -> Tensor:
+        """The gradient that a backward pass starts from, if its results count by this share."""
         if isinstance(self.scale, Tensor):
-            return self.scale.to(self.loss.dtype)
-        return torch.full_like(self.loss, self.scale)
+            return (self.scale / share).to(self.loss.dtype)
+        return torch.full_like(self.loss, self.scale / share)
 
     def figures(self) -> Figures:
         figures = {"loss": _times(_number(self.loss, "loss"), self.scale)}

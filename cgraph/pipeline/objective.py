@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cgraph.pipeline import batches, checks, losses, outputs
+from cgraph.pipeline.losses import Basis
 from cgraph.pipeline.updates import Update
 
 
@@ -31,7 +32,7 @@ class Objective:
         self._my_targets = targets.microbatches(update.device) if self.is_by_microbatch else []
         self.check = checks.Check(loss, update, reference) if loss else None
         self.outputs: list[Any] = []  # unless the loss is computed by microbatch
-        self.output_gradients: list[Any] = []  # of those
+        self._output_gradients: list[Any] = []  # of those
 
     def _note(self, weighted: losses.WeightedLoss, rows: int) -> None:
         figures = weighted.figures() | {"rows": rows / self._update.estimate.rows}
@@ -43,16 +44,54 @@ class Objective:
     def _leaving_no_trace(self) -> contextlib.AbstractContextManager[None]:
         return checks.leaving_no_trace(self._update.trained, self._update.device)
 
-    def loss_of(
-        self, run_part: Callable[[], Any], inputs: Any, microbatch: int
-    ) -> losses.WeightedLoss:
-        """Runs the last part and the loss. Raises if the loss does not split as its weights say."""
+    def run_part(self, run: Callable[[], Any], inputs: Any) -> Any:
+        """Runs the last part, and notes any of torch's losses that it calls."""
+        return self._loss.watch_part(run, inputs) if self._loss and self.is_by_microbatch else run()
+
+    def _count_weight(self, output: Any, first: losses.WeightedLoss) -> float:
+        """The whole batch's, from its targets, with the first output in place of each one's own.
+
+        It may be wrong, as when the model has the labels. The update checks it.
+        """
+        assert self._loss
+        rows, weights = self._my_targets[0].rows, []
+        for targets in self._targets.of_all_replicas(self._update.device):
+            stand_in = outputs.resized(output, rows, targets.rows)
+            try:
+                weighted = self._loss.of_a_microbatch(
+                    stand_in, batches.copied(targets), self._update.estimate
+                )
+            except Exception:  # the output does not fit these targets
+                weighted = None
+            if weighted and weighted.basis is first.basis:
+                weights.append(weighted.weight)
+            else:
+                weights.append(first.weight * targets.rows / rows)
+        return float(sum(weights))
+
+    def _with_exact_estimate(self, output: Any, first: losses.WeightedLoss) -> losses.WeightedLoss:
+        """Counts the batch's weight before any backward pass, so that no update must rescale."""
+        update = self._update
+        if first.basis not in (Basis.LABELS, Basis.PAIR) or update.accumulated.steps:
+            return first
+        with self._leaving_no_trace(), torch.no_grad():
+            weight = self._count_weight(output, first) or 1
+        update.estimate = update.estimate._replace(labels=update.estimate.labels * weight)
+        return first._replace(scale=first.scale / weight, weight=first.weight / weight)
+
+    def loss_of(self, output: Any, microbatch: int, is_injected: bool) -> losses.WeightedLoss:
+        """Runs the loss, and raises if it does not split as its weights say.
+
+        `is_injected` says, for the first microbatch, that a layer adds a term of its own.
+        """
         assert self._loss and self.check
         targets = self._my_targets[microbatch]
-        output = self._loss.watch_part(run_part, inputs)
         may_check = self._loss.reduction is None or not self._loss.is_pair_checked
         unchanged = batches.copied(targets) if may_check else targets
         weighted = self._loss.of_a_microbatch(output, targets, self._update.estimate)
+        if is_injected:
+            weighted = self._with_exact_estimate(output, weighted)
+            self._update.figures["injected"] = 1
         checks_pair = weighted.may_be_no_weight and not self._loss.is_pair_checked
         if checks_pair or not weighted.is_certain:
             sample = checks.Sample(outputs.detached(output), unchanged)
@@ -64,6 +103,10 @@ class Objective:
         self._loss.is_pair_checked = True
         self._note(weighted, targets.rows)
         return weighted
+
+    def output_gradients(self, microbatch: int, share: float) -> tuple[torch.Tensor | None, ...]:
+        """Where a backward pass that counts by this share starts, after `loss_of_the_batch`."""
+        return tuple(None if x is None else x / share for x in self._output_gradients[microbatch])
 
     # The graph calls the methods below, as far as it needs them.
 
@@ -86,19 +129,20 @@ class Objective:
         """Returns the gradients of each replica's outputs, or just those of the only one."""
         copies = outputs.detached(batches.move_all(by_replica, self._update.device))
         if self._loss:
-            targets = self._targets.whole(self._update.device)
+            targets = batches.join(self._targets.of_all_replicas(self._update.device))
             with self._pass_modes():
                 rows = [size for size in self._targets.sizes if size]
                 joined = outputs.for_a_loss([*itertools.chain(*copies)], rows, shares_equal=True)
                 weighted = self._loss.of_the_batch(joined, targets.value)
                 self._note(weighted, targets.rows)
             if weighted.loss.requires_grad:
+                self._update.set_unit(1)  # for the loss's own parameters
                 weighted.loss.backward()
         gradients = [[outputs.gradients_of(output) for output in replica] for replica in copies]
         return gradients if len(gradients) > 1 else gradients[0]
 
     def take_output_gradients(self, gradients: list[Any]) -> None:
-        self.output_gradients = gradients
+        self._output_gradients = gradients
 
     def results(self, *after: Any) -> Any:
         """Returns an evaluation's figures, or without a loss its outputs."""

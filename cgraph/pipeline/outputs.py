@@ -75,12 +75,19 @@ def detached(output: Any) -> Any:
     return trees.map_leaves(detach, output)
 
 
-def floating_tensors(output: Any) -> list[Tensor]:
-    return [x for x in trees.leaves(output) if isinstance(x, Tensor) and x.is_floating_point()]
+def resized(output: Any, rows: int, new_rows: int) -> Any:
+    """An output of the form that `new_rows` rows would give, made by repeating these `rows`."""
+
+    def resize(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or not leaf.ndim or len(leaf) % rows:
+            return leaf
+        return leaf[torch.arange(len(leaf) // rows * new_rows, device=leaf.device) % len(leaf)]
+
+    return trees.map_leaves(resize, output)
 
 
 def differentiable(output: Any) -> list[Tensor]:
-    return [tensor for tensor in floating_tensors(output) if tensor.requires_grad]
+    return [x for x in trees.leaves(output) if isinstance(x, Tensor) and x.requires_grad]
 
 
 def gradients_of(output: Any) -> tuple[Tensor | None, ...]:

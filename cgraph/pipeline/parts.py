@@ -61,13 +61,18 @@ def differentiable(value: Any) -> list[Tensor]:
     return list({id(x): x for x in leaves if isinstance(x, Tensor) and x.requires_grad}.values())
 
 
-def receive(value: Any, device: torch.device) -> tuple[Any, list[Tensor]]:
-    """The value for a part to take, and the leaves that get its gradients."""
+def receive(value: Any, device: torch.device, copies: bool = False) -> tuple[Any, list[Tensor]]:
+    """The value for a part to take, and the leaves that get its gradients.
+
+    With `copies`, nothing that the part does in place changes the value that was given.
+    """
     leaves: dict[int, Tensor] = {}
 
     def take(item: Any) -> Any:
-        if not (isinstance(item, Tensor) and item.requires_grad):
-            return batches.move(item, device)
+        if not isinstance(item, Tensor):
+            return item
+        if not item.requires_grad:
+            return batches.move(item.clone() if copies else item, device)
         if id(item) not in leaves:  # from a chunk on the same actor, it still has its history
             leaves[id(item)] = batches.move(item.detach(), device).requires_grad_()
         return leaves[id(item)].clone()  # so that the first operation may work in place

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,10 +27,6 @@ from cgraph.pipeline import (
 from cgraph.pipeline.objective import Objective
 from cgraph.pipeline.roles import Role
 from cgraph.pipeline.trained import Trained
-
-
-class NoRows:
-    """What goes in place of a microbatch that the batch is too small for."""
 
 
 class StepLoss(float):
@@ -125,6 +122,7 @@ class Stage:
         self._progress = Progress()
         self._autocast_dtype = autocast
         self._traced: dict[Any, traced.Part] = {}  # by module
+        self._detectors: dict[int, injected.Detector] = defaultdict(injected.Detector)  # by chunk
         self._assigned_role = Role()
         self._step_update = updates.Update(
             self._trained(), Role(), updates.Accumulated(), self._device
@@ -172,7 +170,6 @@ class Stage:
     def _forget_batch(self) -> None:
         self._inputs: list[batches.Microbatch] | None = None
         self._objective: Objective | None = None  # on the last stage
-        self._injects: dict[int, bool] = {}  # whether a chunk adds terms to the loss
         self._saved.clear()
         self._deferred.clear()
 
@@ -193,13 +190,14 @@ class Stage:
         mine = range(role.replica * count, (role.replica + 1) * count)
         self._rows = sizes[mine.start : mine.stop]
         if inputs is not None:
-            marked = batches.mark(inputs, sizes, "inputs")
-            self._inputs = batches.split(marked, sizes, mine, self._device)
+            cut = batches.Cut(batches.mark(inputs, sizes, "inputs"), sizes, mine)
+            self._inputs = cut.microbatches(self._device)
         targets = batches.mark(targets, sizes, "targets")
         if type(targets) is tuple and len(targets) == 1:
             [targets] = targets
         earlier = () if role.evaluates else update.accumulated.estimate
         update.estimate = losses.Estimate(*earlier or losses.Estimate.of(targets, sum(sizes)))
+        update.shared_unit = sizes[0] / update.estimate.rows
         if is_last:
             loss = None if targets is None else self._loss
             reference = checks.Reference() if role.evaluates else self._reference
@@ -259,42 +257,76 @@ class Stage:
             value = part.name_inputs(_as_tuple(value), passed_on[chunk])
         return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
-    def forward(self, index: int, begun: Any, received: Any = None) -> Any:
-        chunk, microbatch = divmod(index, self._microbatch_count)
-        inputs = None if chunk else self._inputs
-        is_last = chunk == self._last_chunk
-        if not self._rows[microbatch]:
-            return None if is_last else NoRows()
-        if inputs is None:
-            value, leaves = parts.receive(received, self._device)
-        else:
-            value = parts.receive(batches.unwrap(inputs[microbatch].value), self._device)[0]
-            leaves = []
-        run_part = functools.partial(self._run_chunk, chunk, value, inputs is not None)
-        objective = self._objective if is_last else None
+    def _share(self, index: int) -> float:
+        """The share of the batch's rows that this pass has."""
+        return self._rows[index % self._microbatch_count] / self._step_update.estimate.rows
+
+    def _run_part(self, chunk: int, given: Any, copies: bool = False) -> tuple[Any, list[Any]]:
+        """Returns the chunk's output, and the leaves that get the gradients of its input."""
+        is_batch = chunk == 0 and self._inputs is not None
+        value, leaves = parts.receive(given, self._device, copies)
+        run = functools.partial(self._run_chunk, chunk, value, is_batch)
         with self._pass_modes():
-            if objective and objective.is_by_microbatch:
-                weighted = objective.loss_of(run_part, value, microbatch)
-                output, seed = weighted.loss, weighted.seed()
+            if self._objective and chunk == self._last_chunk:
+                output = self._objective.run_part(run, value)
             else:
-                output, seed = run_part(), None
-                if objective:
-                    objective.outputs.append(output)
-        if not self._assigned_role.evaluates:
-            differentiable = outputs.differentiable if is_last else parts.differentiable
-            self._saved[index] = _Saved(leaves, differentiable(output), seed)
-        return None if is_last else output
+                output = run()
+        return output, [] if is_batch else leaves
+
+    def _differentiable(self, chunk: int, output: Any) -> list[torch.Tensor]:
+        is_last = chunk == self._last_chunk
+        return outputs.differentiable(output) if is_last else parts.differentiable(output)
+
+    def _run_part_for_injected_terms(self, chunk: int, given: Any) -> tuple[Any, list[Any]]:
+        """As `_run_part`, but it runs the part twice if it must be probed for a term."""
+        detector, module = self._detectors[chunk], self._module_chunks[chunk]
+        before = snapshots.Snapshot(self._device, module) if chunk else self._undo
+        hooks = injected.hooks_registered()
+        output, leaves = self._run_part(chunk, given, copies=True)
+        results = self._differentiable(chunk, output)
+        if not before or not detector.suspects(results, injected.hooks_registered() - hooks):
+            return output, leaves
+        detector.probe(results, [*leaves, *self._trained().parameters()])
+        before.restore()
+        return self._run_part(chunk, given)
+
+    def forward(self, index: int, begun: Any, received: Any = None) -> Any:
+        """Runs one chunk on one microbatch, and after the model's last chunk the loss."""
+        chunk, microbatch = divmod(index, self._microbatch_count)
+        if not self._rows[microbatch]:
+            return None
+        is_injected = isinstance(received, injected.Injected)
+        if is_injected:
+            received = received.output
+        if chunk == 0 and self._inputs is not None:
+            received = batches.unwrap(self._inputs[microbatch].value)
+        trains, detector = not self._assigned_role.evaluates, self._detectors[chunk]
+        if trains:
+            self._step_update.set_unit(self._share(index))
+        if trains and microbatch == 0 and not detector.has_found:
+            output, leaves = self._run_part_for_injected_terms(chunk, received)
+        else:
+            output, leaves = self._run_part(chunk, received)
+        is_injected = is_injected or (trains and microbatch == 0 and detector.has_found)
+
+        objective, seed = self._objective if chunk == self._last_chunk else None, None
+        if objective and objective.is_by_microbatch:
+            with self._pass_modes():
+                weighted = objective.loss_of(output, microbatch, is_injected)
+            output, seed = weighted.loss, weighted.seed(self._share(index))
+        elif objective:
+            objective.outputs.append(output)
+        if trains:
+            self._saved[index] = _Saved(leaves, self._differentiable(chunk, output), seed)
+        if objective:
+            return None
+        return injected.Injected(output) if is_injected else output
 
     def _run_objective(self, method: str, *arguments: Any) -> Any:
         return getattr(self._objective, method)(*arguments)
 
-    def _weigh_injected_terms(self, chunk: int, microbatch: int, results: list[Any]) -> None:
-        """A chunk's first microbatch in a step shows whether it has any."""
-        if self._injects.get(chunk, True):
-            share = self._rows[microbatch] / self._step_update.estimate.rows
-            self._injects.setdefault(chunk, injected.weigh(results, share))
-
     def backward(self, index: int, forwarded: Any, gradients: Any = None) -> Any:
+        """Runs the backward pass of a `forward`, and returns the gradients of its input."""
         if index not in self._saved:  # it had no rows
             return None
         chunk, microbatch = divmod(index, self._microbatch_count)
@@ -303,11 +335,11 @@ class Stage:
             given = [seed]
         else:
             if self._objective and chunk == self._last_chunk:
-                gradients = self._objective.output_gradients[microbatch]
+                gradients = self._objective.output_gradients(microbatch, self._share(index))
             pairs = [p for p in zip(results, _as_tuple(gradients), strict=True) if p[1] is not None]
             results, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
-        self._weigh_injected_terms(chunk, microbatch, results)
-        if results and self._assigned_role.splits_backward:
+        self._step_update.set_unit(self._share(index))
+        if results and self._assigned_role.splits_backward and not self._detectors[chunk].has_found:
             self._deferred[index] = backward.start(results, given, inputs)
         elif results:
             torch.autograd.backward(results, given)
@@ -316,21 +348,11 @@ class Stage:
 
     def _backward_weights(self, index: int, begun: Any) -> None:
         if rest := self._deferred.pop(index, None):
+            self._step_update.set_unit(self._share(index))
             rest()
-
-    def _has_injected(self, begun: Any) -> bool:
-        return any(self._injects.values())
 
     def _run_update(self, method: str, *arguments: Any) -> Any:
         return getattr(self._step_update, method)(*arguments)
-
-    def _check_injected(self, verdict: updates.Verdict, *have_injected: bool) -> None:
-        if any(have_injected) and not verdict.weighs_by_rows:
-            raise ValueError(
-                "A layer adds a term to the loss in its backward pass. That is weighted by rows, "
-                "but this loss is not, and its weight is known too late. Nothing has changed. Give "
-                'the last Stage reduction="batch".'
-            )
 
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
@@ -346,7 +368,10 @@ class Stage:
 
     def step(self, finished: None) -> float:
         update = self._step_update
-        verdict = update.verdict or update.decide(update.figures)
+        verdict = update.verdict
+        if verdict is None:  # its passes were called one by one, with no graph
+            verdict = update.decide(update.figures)
+            update.apply_verdict(verdict)
         if not verdict.skips:
             self._undo = None
         if update.will_update and self.optimizer:

@@ -1,6 +1,10 @@
 """From a stage's last backward pass to its optimiser step.
 
 Until `apply_verdict`, only `.grad` changes, so a step that fails before then leaves nothing behind.
+
+Each backward pass runs as if its microbatch were the whole batch, and then counts by its share of
+the rows. So a term that a layer injects counts once. To save multiplying after each pass, `.grad`
+is kept in a unit: the true gradient is `.grad` times the share of the microbatch that ran last.
 """
 
 import math
@@ -26,7 +30,6 @@ class Verdict(NamedTuple):
     scale: float  # of the gradients
     grad_norm: float | None
     metrics: dict[str, float]
-    weighs_by_rows: bool  # so that terms which layers inject, by rows, end with the right scale
 
     @property
     def skips(self) -> bool:
@@ -39,7 +42,7 @@ class Accumulated:
 
     steps: int = 0
     weight: float = 0.0
-    estimate: tuple[int, ...] = ()  # the first step's, so that all have one scale
+    estimate: tuple[Any, ...] = ()  # the first step's, so that all have one scale
     gradients: dict[str, Tensor] = field(default_factory=dict)
     replicas: int = 1  # each has its own share of the gradients
 
@@ -57,7 +60,10 @@ def _shaped_like(parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 class Update:
-    """One step's. The graph calls these methods in their order here, as far as it needs them."""
+    """A stage's gradients in one step, from its first backward pass to its optimiser.
+
+    The graph calls the methods from `give_tied_gradients` on in their order here, as needed.
+    """
 
     def __init__(
         self, trained: Trained, role: Role, accumulated: Accumulated, device: torch.device
@@ -68,18 +74,32 @@ class Update:
         self.estimate = Estimate(1, 1)  # only a last stage knows of labels
         self.figures: Figures = {}
         self.verdict: Verdict | None = None
+        self.shared_unit = 1.0  # the one in which stages send each other gradients
+        self._unit: float | None = None  # until there are gradients
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self.trained.parameters() if p.grad is not None]
 
+    def _multiply_gradients(self, factor: float) -> None:
+        if not math.isclose(factor, 1) and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, factor)
+
+    def set_unit(self, unit: float) -> None:
+        """From now on, `.grad` times this is the true gradient."""
+        if self._unit is not None:
+            self._multiply_gradients(self._unit / unit)
+        self._unit = unit
+
     def start_from_accumulated(self) -> None:
-        if self.is_due:
+        if self.is_due and self.accumulated.gradients:
+            self.set_unit(1)
             for name, gradient in self.accumulated.gradients.items():
                 parameter = self.trained.get_parameter(name)
                 parameter.grad = _shaped_like(parameter, gradient.clone())
 
     def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
         """With no gradient left, this copy is neither counted in the norm nor stepped."""
+        self.set_unit(self.shared_unit)
         given = []
         for parameter in map(self.trained.get_parameter, names if self.is_due else ()):
             given.append(parameter.grad)
@@ -87,6 +107,7 @@ class Update:
         return given
 
     def add_tied_gradients(self, names: Sequence[str], given: list[Any], *after: None) -> None:
+        self.set_unit(self.shared_unit)
         for name, gradient in zip(names, given, strict=False):
             if gradient is not None:
                 parameter = self.trained.get_parameter(name)
@@ -94,6 +115,7 @@ class Update:
 
     def give_to_replicas(self, copies: frozenset[str], *after: None) -> dict[str, Any]:
         """What the allreduce sums. Only the first replica's buffers count, as in torch's DDP."""
+        self.set_unit(self.shared_unit)
         parameters = {
             name: parameter
             for name, parameter in self.trained.named_parameters()
@@ -139,22 +161,34 @@ class Update:
                 [each.coalesce().values() if each.is_sparse else each for each in gradients]
             )
             here = torch.stack([batches.move(norm, self.device) for norm in norms])
-            return self.figures | {"squares": here.double().square().sum()}
+            return self.figures | {"squares": (here.double() * (self._unit or 1)).square().sum()}
         return self.figures
+
+    def _check_injected_terms(self, totals: dict[str, float]) -> None:
+        """They count by rows, which is right only if the step's weight is its share of the rows."""
+        if "weight" in totals:
+            is_right = math.isclose(totals["weight"], totals["rows"], rel_tol=1e-6)
+        else:
+            is_right = self.is_due and not self.accumulated.steps
+        if not is_right:
+            raise ValueError(
+                "A layer adds a term to the loss in its backward pass. To weigh that, the loss's "
+                "weight must be known before the first one, and here it is not. Nothing has "
+                "changed. Give the labels to the loss function, and use more microbatches in place "
+                'of accumulate=. Or give the last Stage reduction="batch".'
+            )
 
     def decide(self, *reports: Figures) -> Verdict:
         totals = losses.read(reports, self.device)
+        if totals.get("injected"):
+            self._check_injected_terms(totals)
         weight, scale, norm = self.accumulated.weight + totals.get("weight", 0), 1.0, None
         if "weight" in totals:
             scale = 1 / weight if weight else 0
         if self.is_due and (limit := self.role.clip_grad_norm) is not None:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
-        if "weight" in totals:
-            by_rows = math.isclose(totals["weight"], totals["rows"], rel_tol=1e-6)
-        else:
-            by_rows = self.is_due and not self.accumulated.steps
-        return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals), by_rows)
+        return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals))
 
     def apply_verdict(self, verdict: Verdict) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
@@ -165,10 +199,11 @@ class Update:
         self.accumulated = Accumulated()
         if verdict.skips:
             self.trained.zero_grad()
-        elif not math.isclose(verdict.scale, 1) and (gradients := self._gradients()):
-            torch._foreach_mul_(gradients, verdict.scale)
+        else:
+            self._multiply_gradients(verdict.scale * (self._unit or 1))
 
     def _accumulate(self, weight: float) -> None:
+        self.set_unit(1)
         kept = self.accumulated.gradients
         for name, parameter in self.trained.named_parameters():
             if parameter.grad is not None:

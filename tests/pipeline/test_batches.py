@@ -23,9 +23,8 @@ class Frozen:
 def cut(value, microbatches=2, **role):
     batch = {"rows": ROWS, "value": value}
     sizes = batches.sizes_of(batch, microbatches, Role(**role))
-    pieces = batches.split(
-        batches.mark(batch, sizes, "inputs"), sizes, range(len(sizes)), ROWS.device
-    )
+    marked = batches.mark(batch, sizes, "inputs")
+    pieces = batches.Cut(marked, sizes, range(len(sizes))).microbatches(ROWS.device)
     assert repr(batches.unwrap(batches.join(pieces).value)) == repr(batches.unwrap(batch))
     return [batches.unwrap(piece.value)["value"] for piece in pieces]
 

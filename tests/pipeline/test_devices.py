@@ -58,6 +58,26 @@ def test_replicas_on_gpus_train_as_one_process(on_gpus, device, count, schedule,
     assert "nccl" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("reduction", [None, "batch"])
+def test_a_loss_on_a_gpu_is_checked_or_computed_over_the_whole_batch(on_gpus, device, reduction):
+    def at_a_temperature(scores, labels):
+        return cross_entropy(scores / 2, labels)
+
+    def scaled(scores, labels):
+        return cross_entropy(scores, labels) / 2
+
+    def start(loss):
+        halves = on_gpus[:2], on_gpus[2:]
+        return [load(half, parts, loss, device=device, reduction=reduction) for half in halves]
+
+    parts, loss = language_model(2), scaled if reduction else at_a_temperature
+    with build(replicas := start(loss), 2) as pipeline:
+        OneProcess(parts, loss).check(pipeline, [text(0)], *replicas)
+    if not reduction:
+        with build(start(scaled), 2) as pipeline, pytest.raises(ValueError, match="joined"):
+            pipeline.step(*text(0))
+
+
 def test_stages_may_be_on_the_cpu_and_on_gpus(stages, on_gpus, device):
     parts = language_model(3, tied=True)
     mixed = [

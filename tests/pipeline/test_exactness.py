@@ -393,53 +393,34 @@ def test_microbatches_may_be_cut_by_hand_each_to_its_own_length(stages):
     alone.check_weights(stages)
 
 
-class Attach(torch.autograd.Function):
-    """Passes activations on, and adds a term to whatever loss comes later."""
-
-    forward = staticmethod(lambda _, hidden, term: hidden.clone())
-    backward = staticmethod(lambda _, gradient: (gradient, torch.ones(())))
-
-
-class Scale(torch.autograd.Function):
-    """It also takes a single number, but gives that its true derivative."""
-
-    @staticmethod
-    def forward(context, hidden, factor):
-        context.save_for_backward(hidden, factor)
-        return hidden * factor
-
-    @staticmethod
-    def backward(context, gradient):
-        hidden, factor = context.saved_tensors
-        return gradient * factor, (gradient * hidden).sum()
+def shortened(step, length):
+    tokens, batch = step
+    return tokens[:, :length], Rollouts(
+        batch.chosen[:, :length], batch.mask[:, :length], batch.rewards
+    )
 
 
-class Routed(nn.Linear):
-    def forward(self, x):
-        scores = super().forward(x)
-        return Attach.apply(Scale.apply(x, self.bias.sum()), scores.logsumexp(-1).square().mean())
+def mean_over_sequences(logits, batch):
+    return (terms(logits, batch).sum(1) / batch.mask.sum(1)).mean()
 
 
-def routed_parts(count):
-    first, *_, last = model_parts()
-    return [first, *(Routed(4, 3) for _ in range(count - 2)), nn.Sequential(Routed(4, 3), last)]
+def normalised_in_the_pair(logits, batch):
+    return masked_mean(logits, batch) * len(logits), len(logits)
 
 
 @pytest.mark.parametrize(
-    ("count", "steps", "options"),
-    [
-        (2, 1, {"microbatches": 3}),
-        (4, 1, {"microbatches": 3, "schedule": "zero_bubble", "replicas": 2}),
-        (4, 2, {"microbatches": 2, "schedule": "interleaved"}),
-    ],
+    ("loss", "splits"),
+    [(mean_over_sequences, True), (masked_mean, False), (normalised_in_the_pair, False)],
 )
-def test_a_term_that_a_layer_injects_counts_once(stages, count, steps, options):
-    window = [rollouts(UNEVEN[: 8 - 3 * step], step) for step in range(steps)]
-    parts = routed_parts(count)
-    assert not trains_or_refuses(stages, SPLIT["mean over rows"], window, parts=parts, **options)
-
-
-def test_an_injected_term_beside_padded_labels_needs_the_whole_batch(stages):
-    arguments = stages, padded_cross_entropy, [rollouts(UNEVEN)], 1, routed_parts(2)
-    assert 'reduction="batch"' in str(trains_or_refuses(*arguments, microbatches=3))
-    assert not trains_or_refuses(*arguments, "batch", microbatches=3)
+def test_accumulated_steps_of_different_lengths_are_checked_as_if_padded(stages, loss, splits):
+    window, parts = [rollouts([5] * 4), rollouts([2] * 4, seed=1)], model_parts()
+    with build(stages := load(stages, parts, loss), 2, accumulate=2) as pipeline:
+        pipeline.step(*window[0])
+        if not splits:
+            with pytest.raises(ValueError, match="joined, have gradients"):
+                pipeline.step(*shortened(window[1], 2))
+            return
+        pipeline.step(*shortened(window[1], 2))
+    alone = OneProcess(parts, loss)
+    alone.step(*joined(window))
+    alone.check_weights(stages)

@@ -1,0 +1,158 @@
+"""A term that a layer adds in its backward pass weighs as in one process, however it is added."""
+
+import functools
+
+import pytest
+import ray
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from cgraph.pipeline import build
+from tests.pipeline.support import OneProcess, load
+from tests.pipeline.test_exactness import (
+    SPLIT,
+    UNEVEN,
+    as_a_pair,
+    model_parts,
+    padded_cross_entropy,
+    rollouts,
+    trains_or_refuses,
+)
+
+
+class Attach(torch.autograd.Function):
+    """Passes activations on, and adds a term to whatever loss comes later."""
+
+    @staticmethod
+    def forward(context, hidden, term):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, torch.ones(())
+
+
+class Scale(torch.autograd.Function):
+    """It also takes a single number, but gives that its true derivative."""
+
+    @staticmethod
+    def forward(context, hidden, factor):
+        context.save_for_backward(hidden, factor)
+        return hidden * factor
+
+    @staticmethod
+    def backward(context, gradient):
+        hidden, factor = context.saved_tensors
+        return gradient * factor, (gradient * hidden).sum()
+
+
+class Routed(nn.Linear):
+    """A router, whose term is a mean over rows. It counts its forward passes."""
+
+    def __init__(self, way):
+        super().__init__(4, 3)
+        self.way, self.coefficient = way, 1.0
+        self.register_buffer("passes", torch.zeros(()), persistent=False)
+
+    def term(self, x):
+        return self.coefficient * super().forward(x).logsumexp(-1).square().mean()
+
+    def function(self, x):
+        return Attach.apply(Scale.apply(x, self.bias.sum()), self.term(x))
+
+    def hook(self, x):
+        hidden, term = x.clone(), self.term(x.detach())
+        hidden.register_hook(lambda _: term.backward())
+        return hidden
+
+    def reentrant(self, x):
+        return checkpoint(self.function, x, use_reentrant=True)
+
+    def checkpointed(self, x):
+        return checkpoint(self.function, x, use_reentrant=False)
+
+    def compiled(self, x):
+        return torch.compile(self.function, backend="aot_eager", fullgraph=True)(x)
+
+    def nothing(self, x):
+        return checkpoint(Scale.apply, x, self.bias.sum(), use_reentrant=True)
+
+    def forward(self, x):
+        self.passes += 1
+        return getattr(self, self.way)(x)
+
+
+def routed_parts(count=2, way="function", in_the_last=True):
+    first, *_, last = model_parts()
+    middle = [Routed(way) for _ in range(count - 2)]
+    if in_the_last:
+        return [first, *middle, nn.Sequential(Routed(way), last)]
+    return [nn.Sequential(first, Routed(way)), *middle, last]
+
+
+def shifted(logits, batch):
+    return functional.cross_entropy(logits[:, :-1].flatten(0, 1), batch.chosen[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("loss", [SPLIT["mean over rows"], shifted])
+@pytest.mark.parametrize(
+    ("count", "steps", "options"),
+    [
+        (2, 1, {"microbatches": 3}),
+        (4, 1, {"microbatches": 3, "schedule": "zero_bubble", "replicas": 2}),
+        (4, 2, {"microbatches": 2, "schedule": "interleaved"}),
+    ],
+)
+def test_a_term_counts_once_in_any_schedule(stages, count, steps, options, loss):
+    window = [rollouts(UNEVEN[: 8 - 3 * step], step) for step in range(steps)]
+    assert not trains_or_refuses(stages, loss, window, parts=routed_parts(count), **options)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "function",
+        "hook",
+        "reentrant",
+        "checkpointed",
+        pytest.param("compiled", marks=pytest.mark.release),
+    ],
+)
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (padded_cross_entropy, {}),
+        (as_a_pair, {"replicas": 2}),
+        (padded_cross_entropy, {"reduction": "batch"}),
+    ],
+)
+def test_a_term_counts_once_beside_padding_however_it_is_added(stages, way, loss, options):
+    parts, window = routed_parts(way=way, in_the_last=False), [rollouts(UNEVEN)]
+    assert not trains_or_refuses(stages, loss, window, parts=parts, microbatches=3, **options)
+
+
+@pytest.mark.parametrize("way", ["function", "hook", "reentrant", "nothing"])
+def test_steps_of_unequal_padding_are_accumulated_only_if_there_is_no_term(stages, way):
+    window, parts = [rollouts([5, 4, 5]), rollouts([1, 2, 1], seed=1)], routed_parts(way=way)
+    refusal = trains_or_refuses(stages, padded_cross_entropy, window, parts=parts, microbatches=2)
+    assert refusal is None if way == "nothing" else "adds a term" in str(refusal)
+
+
+def test_a_term_may_begin_in_a_later_step_and_looking_for_it_leaves_no_trace(stages):
+    def set_coefficient(stage, value):
+        stage.module[0].coefficient = value
+
+    parts = routed_parts()
+    parts[1][0].coefficient = 0
+    stages, alone = (
+        load(stages, parts, padded_cross_entropy),
+        OneProcess(parts, padded_cross_entropy),
+    )
+    with build(stages, 3) as pipeline:
+        alone.check(pipeline, [rollouts(UNEVEN, seed) for seed in range(2)], stages)
+        alone.model[1][0].coefficient = 1
+        ray.get(stages[1].__ray_call__.remote(functools.partial(set_coefficient, value=1)))
+        alone.check(pipeline, [rollouts(UNEVEN, 2)], stages)
+    assert ray.get(stages[1].__ray_call__.remote(lambda stage: stage.module[0].passes)) == 3 * 3
