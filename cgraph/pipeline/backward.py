@@ -39,8 +39,16 @@ def _users(roots: Iterable[Any]) -> dict[Any, list[Any]]:
     return users
 
 
-def nodes_behind(outputs: Sequence[Tensor]) -> Iterable[Any]:
-    return _users({output.grad_fn for output in outputs if output.grad_fn})
+def nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
+    """Every node of the autograd graph that these outputs came from."""
+    nodes = list({output.grad_fn for output in outputs if output.grad_fn})
+    seen = {None, *nodes}
+    for node in nodes:  # which grows meanwhile
+        for source, _ in node.next_functions:
+            if source not in seen:
+                seen.add(source)
+                nodes.append(source)
+    return nodes
 
 
 def runs_only_whole(node: Any) -> bool:

@@ -177,7 +177,7 @@ def _split(batch: Any, sizes: list[int], mine: range, device: torch.device) -> l
     if isinstance(batch, Microbatches):
         return [Microbatch(move_all(batch.items[i], device), sizes[i]) for i in mine]
     start, wanted = sum(sizes[: mine.start]), [sizes[index] for index in mine if sizes[index]]
-    bounds = np.cumsum([start, *wanted]).tolist()
+    bounds = list(itertools.accumulate(wanted, initial=start))
 
     def pieces(leaf: Any) -> _Pieces:
         if not _has_rows(leaf):

@@ -25,9 +25,21 @@ class Injected(NamedTuple):
     output: Any
 
 
-def hooks_registered() -> int:
-    """How many hooks this process has ever registered. Autograd's graph does not show them."""
-    return RemovableHandle.next_id
+class Counts(NamedTuple):
+    """Of autograd's nodes, and of hooks, which its graph does not show."""
+
+    nodes: int
+    hooks: int
+
+    @staticmethod
+    def now() -> "Counts":
+        """All that have been made so far."""
+        return Counts(torch.autograd._get_sequence_nr(), RemovableHandle.next_id)
+
+    def of_the_pass(self, weights: Sequence[Tensor]) -> "Counts":
+        """Those that have been made since, and the hooks on these weights."""
+        now, on_weights = Counts.now(), sum(bool(weight._backward_hooks) for weight in weights)
+        return Counts(now.nodes - self.nodes, now.hooks - self.hooks + on_weights)
 
 
 def _takes_a_term(node: Any) -> bool:
@@ -52,9 +64,10 @@ class Detector:
     def __init__(self) -> None:
         self.has_found = False
         self._steps = 0
-        self._tried: set[Hashable] = set()  # the kinds of graph
+        self._plain: set[Counts] = set()  # of graphs that had none of the user's own code
+        self._tried: set[Hashable] = set()  # the kinds of graph that had some
 
-    def suspects(self, outputs: Sequence[Tensor], new_hooks: int) -> bool:
+    def suspects(self, outputs: Sequence[Tensor], counts: Counts) -> bool:
         """Whether to `probe` this step's first forward pass, which costs one more pass.
 
         Only the user's own code can inject. An autograd function that takes a term is tried in
@@ -62,20 +75,19 @@ class Detector:
         are tried when they change, and in steps 1, 2, 4, 8 and so on.
         """
         self._steps += 1
-        functions, hooks = [], new_hooks
-        for node in backward.nodes_behind(outputs):
-            if isinstance(node, BackwardCFunction):
-                functions.append(node)
-            elif hasattr(node, "variable") and node.variable._backward_hooks:
-                hooks += 1
-        if not functions and not hooks:
+        is_due = self._steps.bit_count() == 1
+        if counts in self._plain and not is_due:
+            return False
+        functions = [n for n in backward.nodes_behind(outputs) if isinstance(n, BackwardCFunction)]
+        if not functions and not counts.hooks:
+            self._plain.add(counts)
             return False
         if any(_takes_a_term(node) for node in functions if not backward.runs_only_whole(node)):
             return True
-        kind = frozenset(map(type, functions)), hooks
+        kind = frozenset(map(type, functions)), counts.hooks
         is_new = kind not in self._tried
         self._tried.add(kind)
-        return is_new or self._steps.bit_count() == 1
+        return is_new or is_due
 
     def probe(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         """Runs a backward pass from zeros, which uses up the graph. The leaves keep their own."""

@@ -42,11 +42,10 @@ def modules(*roots: nn.Module) -> list[nn.Module]:
     return found
 
 
-def clear_gradients(*roots: nn.Module) -> None:
-    for module in modules(*roots):
-        for parameter in module._parameters.values():
-            if parameter is not None:
-                parameter.grad = None
+def parameters(*roots: nn.Module) -> list[nn.Parameter]:
+    """Each of them once, in no particular order."""
+    found = {id(each): each for module in modules(*roots) for each in module._parameters.values()}
+    return [each for each in found.values() if each is not None]
 
 
 def differentiable(value: Any) -> list[Tensor]:

@@ -231,8 +231,7 @@ class Stage:
             for module in trained.roots:
                 module.eval()
         else:
-            parts.clear_gradients(*trained.roots)
-            self._step_update.start_from_accumulated()
+            self._step_update.start()
         return sizes
 
     def _pass_modes(self) -> contextlib.AbstractContextManager[Any]:
@@ -281,12 +280,13 @@ class Stage:
         """As `_run_part`, but it runs the part twice if it must be probed for a term."""
         detector, module = self._detectors[chunk], self._module_chunks[chunk]
         before = snapshots.Snapshot(self._device, module) if chunk else self._undo
-        hooks = injected.hooks_registered()
+        counts = injected.Counts.now()
         output, leaves = self._run_part(chunk, given, copies=True)
         results = self._differentiable(chunk, output)
-        if not before or not detector.suspects(results, injected.hooks_registered() - hooks):
+        weights = self._step_update.parameters
+        if not before or not detector.suspects(results, counts.of_the_pass(weights)):
             return output, leaves
-        detector.probe(results, [*leaves, *self._trained().parameters()])
+        detector.probe(results, [*leaves, *weights])
         before.restore()
         return self._run_part(chunk, given)
 

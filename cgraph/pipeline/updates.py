@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgraph.pipeline import batches, losses
+from cgraph.pipeline import batches, losses, parts
 from cgraph.pipeline.losses import Estimate, Figures
 from cgraph.pipeline.roles import Role
 from cgraph.pipeline.trained import Trained
@@ -69,7 +69,7 @@ class Update:
         self, trained: Trained, role: Role, accumulated: Accumulated, device: torch.device
     ) -> None:
         self.trained, self.role, self.device = trained, role, device
-        self.accumulated = accumulated
+        self.accumulated, self.parameters = accumulated, parts.parameters(*trained.roots)
         self.is_due = accumulated.steps + 1 >= role.accumulate
         self.estimate = Estimate(1, 1)  # only a last stage knows of labels
         self.figures: Figures = {}
@@ -78,7 +78,8 @@ class Update:
         self._unit: float | None = None  # until there are gradients
 
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for p in self.trained.parameters() if p.grad is not None]
+        gradients = (parameter.grad for parameter in self.parameters)
+        return [gradient for gradient in gradients if gradient is not None]
 
     def _multiply_gradients(self, factor: float) -> None:
         if not math.isclose(factor, 1) and (gradients := self._gradients()):
@@ -90,7 +91,10 @@ class Update:
             self._multiply_gradients(self._unit / unit)
         self._unit = unit
 
-    def start_from_accumulated(self) -> None:
+    def start(self) -> None:
+        """Clears the last step's gradients, and if this one updates, starts from those kept."""
+        for parameter in self.parameters:
+            parameter.grad = None
         if self.is_due and self.accumulated.gradients:
             self.set_unit(1)
             for name, gradient in self.accumulated.gradients.items():
@@ -189,6 +193,11 @@ class Update:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
         return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals))
+
+    def scale_early(self, verdict: Verdict) -> None:
+        """Does the multiplying of `apply_verdict`, on a stage that would idle until then."""
+        if self.is_due and verdict.scale and not verdict.skips:
+            self.set_unit(1 / verdict.scale)
 
     def apply_verdict(self, verdict: Verdict) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
