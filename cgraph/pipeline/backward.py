@@ -41,7 +41,7 @@ def _users(roots: Iterable[Any]) -> dict[Any, list[Any]]:
 
 def nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
     """Every node of the autograd graph that these outputs came from."""
-    nodes = list({output.grad_fn for output in outputs if output.grad_fn})
+    nodes: list[Any] = list({output.grad_fn for output in outputs if output.grad_fn})
     seen = {None, *nodes}
     for node in nodes:  # which grows meanwhile
         for source, _ in node.next_functions:

@@ -46,7 +46,7 @@ class Measurement(NamedTuple):
     weight: float
     output_gradients: list[Tensor]  # in the order of the samples
     parameter_gradients: list[Tensor]  # of the loss's own
-    output_norm: float  # of the first gradients
+    output_norm: float  # the norm of `output_gradients`
 
     def gradients(self) -> list[Tensor]:
         return [*self.output_gradients, *self.parameter_gradients]
@@ -240,7 +240,8 @@ class Check:
         except _CannotJoin as error:
             # Labels and pairs have a weight of their own. Nothing says that rows are right.
             if Basis.ROWS in (basis, self._reference.basis):
-                raise _refusal(f"they cannot be joined to check it ({error})") from error
+                reason = f"they can be neither joined nor padded to check it ({error})"
+                raise _refusal(reason) from error
             self._reference = Reference(samples, basis)
             return
         except Exception as error:

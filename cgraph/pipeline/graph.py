@@ -148,10 +148,7 @@ class Recipe:
         leader, clips = first[-1], self.role.clip_grad_norm is not None
         reporters = [*(first if clips else [leader]), *(actors[-1] for actors in others)]
         reports = [self._sent(_update(a, "report", *after.pop(a)), a, leader) for a in reporters]
-        verdict = _update(leader, "decide", *reports)
-        if not clips:
-            after[leader] = [_update(leader, "scale_early", verdict)]
-        return verdict
+        return _update(leader, "decide", *reports)
 
     def _roll_back(self) -> None:
         """These depend on nothing, so they run after a failure too."""

@@ -1,8 +1,9 @@
 """Finds the terms that a layer adds to the loss in its backward pass, as routers of experts do.
 
-Such a term counts by rows however it is added, as each backward pass runs as if its microbatch
-were the whole batch. But the update may rescale all gradients, once it knows the batch's weight,
-and that would scale the term too. So the last stage must know beforehand that there is one.
+Only a model's own autograd functions and hooks can add one. A part that has any runs each backward
+pass as if its microbatch were the whole batch, so that a term counts by rows however it is added.
+But the update may rescale all gradients once it knows the batch's weight, and that would scale the
+term too. So the last stage must know beforehand whether there really is one.
 
 A true derivative of a zero gradient is zero. A part that gives any other has injected a term.
 """
@@ -26,7 +27,7 @@ class Injected(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Of autograd's nodes, and of hooks, which its graph does not show."""
+    """Counts autograd's nodes and hooks, as a cheap fingerprint of a forward pass's graph."""
 
     nodes: int
     hooks: int
@@ -34,7 +35,7 @@ class Counts(NamedTuple):
     @staticmethod
     def now() -> "Counts":
         """All that have been made so far."""
-        return Counts(torch.autograd._get_sequence_nr(), RemovableHandle.next_id)
+        return Counts(torch._C._autograd._get_sequence_nr(), RemovableHandle.next_id)
 
     def of_the_pass(self, weights: Sequence[Tensor]) -> "Counts":
         """Those that have been made since, and the hooks on these weights."""
@@ -42,9 +43,13 @@ class Counts(NamedTuple):
         return Counts(now.nodes - self.nodes, now.hooks - self.hooks + on_weights)
 
 
+def _functions_behind(outputs: Sequence[Tensor]) -> list[Any]:
+    return [node for node in backward.nodes_behind(outputs) if isinstance(node, BackwardCFunction)]
+
+
 def _takes_a_term(node: Any) -> bool:
     """Whether one of its inputs is a single number that was computed."""
-    return any(
+    return not backward.runs_only_whole(node) and any(
         source is not None
         and not hasattr(source, "variable")  # as the node of a parameter has
         and math.prod(source._input_metadata[index].shape) == 1
@@ -59,44 +64,56 @@ def _is_nonzero(gradient: Tensor) -> bool:
 
 
 class Detector:
-    """Says whether one chunk of the model injects a term, and when to try it for one."""
+    """Learns whether one chunk of the model injects a term, from each step's first microbatch."""
 
     def __init__(self) -> None:
-        self.has_found = False
+        self.may_inject = False  # in this step, it has autograd functions or hooks of its own
+        self.injects = False
         self._steps = 0
-        self._plain: set[Counts] = set()  # of graphs that had none of the user's own code
-        self._tried: set[Hashable] = set()  # the kinds of graph that had some
+        self._plain: set[Counts] = set()  # of the graphs that had neither
+        self._probed: set[Hashable] = set()  # the kinds of graph that had some
 
-    def suspects(self, outputs: Sequence[Tensor], counts: Counts) -> bool:
-        """Whether to `probe` this step's first forward pass, which costs one more pass.
+    def needs_probe(self, outputs: Sequence[Tensor], counts: Counts) -> bool:
+        """Whether to `probe` this forward pass, which costs one more pass.
 
-        Only the user's own code can inject. An autograd function that takes a term is tried in
-        every step. Hooks, checkpoints and compiled parts are common and seldom inject, so those
-        are tried when they change, and in steps 1, 2, 4, 8 and so on.
+        An autograd function that takes a term is probed in every step. Hooks, checkpoints and
+        compiled parts are common and seldom inject, so those are probed when they change, and in
+        steps 1, 2, 4, 8 and so on.
         """
         self._steps += 1
-        is_due = self._steps.bit_count() == 1
-        if counts in self._plain and not is_due:
+        self.may_inject = False
+        is_power_of_two = self._steps.bit_count() == 1
+        if counts in self._plain and not is_power_of_two:
             return False
-        functions = [n for n in backward.nodes_behind(outputs) if isinstance(n, BackwardCFunction)]
+        functions = _functions_behind(outputs)
         if not functions and not counts.hooks:
             self._plain.add(counts)
             return False
-        if any(_takes_a_term(node) for node in functions if not backward.runs_only_whole(node)):
-            return True
+        self.may_inject = True
         kind = frozenset(map(type, functions)), counts.hooks
-        is_new = kind not in self._tried
-        self._tried.add(kind)
-        return is_new or is_due
+        is_new = kind not in self._probed
+        self._probed.add(kind)
+        return is_new or is_power_of_two or any(map(_takes_a_term, functions))
+
+    def note_term(self) -> None:
+        self.may_inject = self.injects = True
+
+    def _look_at(self, gradients: Sequence[Tensor | None], *ignored: Any) -> None:
+        if any(_is_nonzero(gradient) for gradient in gradients if gradient is not None):
+            self.note_term()
 
     def probe(self, outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         """Runs a backward pass from zeros, which uses up the graph. The leaves keep their own."""
+        for function in filter(_takes_a_term, _functions_behind(outputs)):
+            function.register_hook(self._look_at)  # the term's own gradient may be 0 for now
         kept = [leaf.grad for leaf in leaves]
         try:
             for leaf in leaves:
                 leaf.grad = None
             torch.autograd.backward(outputs, [torch.zeros_like(each) for each in outputs])
-            self.has_found = any(_is_nonzero(leaf.grad) for leaf in leaves if leaf.grad is not None)
+            self._look_at([leaf.grad for leaf in leaves])
+        except RuntimeError:  # an output that the loss ignores may allow no backward pass
+            self.note_term()
         finally:
             for leaf, gradient in zip(leaves, kept, strict=True):
                 leaf.grad = gradient

@@ -38,7 +38,7 @@ def _may_be_labels(value: Any) -> bool:
 
 
 class Estimate(NamedTuple):
-    """Of a batch's weight, for each kind of loss. Every replica makes the same."""
+    """A guess at a batch's weight, for each kind of loss, which all microbatches share."""
 
     rows: int
     labels: float
@@ -102,11 +102,11 @@ class WeightedLoss(NamedTuple):
     is_certain: bool  # or else the weight must be checked
     may_be_no_weight: bool = False  # the second of a pair, unless that is a count
 
-    def seed(self, share: float = 1) -> Tensor:
-        """The gradient that a backward pass starts from, if its results count by this share."""
+    def seed(self) -> Tensor:
+        """The gradient that the backward pass starts from."""
         if isinstance(self.scale, Tensor):
-            return (self.scale / share).to(self.loss.dtype)
-        return torch.full_like(self.loss, self.scale / share)
+            return self.scale.to(self.loss.dtype)
+        return torch.full_like(self.loss, self.scale)
 
     def figures(self) -> Figures:
         figures = {"loss": _times(_number(self.loss, "loss"), self.scale)}

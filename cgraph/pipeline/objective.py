@@ -32,7 +32,7 @@ class Objective:
         self._my_targets = targets.microbatches(update.device) if self.is_by_microbatch else []
         self.check = checks.Check(loss, update, reference) if loss else None
         self.outputs: list[Any] = []  # unless the loss is computed by microbatch
-        self._output_gradients: list[Any] = []  # of those
+        self.output_gradients: list[Any] = []  # of those
 
     def _note(self, weighted: losses.WeightedLoss, rows: int) -> None:
         figures = weighted.figures() | {"rows": rows / self._update.estimate.rows}
@@ -104,10 +104,6 @@ class Objective:
         self._note(weighted, targets.rows)
         return weighted
 
-    def output_gradients(self, microbatch: int, share: float) -> tuple[torch.Tensor | None, ...]:
-        """Where a backward pass that counts by this share starts, after `loss_of_the_batch`."""
-        return tuple(None if x is None else x / share for x in self._output_gradients[microbatch])
-
     # The graph calls the methods below, as far as it needs them.
 
     def give_reference(self, *forwards: None) -> checks.Reference | None:
@@ -136,13 +132,13 @@ class Objective:
                 weighted = self._loss.of_the_batch(joined, targets.value)
                 self._note(weighted, targets.rows)
             if weighted.loss.requires_grad:
-                self._update.set_unit(1)  # for the loss's own parameters
+                self._update.set_grad_scale(1)  # for the loss's own parameters
                 weighted.loss.backward()
         gradients = [[outputs.gradients_of(output) for output in replica] for replica in copies]
         return gradients if len(gradients) > 1 else gradients[0]
 
     def take_output_gradients(self, gradients: list[Any]) -> None:
-        self._output_gradients = gradients
+        self.output_gradients = gradients
 
     def results(self, *after: Any) -> Any:
         """Returns an evaluation's figures, or without a loss its outputs."""

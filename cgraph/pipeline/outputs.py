@@ -20,9 +20,7 @@ class OneForEachMicrobatch:
         raise AttributeError(f"The loss reads {name} of {self!r}.")
 
     def __repr__(self) -> str:
-        return (
-            "an output that has no rows on dimension 0, and so cannot be joined over microbatches"
-        )
+        return "an output that has no rows, and so cannot be joined"
 
 
 def _are_equal(first: Any, rest: Sequence[Any]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Size, Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from cgraph.compat import transformers_models
 from cgraph.pipeline import batches, traced
 from cgraph.pipeline.roles import Description, Weight
 
@@ -23,6 +24,7 @@ def make(module: Any) -> nn.Module:
             "A stage's module is an nn.Module, a list of chunks, or a function that makes either, "
             f"not {made!r:.80}."
         )
+    transformers_models.register_outputs(made)
     return made
 
 
@@ -92,11 +94,13 @@ def _fingerprint(parameter: Tensor) -> Hashable:
 def describe(module: nn.Module, device: torch.device) -> Description:
     weights: dict[str, Weight] = {}
     first: dict[Tensor, Weight] = {}
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    renormalised = {table.weight for table in tables if table.max_norm is not None}
     for name, each in module.named_parameters(remove_duplicate=False):
         if type(each) is nn.Parameter:  # neither lazy nor sharded
             if each not in first:
                 form = tuple(each.shape), str(each.dtype), each.requires_grad
-                first[each] = Weight(name, form, _fingerprint(each))
+                first[each] = Weight(name, form, _fingerprint(each), each in renormalised)
             weights[name] = first[each]
     parts = chunks(module)
     return Description(

@@ -24,6 +24,7 @@ class Weight:
     name: str  # the first, if it has several
     form: tuple[tuple[int, ...], str, bool]  # its shape, its dtype, and whether it is trained
     fingerprint: Hashable  # None if equal ones would prove nothing
+    changes_in_forward: bool = False  # as that of an Embedding with max_norm does
 
 
 @dataclass(frozen=True)

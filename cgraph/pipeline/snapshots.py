@@ -74,7 +74,7 @@ class Snapshot:
                     module._buffers[name] = buffer
         for buffer, before in self._copies.items():
             if buffer.shape == before.shape and 0 not in buffer.stride():
-                buffer.detach().copy_(before)
+                buffer.data.copy_(before)  # unseen by autograd, which may have saved it
             else:  # it was resized, or is expanded and so cannot be written
                 buffer.data = before
         set_random_state(self._random, self._device)

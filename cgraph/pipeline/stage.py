@@ -55,6 +55,14 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def _refuse_gradient(gradient: torch.Tensor) -> None:
+    raise ValueError(
+        "The optimiser trains a tensor that is a parameter of neither the module nor the loss, so "
+        "its gradient cannot be weighted, clipped or saved. Nothing has changed. Make the loss an "
+        "nn.Module, with the tensor as its parameter."
+    )
+
+
 def _make_optimizer(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
     if not callable(make):
         raise TypeError(
@@ -69,6 +77,8 @@ def _make_optimizer(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
             "given, as the driver's are only copies.",
             stacklevel=1,
         )
+    for foreign in (each for each in held if each not in mine and each.requires_grad):
+        foreign.register_hook(_refuse_gradient)
     return optimizer
 
 
@@ -197,7 +207,6 @@ class Stage:
             [targets] = targets
         earlier = () if role.evaluates else update.accumulated.estimate
         update.estimate = losses.Estimate(*earlier or losses.Estimate.of(targets, sum(sizes)))
-        update.shared_unit = sizes[0] / update.estimate.rows
         if is_last:
             loss = None if targets is None else self._loss
             reference = checks.Reference() if role.evaluates else self._reference
@@ -256,9 +265,16 @@ class Stage:
             value = part.name_inputs(_as_tuple(value), passed_on[chunk])
         return part(value, None if chunk == self._last_chunk else passed_on[chunk])
 
-    def _share(self, index: int) -> float:
-        """The share of the batch's rows that this pass has."""
-        return self._rows[index % self._microbatch_count] / self._step_update.estimate.rows
+    def _scale_gradients_for(self, index: int) -> float:
+        """Readies `.grad` for this pass, and returns what the pass's gradients count by.
+
+        That is 1, or the microbatch's share of the rows if a layer may inject a term.
+        """
+        share = 1.0
+        if any(detector.may_inject for detector in self._detectors.values()):
+            share = self._rows[index % self._microbatch_count] / self._step_update.estimate.rows
+        self._step_update.set_grad_scale(share)
+        return share
 
     def _run_part(self, chunk: int, given: Any, copies: bool = False) -> tuple[Any, list[Any]]:
         """Returns the chunk's output, and the leaves that get the gradients of its input."""
@@ -279,15 +295,23 @@ class Stage:
     def _run_part_for_injected_terms(self, chunk: int, given: Any) -> tuple[Any, list[Any]]:
         """As `_run_part`, but it runs the part twice if it must be probed for a term."""
         detector, module = self._detectors[chunk], self._module_chunks[chunk]
+        # Nothing has run before chunk 0, so the step's own snapshot serves for that.
         before = snapshots.Snapshot(self._device, module) if chunk else self._undo
-        counts = injected.Counts.now()
+        weights, counts = self._step_update.parameters, injected.Counts.now()
+        without_gradients = [weight for weight in weights if weight.grad is None]
         output, leaves = self._run_part(chunk, given, copies=True)
         results = self._differentiable(chunk, output)
-        weights = self._step_update.parameters
-        if not before or not detector.suspects(results, counts.of_the_pass(weights)):
+        if any(weight.grad is not None for weight in without_gradients):  # it called backward()
+            detector.note_term()
+            for weight in without_gradients:
+                weight.grad = None
+        elif detector.needs_probe(results, counts.of_the_pass(weights)):
+            detector.probe(results, [*leaves, *weights])
+        else:
             return output, leaves
-        detector.probe(results, [*leaves, *weights])
+        assert before
         before.restore()
+        self._scale_gradients_for(0)
         return self._run_part(chunk, given)
 
     def forward(self, index: int, begun: Any, received: Any = None) -> Any:
@@ -301,19 +325,20 @@ class Stage:
         if chunk == 0 and self._inputs is not None:
             received = batches.unwrap(self._inputs[microbatch].value)
         trains, detector = not self._assigned_role.evaluates, self._detectors[chunk]
-        if trains:
-            self._step_update.set_unit(self._share(index))
-        if trains and microbatch == 0 and not detector.has_found:
+        if trains:  # a layer may call backward() in its forward pass
+            self._scale_gradients_for(index)
+        if trains and microbatch == 0 and not detector.injects:
             output, leaves = self._run_part_for_injected_terms(chunk, received)
         else:
             output, leaves = self._run_part(chunk, received)
-        is_injected = is_injected or (trains and microbatch == 0 and detector.has_found)
+        is_injected = is_injected or (trains and microbatch == 0 and detector.injects)
 
-        objective, seed = self._objective if chunk == self._last_chunk else None, None
+        objective = self._objective if chunk == self._last_chunk else None
+        seed = None
         if objective and objective.is_by_microbatch:
             with self._pass_modes():
                 weighted = objective.loss_of(output, microbatch, is_injected)
-            output, seed = weighted.loss, weighted.seed(self._share(index))
+            output, seed = weighted.loss, weighted.seed()
         elif objective:
             objective.outputs.append(output)
         if trains:
@@ -335,20 +360,22 @@ class Stage:
             given = [seed]
         else:
             if self._objective and chunk == self._last_chunk:
-                gradients = self._objective.output_gradients(microbatch, self._share(index))
+                gradients = self._objective.output_gradients[microbatch]
             pairs = [p for p in zip(results, _as_tuple(gradients), strict=True) if p[1] is not None]
             results, given = [x for x, _ in pairs], [batches.move(g, x.device) for x, g in pairs]
-        self._step_update.set_unit(self._share(index))
-        if results and self._assigned_role.splits_backward and not self._detectors[chunk].has_found:
+        share = self._scale_gradients_for(index)
+        if share != 1:  # as if this microbatch were the whole batch
+            given = [gradient / share for gradient in given]
+        if results and self._assigned_role.splits_backward and not self._detectors[chunk].injects:
             self._deferred[index] = backward.start(results, given, inputs)
         elif results:
             torch.autograd.backward(results, given)
-        # A lone tensor crosses without a pickle.
-        return inputs[0].grad if len(inputs) == 1 else tuple(x.grad for x in inputs)
+        found = [x.grad if share == 1 or x.grad is None else x.grad * share for x in inputs]
+        return found[0] if len(found) == 1 else tuple(found)  # a lone tensor needs no pickle
 
     def _backward_weights(self, index: int, begun: Any) -> None:
         if rest := self._deferred.pop(index, None):
-            self._step_update.set_unit(self._share(index))
+            self._scale_gradients_for(index)
             rest()
 
     def _run_update(self, method: str, *arguments: Any) -> Any:

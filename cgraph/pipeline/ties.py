@@ -84,6 +84,18 @@ def _warn_of_lookalikes(stages: list[Description], ties: list[list[Place]]) -> N
         )
 
 
+def _check_unchanging(layout: Layout, ties: list[list[Place]]) -> None:
+    tied = {place for tie in ties for place in tie}
+    for stage, description in enumerate(layout.stages):
+        for weight in description.weights.values():
+            has_copies = len(layout.replicas) > 1 or (stage, weight.name) in tied
+            if weight.changes_in_forward and has_copies:
+                raise ValueError(
+                    f"{weight.name} of stage {stage} has max_norm, which changes it in the forward "
+                    "pass, so its tied copies or replicas would differ. Leave max_norm out."
+                )
+
+
 def find(layout: Layout, tied: Any) -> list[Link]:
     stages, joined = layout.stages, nx.Graph()
     for places in (*_declared(stages, tied), *_split_by_torch(stages)):
@@ -99,6 +111,7 @@ def find(layout: Layout, tied: Any) -> list[Link]:
                     f"stage {owner} has {form}, and {copy} of stage {holder} has {other}."
                 )
             names[owner, holder].append((original, copy))
+    _check_unchanging(layout, ties)
     _warn_of_lookalikes(stages, ties)
     return [Link(*pair, *zip(*both, strict=True)) for pair, both in names.items()]
 

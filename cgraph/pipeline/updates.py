@@ -1,10 +1,6 @@
 """From a stage's last backward pass to its optimiser step.
 
 Until `apply_verdict`, only `.grad` changes, so a step that fails before then leaves nothing behind.
-
-Each backward pass runs as if its microbatch were the whole batch, and then counts by its share of
-the rows. So a term that a layer injects counts once. To save multiplying after each pass, `.grad`
-is kept in a unit: the true gradient is `.grad` times the share of the microbatch that ran last.
 """
 
 import math
@@ -30,6 +26,7 @@ class Verdict(NamedTuple):
     scale: float  # of the gradients
     grad_norm: float | None
     metrics: dict[str, float]
+    estimate: tuple[Any, ...]  # for the update's later steps, on every replica
 
     @property
     def skips(self) -> bool:
@@ -74,8 +71,7 @@ class Update:
         self.estimate = Estimate(1, 1)  # only a last stage knows of labels
         self.figures: Figures = {}
         self.verdict: Verdict | None = None
-        self.shared_unit = 1.0  # the one in which stages send each other gradients
-        self._unit: float | None = None  # until there are gradients
+        self._grad_scale = 1.0
 
     def _gradients(self) -> list[Tensor]:
         gradients = (parameter.grad for parameter in self.parameters)
@@ -85,25 +81,27 @@ class Update:
         if not math.isclose(factor, 1) and (gradients := self._gradients()):
             torch._foreach_mul_(gradients, factor)
 
-    def set_unit(self, unit: float) -> None:
-        """From now on, `.grad` times this is the true gradient."""
-        if self._unit is not None:
-            self._multiply_gradients(self._unit / unit)
-        self._unit = unit
+    def set_grad_scale(self, scale: float) -> None:
+        """From now on, the true gradient is `.grad * scale`.
+
+        So a backward pass may add gradients that are too large by 1 / scale. Several passes with
+        one scale need no multiplying in between.
+        """
+        self._multiply_gradients(self._grad_scale / scale)
+        self._grad_scale = scale
 
     def start(self) -> None:
         """Clears the last step's gradients, and if this one updates, starts from those kept."""
         for parameter in self.parameters:
             parameter.grad = None
-        if self.is_due and self.accumulated.gradients:
-            self.set_unit(1)
+        if self.is_due:
             for name, gradient in self.accumulated.gradients.items():
                 parameter = self.trained.get_parameter(name)
                 parameter.grad = _shaped_like(parameter, gradient.clone())
 
     def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
         """With no gradient left, this copy is neither counted in the norm nor stepped."""
-        self.set_unit(self.shared_unit)
+        self.set_grad_scale(1)
         given = []
         for parameter in map(self.trained.get_parameter, names if self.is_due else ()):
             given.append(parameter.grad)
@@ -111,7 +109,7 @@ class Update:
         return given
 
     def add_tied_gradients(self, names: Sequence[str], given: list[Any], *after: None) -> None:
-        self.set_unit(self.shared_unit)
+        self.set_grad_scale(1)
         for name, gradient in zip(names, given, strict=False):
             if gradient is not None:
                 parameter = self.trained.get_parameter(name)
@@ -119,7 +117,7 @@ class Update:
 
     def give_to_replicas(self, copies: frozenset[str], *after: None) -> dict[str, Any]:
         """What the allreduce sums. Only the first replica's buffers count, as in torch's DDP."""
-        self.set_unit(self.shared_unit)
+        self.set_grad_scale(1)
         parameters = {
             name: parameter
             for name, parameter in self.trained.named_parameters()
@@ -161,11 +159,12 @@ class Update:
     def report(self, *after: None) -> Figures:
         measures = self.is_due and self.role.clip_grad_norm is not None and not self.role.replica
         if measures and (gradients := self._gradients()):
+            self.set_grad_scale(1)
             norms = torch._foreach_norm(
                 [each.coalesce().values() if each.is_sparse else each for each in gradients]
             )
             here = torch.stack([batches.move(norm, self.device) for norm in norms])
-            return self.figures | {"squares": (here.double() * (self._unit or 1)).square().sum()}
+            return self.figures | {"squares": here.double().square().sum()}
         return self.figures
 
     def _check_injected_terms(self, totals: dict[str, float]) -> None:
@@ -177,9 +176,10 @@ class Update:
         if not is_right:
             raise ValueError(
                 "A layer adds a term to the loss in its backward pass. To weigh that, the loss's "
-                "weight must be known before the first one, and here it is not. Nothing has "
-                "changed. Give the labels to the loss function, and use more microbatches in place "
-                'of accumulate=. Or give the last Stage reduction="batch".'
+                "weight must be known before the first backward pass, and here it is not. Nothing "
+                "has changed. If the model takes the labels, give them to the loss instead. If you "
+                "use accumulate=, use more microbatches instead. Any loss works if the last Stage "
+                'has reduction="batch".'
             )
 
     def decide(self, *reports: Figures) -> Verdict:
@@ -192,33 +192,29 @@ class Update:
         if self.is_due and (limit := self.role.clip_grad_norm) is not None:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
-        return Verdict(losses.mean(totals), weight, scale, norm, losses.metrics(totals))
-
-    def scale_early(self, verdict: Verdict) -> None:
-        """Does the multiplying of `apply_verdict`, on a stage that would idle until then."""
-        if self.is_due and verdict.scale and not verdict.skips:
-            self.set_unit(1 / verdict.scale)
+        metrics = losses.metrics(totals)
+        return Verdict(losses.mean(totals), weight, scale, norm, metrics, tuple(self.estimate))
 
     def apply_verdict(self, verdict: Verdict) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
         self.verdict = verdict
         if not self.is_due:
-            self._accumulate(verdict.weight)
+            self._accumulate(verdict)
             return
         self.accumulated = Accumulated()
         if verdict.skips:
             self.trained.zero_grad()
         else:
-            self._multiply_gradients(verdict.scale * (self._unit or 1))
+            self._multiply_gradients(verdict.scale * self._grad_scale)
 
-    def _accumulate(self, weight: float) -> None:
-        self.set_unit(1)
+    def _accumulate(self, verdict: Verdict) -> None:
+        self.set_grad_scale(1)
         kept = self.accumulated.gradients
         for name, parameter in self.trained.named_parameters():
             if parameter.grad is not None:
                 kept[name], parameter.grad = _sum(kept.get(name), parameter.grad), None
-        steps, estimate = self.accumulated.steps + 1, tuple(self.estimate)
-        self.accumulated = Accumulated(steps, weight, estimate, kept, self.role.replicas)
+        steps, replicas = self.accumulated.steps + 1, self.role.replicas
+        self.accumulated = Accumulated(steps, verdict.weight, verdict.estimate, kept, replicas)
 
     @property
     def will_update(self) -> bool:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from cgraph.pipeline import build
-from tests.pipeline.support import OneProcess, load
+from tests.pipeline.support import WORDS, OneProcess, load
 from tests.pipeline.test_exactness import (
     SPLIT,
     UNEVEN,
@@ -66,6 +66,10 @@ class Routed(nn.Linear):
         hidden, term = x.clone(), self.term(x.detach())
         hidden.register_hook(lambda _: term.backward())
         return hidden
+
+    def at_once(self, x):
+        self.term(x.detach()).backward()
+        return x
 
     def reentrant(self, x):
         return checkpoint(self.function, x, use_reentrant=True)
@@ -140,6 +144,32 @@ def test_steps_of_unequal_padding_are_accumulated_only_if_there_is_no_term(stage
     assert refusal is None if way == "nothing" else "adds a term" in str(refusal)
 
 
+def test_a_layer_may_call_backward_in_its_forward_pass(stages):
+    parts, step = routed_parts(way="at_once"), rollouts(UNEVEN)
+    stages, alone = load(stages, parts, shifted), OneProcess(parts, shifted)
+    with build(stages, 3) as pipeline:
+        alone.check(pipeline, [step, step], stages)
+
+
+class Hinged(nn.Linear):
+    """Its term is 0 for the rows whose first token is."""
+
+    def forward(self, tokens):
+        hidden = super().forward(functional.one_hot(tokens, WORDS).float())
+        return Attach.apply(hidden, (hidden.square() * tokens[:, :1, None]).mean())
+
+
+def test_a_term_may_be_zero_for_the_first_microbatch(stages):
+    parts, step = [Hinged(WORDS, 4), model_parts()[-1]], rollouts(UNEVEN)
+    step[0][:4, 0] = 0
+    assert not trains_or_refuses(stages, padded_cross_entropy, [step], parts=parts, microbatches=2)
+
+
+def test_a_replica_with_no_rows_takes_the_weight_that_was_counted(stages):
+    window = [rollouts([5]), rollouts([5, 5], seed=1)]
+    assert not trains_or_refuses(stages, shifted, window, 2, routed_parts(), microbatches=1)
+
+
 def test_a_term_may_begin_in_a_later_step_and_looking_for_it_leaves_no_trace(stages):
     def set_coefficient(stage, value):
         stage.module[0].coefficient = value
@@ -156,3 +186,17 @@ def test_a_term_may_begin_in_a_later_step_and_looking_for_it_leaves_no_trace(sta
         ray.get(stages[1].__ray_call__.remote(functools.partial(set_coefficient, value=1)))
         alone.check(pipeline, [rollouts(UNEVEN, 2)], stages)
     assert ray.get(stages[1].__ray_call__.remote(lambda stage: stage.module[0].passes)) == 3 * 3
+
+
+@pytest.mark.release
+def test_a_pickled_model_of_transformers_keeps_its_auxiliary_loss(stages):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": WORDS}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    router = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads, **router))
+    tokens = rollouts(UNEVEN)[0]
+    inputs = {"input_ids": tokens, "labels": tokens}
+    with build(load(stages, [model], lambda output, _: output.loss), 1) as pipeline:
+        assert pipeline.step(inputs, tokens) == pytest.approx(model(**inputs).loss.item())

@@ -168,6 +168,16 @@ def test_mistakes_that_would_train_nothing_are_warned_of():
         Stage(nn.Linear(1, 1), lambda _: SGD(nn.Linear(1, 1).parameters()))
 
 
+def test_an_optimiser_may_not_train_a_tensor_that_is_no_parameter():
+    heat = torch.ones((), requires_grad=True)
+    part = nn.Sequential(*language_model(2))
+    stage = Stage(part, lambda own: SGD([*own, heat]), lambda x, y: shifted(x / heat, y))
+    stage.begin(1, *text(0), True)
+    stage.forward(0, None)
+    with pytest.raises(ValueError, match="parameter of neither"):
+        stage.backward(0, None)
+
+
 def test_a_loss_must_be_one_number():
     with pytest.raises(TypeError, match=r"one element, not the shape \[5, 5\]"):
         run_alone(nn.CrossEntropyLoss(reduction="none"))

@@ -109,3 +109,12 @@ def test_a_sparse_gradient_is_refused_by_name(stages):
     replicas = replicate(stages, parts, cross_entropy)
     with build(replicas, 2) as pipeline, pytest.raises(TypeError, match="gradient of weight"):
         pipeline.step(*text(0))
+
+
+def test_a_weight_that_changes_in_the_forward_pass_may_have_no_copies(stages):
+    parts = language_model(2, tied=True)
+    parts[0].max_norm = 1
+    replicas = [load(half, parts) for half in (stages[:2], stages[2:])]
+    for layout, tied in ((replicas, None), (replicas[0], [{0: "weight", 1: "weight"}])):
+        with pytest.raises(ValueError, match="has max_norm"):
+            build(layout, 2, tied=tied)
