@@ -150,7 +150,7 @@ def stub_out_nccl() -> None:
         nccl=lambda: binding,
         current_stream=lambda device: stream,
         transfer_stream=lambda device: stream,
-        queues_kernels=True,
+        after_transfers=functools.partial(accelerators.Accelerator.after_transfers, None),
     )
 
 
@@ -163,9 +163,9 @@ def nccl_host_cost(system: str) -> list[float]:
     from cgraph.comm.abort import AbortSignal
     from cgraph.comm.nccl import NcclGroup
     from cgraph.ir import plan
-    from cgraph.runtime.actor.device_steps import DeviceSteps
-    from cgraph.runtime.actor.links import Links
-    from cgraph.runtime.actor.part import Part
+    from cgraph.runtime.worker.actor_graph import ActorGraph
+    from cgraph.runtime.worker.device_steps import DeviceSteps
+    from cgraph.runtime.worker.links import Links
 
     stub_out_nccl()
     left, right = socket.socketpair()
@@ -181,9 +181,9 @@ def nccl_host_cost(system: str) -> list[float]:
         step = kind(0, 0, 0, None, system == STATIC, system == STATIC)
         abort_signal = AbortSignal({1 - rank: sockets[rank]})
         groups: Any = {0: NcclGroup(b"", rank, 2, True, lambda: False, abort_signal)}
-        part = Part(
-            ("", 0), assignment, Links(assignment, Receiver(ends[1])), None, {}, print, groups
-        )
+        links_of_rank = Links(assignment, Receiver(ends[1]))
+        part = ActorGraph(("", 0), assignment, links_of_rank, None, {}, print)
+        part.groups.update(groups)
         part.links.ends[0] = ends[rank]
         actions.append(DeviceSteps((step,), part, {0: "produce"}).action(step))
     (send, receive), tensor, received = actions, torch.zeros(8, 128), [None]

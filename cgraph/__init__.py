@@ -3,8 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from cgraph import accelerators as _accelerators
 from cgraph import collective, pipeline, rdt
+from cgraph.accelerators import plugins as _plugins
 from cgraph.actors import ActorHandle, adopt, get_actor, kill, method, remote
 from cgraph.communicator import Communicator, register_communicator
 from cgraph.errors import (
@@ -17,14 +17,14 @@ from cgraph.errors import (
     TaskCancelledError,
 )
 from cgraph.nodes import InputNode, MultiOutputNode, compile
+from cgraph.ray_dropin.takeover import install, uninstall
 from cgraph.rdt.calls import put
 from cgraph.rdt.names import register_tensor_transport
 from cgraph.rdt.store import wait_tensor_freed
-from cgraph.runtime.actor.allocation import empty
-from cgraph.runtime.driver.graph import CompiledGraph
-from cgraph.runtime.driver.ref import Ref
-from cgraph.runtime.driver.waiting import get, get_async, wait
-from cgraph.takeover import install, uninstall
+from cgraph.runtime.futures.ref import Ref
+from cgraph.runtime.futures.waiting import get, get_async, wait
+from cgraph.runtime.graph.compiled import CompiledGraph
+from cgraph.runtime.worker.allocation import empty
 from cgraph.version import __version__
 
 if _typing.TYPE_CHECKING:
@@ -74,4 +74,4 @@ def __getattr__(name: str) -> object:
     return _importlib.import_module(f"{__name__}.{name}")
 
 
-_accelerators.StandIn().install()
+_plugins.load()

@@ -7,15 +7,15 @@ from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import ray
 
-from cgraph import accelerators, nodes
+from cgraph import nodes
 from cgraph.compat import handles
 from cgraph.ir.dag import caller_site
-from cgraph.process import gate
-from cgraph.process.version_check import VersionChecked
+from cgraph.process import actor_lock
+from cgraph.process.version_check import ForActor
 from cgraph.rdt import calls, streams
 from cgraph.rdt.names import parse_transport
-from cgraph.runtime.caller.route import Route
-from cgraph.runtime.driver.ref import Ref
+from cgraph.runtime.calls.stub import MethodStub
+from cgraph.runtime.futures.ref import Ref
 from cgraph.runtime.protocol import STREAM
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,7 +70,7 @@ class ActorMethod:
         if self._name == "__ray_call__":
             if not args:
                 args = (kwargs.pop("fn"),)
-            args = (VersionChecked(gate.ray_call), *args)
+            args = (ForActor(actor_lock.ray_call), *args)
         target = self._ray_method.options(**options) if options else self._ray_method
         return target.remote(*args, **kwargs)
 
@@ -92,9 +92,9 @@ class ActorMethod:
         A generator's ref is a stream. With `num_returns` over 1, this returns a list of refs.
         """
         call = f"{handles.class_name(self._actor)}.{self._name}.submit()"
-        route = Route(self._actor, self._name, self._returns(call))
-        vars(self)["submit"] = route.submit  # which later calls go straight to
-        return route.submit(*args, **kwargs)  # type: ignore[no-any-return]
+        stub = MethodStub(self._actor, self._name, self._returns(call))
+        vars(self)["submit"] = stub.submit  # which later calls go straight to
+        return stub.submit(*args, **kwargs)  # type: ignore[no-any-return]
 
     def bind(self, /, *args: Any, **kwargs: Any) -> nodes.ValueNode:
         """Returns a node for this call's result, or a tuple of them if `num_returns` is over 1."""
@@ -207,7 +207,7 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
     A handle knows its actor's signatures, however it was obtained. So the default value in one of
     them takes the options for tensor refs to every handle, with no call.
     """
-    functions = gate.functions_of(cls).items()
+    functions = actor_lock.functions_of(cls).items()
     declared = {
         name: f.__cgraph_options__ for name, f in functions if hasattr(f, "__cgraph_options__")
     }
@@ -230,9 +230,10 @@ def _declarations(cls: type, options: dict[str, Any]) -> dict[str, Any]:
                 yield item
                 del item
 
-    return {"__cgraph_declare__": declare, "__cgraph_stand_in__": accelerators.StandInCarrier()} | (
-        {"__cgraph_produce__": produce, "__cgraph_stream__": stream} if gate.is_async(cls) else {}
-    )
+    methods: dict[str, Any] = {"__cgraph_declare__": declare}
+    if actor_lock.is_async(cls):
+        methods |= {"__cgraph_produce__": produce, "__cgraph_stream__": stream}
+    return methods
 
 
 def _declared(actor: Any) -> tuple[bool, dict[str, dict[str, Any]]]:
@@ -270,7 +271,7 @@ def remote(*args: Any, **options: Any) -> Any:
         ray_remote = ray.remote(**for_ray) if for_ray else ray.remote
         if is_class:
             return ActorClass(
-                target, ray_remote(gate.gated(target, _declarations(target, options)))
+                target, ray_remote(actor_lock.with_locking(target, _declarations(target, options)))
             )
         function = ray_remote(target)
         function.bind = _refuse_function

@@ -50,6 +50,10 @@ class GraphClosedError(_PlainMessage, RayChannelError):
     """The graph has been torn down, or cannot be set up."""
 
 
+class TornDownError(GraphClosedError):
+    """A teardown that was asked for has cut this work short."""
+
+
 class StuckCallError(GraphClosedError):
     """An actor is still in a call of a graph that has ended."""
 

@@ -5,12 +5,11 @@ never point at their component, so there are no reference cycles, and an actor i
 as the last node goes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from cgraph import accelerators
-from cgraph.compat import communicators, ray_dag
 from cgraph.ir import arguments, dag
 from cgraph.ir.arguments import Hole
 from cgraph.ir.dag import (
@@ -24,11 +23,12 @@ from cgraph.ir.dag import (
     caller_site,
 )
 from cgraph.ir.reduce_op import ReduceOp
-from cgraph.runtime.driver.compile import compile_dag
-from cgraph.runtime.driver.graph import CompiledGraph
-from cgraph.runtime.driver.options import CompileOptions
-from cgraph.runtime.driver.options import parse as parse_options
-from cgraph.runtime.driver.ref import Ref
+from cgraph.ray_dropin import dag as ray_dag
+from cgraph.ray_dropin.takeover import compile_rays
+from cgraph.runtime.futures.ref import Ref
+from cgraph.runtime.graph.compiled import CompiledGraph, compile_dag
+from cgraph.runtime.graph.options import CompileOptions
+from cgraph.runtime.graph.options import parse as parse_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -231,8 +231,6 @@ def bind_collective(
 
 
 def as_dag(node: Any) -> Dag:
-    if ray_dag.is_node(node):
-        return ray_dag.translate(node)
     if not isinstance(node, Node):
         raise TypeError(
             f"compile() takes what bind() returned, or a MultiOutputNode, not {node!r}. For "
@@ -252,13 +250,6 @@ def compile(node: Any, /, **options: Any) -> CompiledGraph:
 
     The graph may also be one that was built with `ray.dag`, on plain Ray handles.
     """
-    return compile_in(None, node, options)
-
-
-def compile_in(
-    context: Mapping[str, Any] | None, node: Any, given: dict[str, Any]
-) -> CompiledGraph:
-    """With the settings of a DAGContext, the graph takes the place of one of Ray's."""
-    translated = as_dag(node)
-    registered = communicators.registered_class() if ray_dag.is_node(node) else None
-    return compile_dag(translated, parse_options(context, registered, **given))
+    if ray_dag.is_node(node):
+        return compile_rays(node, options)
+    return compile_dag(as_dag(node), parse_options(**options))

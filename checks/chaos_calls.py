@@ -14,7 +14,7 @@ import ray
 
 import cgraph
 from checks.common import digest, payload
-from checks.strikes import LINK_TIMEOUT, Fault, on_interrupt, patiently
+from checks.strikes import INTERRUPTS, LINK_TIMEOUT, Fault, on_interrupt, patiently
 from tests.support import compiled
 
 REQUESTS, ITEMS = 16, 40
@@ -55,13 +55,23 @@ class Round:
             assert view(patiently(ref.get, timeout=30)) == expected, "wrong data"
             self.right += 1
 
+    def check_cancel(self, ref: Any, expected: Any) -> None:
+        was_cancelled = patiently(ref.cancel)
+        with self.noting_losses():
+            try:
+                found = patiently(ref.get, timeout=30)
+            except cgraph.TaskCancelledError:
+                assert was_cancelled, "it was cancelled unasked"
+            else:
+                assert not was_cancelled and tuple(found) == expected, "wrong data after a cancel"
+
     def check_stream(self, stream: Any, expected: Any) -> None:
         """Ctrl-C may come just as `next` returns, and take its item, as with any iterator."""
         with self.noting_losses():
             items = [*iter(lambda: patiently(next, stream, None), None)]
             whole = [(index, expected) for index in range(ITEMS)]
             assert items == [item for item in whole if item in items], "wrong items"
-            assert len(items) >= ITEMS - self.is_interrupted, "items were lost"
+            assert len(items) >= ITEMS - INTERRUPTS * self.is_interrupted, "items were lost"
             self.right += 1
 
     def request(self, graph: Any, arguments: tuple[int, int]) -> Callable[[], None]:
@@ -74,7 +84,11 @@ class Round:
         with self.noting_losses():
             executed = graph and patiently(graph.execute, arguments[0], made)
 
+        unwanted = patiently(last.apply.submit, digest, made)
+
         def settle() -> None:
+            self.check_cancel(unwanted, expected)
+            assert patiently(cgraph.wait, [digested, echoed], timeout=30)[0], "a wait hung"
             self.check(echoed, digest, expected)
             self.check(digested, tuple, expected)
             self.check_stream(stream, expected)

@@ -17,7 +17,7 @@ TESTS = [
 DEVICE_CODE = [
     *("comm/*.py", "rdt/*.py"),
     *("codec/tensors.py", "codec/staging.py", "codec/bundles.py", "compiler/overlap.py"),
-    *(f"runtime/actor/{name}.py" for name in ("collective_step", "device_steps", "joining")),
+    *(f"runtime/worker/{name}.py" for name in ("collective_step", "device_steps", "joining")),
 ]
 BINDING = "accelerators/cuda.py"  # reported, and not counted: part of it needs CUDA itself
 

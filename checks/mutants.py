@@ -63,7 +63,7 @@ MUTANTS = [
     Mutant("nccl: snapshot", NCCL, SNAPSHOT, "tensors", AHEAD + "nccl"),
     Mutant(
         "nccl: own stream",
-        "runtime/actor/joining.py",
+        "runtime/worker/joining.py",
         "True, part.is_unloaded",
         "False, part.is_unloaded",
         "may_call_the",
@@ -77,7 +77,7 @@ MUTANTS = [
     ),
     without(
         "nccl: drain",
-        "comm/member.py",
+        "comm/process_group.py",
         "self.group.drain(lambda: self.peers.has_lost(self._last_receiver))",
         "leaving_a_group",
     ),
@@ -184,16 +184,18 @@ MUTANTS = [
         "pull: record_stream", PULL, "self._gpu.record_stream(tensor, stream)", "not_reused_while"
     ),
     Mutant(
-        "gate: shut for a send",
-        "runtime/actor/steps.py",
+        "lock: held for a send",
+        "runtime/worker/steps.py",
         "openings.add(last)",
         "openings.add(index)",
         "cannot_tear",
     ),
-    without("gate: snapshot", "runtime/actor/steps.py", "snapshots.add(index)", "send_comes_later"),
+    without(
+        "lock: snapshot", "runtime/worker/steps.py", "snapshots.add(index)", "send_comes_later"
+    ),
     Mutant(
-        "gate: collective",
-        "runtime/actor/collective_step.py",
+        "lock: collective",
+        "runtime/worker/collective_step.py",
         SNAPSHOT,
         "tensors",
         "rank_has_brought",

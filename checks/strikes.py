@@ -15,6 +15,7 @@ import ray
 from tests.support import holds_in_a_child
 
 LINK_TIMEOUT = 3
+INTERRUPTS = 30  # in one strike, a millisecond or two apart
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Fault:
         pids = " ".join(map(str, self.pids))
         script = f"kill -KILL {pids}"
         if self.name == "interrupt driver":
-            script = f"kill -USR1 {pids}"
+            script = f"for _ in $(seq {INTERRUPTS}); do kill -USR1 {pids}; sleep 0.0005; done"
         elif self.seconds:
             script = f"kill -STOP {pids}; sleep {self.seconds}; kill -CONT {pids}"
         os.system(f"sleep {self.delay:f}; {script}")

@@ -13,9 +13,9 @@ from tests.support import ROOT
 VIOLATIONS = {
     "layers": ("comm/host.py", "from cgraph import mock_nccl", "comm.host -> cgraph.mock_nccl"),
     "sides": (
-        "runtime/actor/loop.py",
-        "from cgraph.runtime.driver import options",
-        "actor.loop -> cgraph.runtime.driver.options",
+        "runtime/worker/loop.py",
+        "from cgraph.runtime.graph import options",
+        "worker.loop -> cgraph.runtime.graph.options",
     ),
     "cycles": ("codec/frames.py", "from cgraph.codec import sender", "allowed in cgraph.codec."),
     "ray": ("channels/tls.py", "import ray", "channels.tls -> ray"),

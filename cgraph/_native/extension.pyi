@@ -108,6 +108,9 @@ class StreamEnd(End):
 def borrow(owner: object, address: int, size: int, /) -> Buffer:
     """Exposes memory that stays valid while its owner lives."""
 
+def private_copy(data: Any, /) -> Buffer:
+    """A copy of some bytes. One of a large block shares its pages until they are written."""
+
 def slice_blocks(parts: list[Any], /) -> bool:
     """Replaces each view into a large block by a slice, which refers to the block alone."""
 
@@ -120,7 +123,7 @@ def unpack(data: bytes | Buffer, /) -> Any: ...
 def find_obstacle(value: object, limit: int, with_tensors: bool, /) -> tuple[str, Any] | None:
     """A word for why `pack` declines a value, and the part of it that is to blame."""
 
-def set_packing_hooks(forms: dict[type, Any], /, *functions: Callable[..., Any]) -> None: ...
+def set_packing_hooks(layouts: dict[type, Any], /, *functions: Callable[..., Any]) -> None: ...
 def snapshot(item: object, /) -> tuple[Any, ...]:
     """A watch's record of an object, and of each object that it refers to."""
 
@@ -171,7 +174,6 @@ class Receiver:
 
     end: End
     number: int  # of the last message read
-    keeps_packed: bool  # a plain value that may be mutable comes as a Buffer too
     def __init__(self, end: End, /) -> None: ...
     def read(self, timeout: float | None, /) -> Any:
         """Raises TimeoutError or Closed."""
@@ -186,25 +188,61 @@ def ticks() -> int:
 def intercept_calls_while(owner: dict[str, Any], key: str, /) -> None:
     """While that entry is True, all programs act as if `intercepts` were."""
 
+def do_nothing() -> None:
+    """A function that is quick to call, and that Ctrl-C cannot interrupt."""
+
 @final
 class ResultSlot:
+    """The place of one result. It is unsent, then waits in a queue, and is then ready."""
+
     value: Any  # unset until the result comes
+    error: Any  # None, unless it has this in place of a value
     kept: Any  # anything that must live as long as the slot
     needs: Any  # anything that must live until the result comes
-    queue: ResultQueue | None  # None once the slot is filled, or its queue has closed
-    index: int  # its place among all that its queue has had, from 1
-    number: int
+    queue: ResultQueue | None  # while it waits in one
+    number: int  # of its submission, once that is sent
     weight: int  # the tag of a stream's item, which is never 0
+    spent: int  # the weights of its stream's items, up to its own
     following: ResultSlot | None  # for the message after such an item, until its reader cuts it
-    is_watched: bool
+    is_sent: bool
+    is_ready: bool  # it has a value or an error
+    has_failed: bool  # it has an error, or a message in place of a value
     def wait(self, timeout: float | None, /) -> bool:
-        """Collects until this slot is filled. False means a timeout or a dead link."""
-    def preempt(self, failure: bytes, /) -> bool:
-        """Fills it now, unless it has left its queue. The result will be dropped as it comes."""
+        """Collects while it waits in a live queue. Returns whether it has a value."""
+    def poll(self) -> bool:
+        """Collects what has come, and returns `is_ready`."""
+    def fail(self, error: object, kept: object = None, /) -> bool:
+        """Gives it an error, unless it is ready. Its result will be dropped as it comes."""
+    def fill(self, kind: int, data: bytes | bytearray, number: int, /) -> None:
+        """Gives a copy of a message to a slot that no queue will fill."""
+    def report_to(self, failed: list[ResultSlot], /) -> None:
+        """Has it join this list if it fails, or has failed."""
+
+@final
+class Poller:
+    """Lets one thread wait for many slots and queues. It must be open while that polls."""
+
+    watched: int  # how many slots and queues have callbacks
+    due: list[set[Callable[[], object]]]
+    def open(self) -> None: ...
+    def close(self) -> None: ...
+    def watch(
+        self, watched: ResultSlot | ResultQueue, callback: Callable[[], object], /
+    ) -> set[Callable[[], object]]:
+        """Makes it due when a slot is sent or ready, or a queue takes a message or closes.
+
+        Returns the set that it is in.
+        """
+    def post(self, callback: Callable[[], object], /) -> None:
+        """Makes it due now."""
+    def poll(self, timeout: float | None, /) -> list[set[Callable[[], object]]]:
+        """Reads the links that are watched, for a while, and takes out all that is due."""
 
 @final
 class ResultQueue:
     """Fills its slots in order, or with `any_order` by their numbers.
+
+    A plain value that may be mutable stays packed, in a Buffer.
 
     `latencies` counts whole executions by their ticks, in BUCKETS numbers of 64 bits. Bucket
     `(s << BUCKET_BITS) + m` starts at `m << s`, where m has BUCKET_BITS + 1 bits, or s is 0.
@@ -215,8 +253,7 @@ class ResultQueue:
     expected: int  # slots made
     taken: int  # messages
     first: ResultSlot | None  # the oldest that waits
-    to_tend: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES, _FAILURE or _HELD
-    to_announce: list[ResultSlot]  # watched slots that have left the queue
+    notable: list[ResultSlot]  # filled slots whose kind has KIND_HANDLES, _FAILURE or _HELD
     def __init__(
         self, receiver: Receiver, any_order: bool = False, latencies: bytearray = ..., /
     ) -> None: ...
@@ -224,7 +261,10 @@ class ResultQueue:
         """Fills slots until `count` has reached this."""
     def take(self, taken: int, timeout: float | None, /) -> bool:
         """Fills slots until `taken` has reached this."""
-    def close(self) -> None: ...
+    def slots_of(self, number: int, /) -> list[ResultSlot]:
+        """Those of one submission that still wait."""
+    def close(self, error: object, /) -> None:
+        """Closes its link, and gives this error to the slots that wait."""
 
 @final
 class Submitter:
@@ -232,7 +272,7 @@ class Submitter:
 
     It also returns None while `depth` executions await results, or it is stopped. All ends get a
     process's executions in one order. Each feed is the input that one of the sender's ends gets, or
-    -1 for a ticket, and a set. While that holds the sender's tag, only the first ticket is sent.
+    -1 for a trigger, and a set. While that holds the sender's tag, only the first trigger is sent.
     """
 
     results: tuple[ResultQueue, ...]
@@ -247,13 +287,16 @@ class Submitter:
         /,
     ) -> None: ...
     def try_send(self, *inputs: object) -> tuple[ResultSlot, ...] | None: ...
-    def try_write(self, staged: list[Any], /) -> tuple[ResultSlot, ...] | None: ...
+    def try_write(
+        self, staged: list[Any], slots: tuple[ResultSlot, ...], /
+    ) -> tuple[ResultSlot, ...] | None:
+        """Takes unsent slots, and returns None if any is not. A lone queue may take several."""
 
 class Program:
     """What an actor does in each execution. See `runtime/actor/steps.py` for the ops.
 
     The first op takes its message from the loop. Slots start as `initial`. A call with an argument
-    of the class `failure` goes to `skip` instead. `gate` is the flags of `process/gate.py`.
+    of the class `failure` goes to `skip` instead. `lock` is the flags of `process/actor_lock.py`.
     """
 
     number: int  # of the execution under way, or else of the next
@@ -268,16 +311,16 @@ class Program:
         initial: tuple[Any, ...],
         failure: type,
         skip: Callable[..., Any],
-        gate: bytearray | None,
-        wait_at_gate: Callable[[], None],
-        announce_gate: Callable[[], None],
+        lock: bytearray | None,
+        wait_for_lock: Callable[[], None],
+        announce_release: Callable[[], None],
         /,
     ) -> None: ...
 
-class Lane:
+class WorkQueue:
     """An inbox, each of whose messages starts the program of its tag, once the last has ended.
 
-    From execution 1 until `follow_until`, a message on `lead` starts `follower`, unticketed.
+    From execution 1 until `follow_until`, a message on `lead` starts `follower`, untriggered.
     """
 
     inbox: Any
@@ -289,12 +332,12 @@ class Lane:
     def __new__(cls, inbox: Receiver, for_subclass: Any = ..., /) -> Self: ...
 
 class Loop:
-    """Serves its lanes in turn, and a chore after each round. Call `wake` after any change."""
+    """Serves its queues in turn, and a callback after each round. Call `wake` after any change."""
 
-    lanes: tuple[Any, ...]
-    chores: list[Callable[[], Any]]  # each is taken out and called
-    running: Any  # the lane whose program is running, or has just raised
+    work_queues: tuple[Any, ...]
+    callbacks: list[Callable[[], Any]]  # each is taken out and called
+    running: Any  # the queue whose program is running, or has just raised
     def serve(self) -> Any:
-        """Returns a lane whose inbox has closed, or None once there are no lanes or chores."""
+        """Returns a queue whose inbox has closed, or None once there are no queues or callbacks."""
     def wake(self) -> None: ...
     def close(self) -> None: ...

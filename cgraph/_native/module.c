@@ -3,7 +3,7 @@
 #include "codec/native/packing.h"
 #include "codec/native/sender.h"
 #include "codec/native/tensor.h"
-#include "codec/native/watch.h"
+#include "codec/native/guard.h"
 #include "comm/native/sum.h"
 #include "runtime/native/program.h"
 #include "runtime/native/results.h"
@@ -13,7 +13,7 @@
 
 #define NAMED(constant) {#constant, constant}
 
-extern PyTypeObject Submitter_Type, Loop_Type, Lane_Type;
+extern PyTypeObject Submitter_Type, Loop_Type, WorkQueue_Type;
 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (count < 2) return PyErr_Format(PyExc_TypeError, "expected a value and a limit");
@@ -25,9 +25,15 @@ static PyObject *read_ticks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ign
     return PyLong_FromUnsignedLongLong(ticks());
 }
 
+static PyObject *do_nothing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    Py_RETURN_NONE;
+}
+
 /* A child that is forked without the GIL can run no Python, so it needs no values. */
 static void prepare_fork(void) {
-    if (Py_IsInitialized() && PyGILState_Check()) pools_prepare_fork();
+    if (!Py_IsInitialized() || !PyGILState_Check()) return;
+    private_copies_prepare_fork();
+    pools_prepare_fork();
 }
 
 /* In the child of a fork, before any Python code can free a block that the parent still uses. */
@@ -43,6 +49,8 @@ static PyModuleDef definition = {
     .m_methods =
         (PyMethodDef[]){
             {"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL},
+            {"private_copy", private_copy, METH_O, NULL},
+            {"do_nothing", do_nothing, METH_NOARGS, NULL},
             {"slice_blocks", slice_blocks, METH_O, NULL},
             {"snapshot", snapshot, METH_O, NULL},
             {"is_unchanged", is_unchanged, METH_O, NULL},
@@ -67,7 +75,7 @@ PyMODINIT_FUNC PyInit_extension(void) {
     PyTypeObject *types[] = {
         &Pool_Type,    &Buffer_Type,   &End_Type,        &RingEnd_Type,     &StreamEnd_Type,
         &Sender_Type,  &Receiver_Type, &ResultSlot_Type, &ResultQueue_Type, &Submitter_Type,
-        &Program_Type, &Loop_Type,     &Lane_Type,
+        &Program_Type, &Loop_Type,     &WorkQueue_Type,  &Poller_Type,
     };
     struct {
         const char *name;

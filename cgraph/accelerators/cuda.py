@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,12 +18,15 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _nothing() -> None:
+    pass
+
+
 class Accelerator:
     """CUDA. Another kind needs a module like `torch.cuda`, and its own last seven methods."""
 
     kind = "cuda"
     nixl_memory = "VRAM"
-    queues_kernels = True  # so a kernel waits for the transfers before it on its stream
 
     def __init__(self) -> None:
         self._uuids: dict[int, str] = {}
@@ -92,6 +95,23 @@ class Accelerator:
         if (key := (device, priority)) not in self._streams:
             self._streams.setdefault(key, self.module.Stream(device, priority=priority))
         return self._streams[key]
+
+    def group_stream(self, device: Any, wants_own: bool) -> Any:
+        """The stream for a group's transfers, or None for whichever is current."""
+        return self.transfer_stream(device) if wants_own else None
+
+    def after_transfers(self, kernels: Callable[[], object]) -> Callable[[], object]:
+        """Has these follow the transfers just queued. Returns what to call once those are done."""
+        kernels()  # their stream keeps the order
+        return _nothing
+
+    def can_share_memory(self) -> bool:
+        """Whether processes on one of these devices can map each other's tensors."""
+        return self.is_available()
+
+    def needs_assignment(self) -> bool:
+        """Whether an actor should use a device only if Ray has given it one."""
+        return True
 
     def transfer_stream(self, device: Any) -> Any:
         """For graphs' transfers, which may wait long for their peers."""

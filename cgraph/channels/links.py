@@ -93,7 +93,7 @@ def keep_alive(connection: socket.socket, timeout: float) -> None:
 def open_stream(
     connection: socket.socket, timeout: float = 0, *, reads: bool = True, writes: bool = True
 ) -> End:
-    """Opens a link on the socket itself. Over TCP, `tend` fails it after `timeout` of silence."""
+    """Opens a link on the socket itself. Over TCP, `poll` fails it after `timeout` of silence."""
     if is_local(connection):
         timeout = 0  # the peer's death closes it
     elif isinstance(connection, ssl.SSLSocket):
@@ -105,7 +105,7 @@ def open_stream(
     return StreamEnd(connection.detach(), size_limit(), heartbeat, patience, reads and writes)
 
 
-def tend(end: End) -> bool:
+def poll(end: End) -> bool:
     """Call a few times a second. Returns True if it has just found the link silent."""
     end.trim(SPARE_SECONDS)
     return end.check_silence()

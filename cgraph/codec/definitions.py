@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ray import cloudpickle
 
 from cgraph.codec.failure import reraise_ctrl_c
-from cgraph.codec.survey import Survey, Unfit, Watch
+from cgraph.codec.fingerprint import Fingerprint, Guard, Unfit
 from cgraph.compat import pickling
 
 MOST_CLASSES = 255  # in one definition
@@ -26,9 +26,9 @@ _WORTHWHILE_USES = 4  # making a definition costs about as much as pickling its 
 _LONGEST_REST = 512
 
 Classes = tuple[type, ...]
-# A watch under which the C need not ask again, the definition, the ids of the objects inside it,
+# A guard under which the C need not ask again, the definition, the ids of the objects inside it,
 # and the classes, so that they keep their addresses.
-Defined = tuple[Watch | None, bytes, set[int], Classes]
+Defined = tuple[Guard | None, bytes, set[int], Classes]
 _Kept = TypeVar("_Kept")
 _name_of = operator.attrgetter("__qualname__")
 
@@ -36,7 +36,7 @@ _name_of = operator.attrgetter("__qualname__")
 @dataclass(slots=True)
 class _Definition:
     classes: Classes
-    survey: Survey | None  # None if they cannot be remembered
+    fingerprint: Fingerprint | None  # None if they cannot be remembered
     text: bytes = b""
     obstacle: str = "it keeps changing"
     uses: int = 0
@@ -50,31 +50,33 @@ _sightings: dict[tuple[int, ...], int] = {}  # of classes that wait for room in 
 _WAITING = _Definition((), None, obstacle="the program keeps sending new classes")
 
 
-def _survey(classes: Classes) -> Survey:
-    survey = Survey(classes)
+def _fingerprint(classes: Classes) -> Fingerprint:
+    fingerprint = Fingerprint(classes)
     for cls in filter(pickling.goes_by_name, classes):  # its module may be loaded again
-        survey.watch_name(vars(sys.modules[cls.__module__]), cls.__qualname__.partition(".")[0])
-    return survey
+        fingerprint.guard_name(
+            vars(sys.modules[cls.__module__]), cls.__qualname__.partition(".")[0]
+        )
+    return fingerprint
 
 
 def _make(classes: Classes) -> _Definition:
     if not pickling.HAS_INTERNALS:
         return _Definition(classes, None, obstacle="cgraph does not know this Ray's cloudpickle")
     try:
-        survey, pickled = _survey(classes), cloudpickle.dumps(classes)
+        fingerprint, pickled = _fingerprint(classes), cloudpickle.dumps(classes)
         names = [c if pickling.goes_by_name(c) else pickling.tracking_id(c) for c in classes]
-        submodules = sorted(survey.submodules)
-        body = cloudpickle.dumps((survey.fingerprint, names, submodules, pickled))
+        submodules = sorted(fingerprint.submodules)
+        body = cloudpickle.dumps((fingerprint.digest, names, submodules, pickled))
     except BaseException as error:
         reraise_ctrl_c(error)
         reason = (
             str(error) if type(error) is Unfit else f"pickling it raised {type(error).__name__}"
         )
         return _Definition(classes, None, obstacle=reason)
-    if not survey.holds():  # so the pickle may not match the fingerprint
+    if not fingerprint.holds():  # so the pickle may not match the fingerprint
         return _Definition(classes, None)
-    digest = hashlib.blake2b(survey.fingerprint + repr(submodules).encode(), digest_size=_ID_SIZE)
-    return _Definition(classes, survey, digest.digest() + zlib.compress(body, 1))
+    digest = hashlib.blake2b(fingerprint.digest + repr(submodules).encode(), digest_size=_ID_SIZE)
+    return _Definition(classes, fingerprint, digest.digest() + zlib.compress(body, 1))
 
 
 def _rests(entry: _Definition, was_wasted: bool) -> None:
@@ -101,15 +103,15 @@ def _renew(key: tuple[int, ...], classes: Classes, old: _Definition | None) -> _
     """Backs off from classes that change or are replaced before their definitions have paid."""
     if not (old or _earns_room(key)):
         return None
-    if old and old.survey:
-        old.survey = None
+    if old and old.fingerprint:
+        old.fingerprint = None
         _rests(old, old.uses < _WORTHWHILE_USES)
     if old and old.rest > 0:
         old.rest -= 1
         return None
     new = _make(classes)
     new.longest_rest = old.longest_rest if old else 0
-    if not new.survey:
+    if not new.fingerprint:
         _rests(new, True)
     _keep(_defined, key, new)
     return new
@@ -128,13 +130,13 @@ def define(classes: Classes) -> Defined | None:
     """None means to pickle them in place."""
     key, ordered, order = _key(classes)
     entry = _defined.get(key)
-    if not (entry and (survey := entry.survey) and survey.holds()):
+    if not (entry and (fingerprint := entry.fingerprint) and fingerprint.holds()):
         entry = _renew(key, ordered, entry)
-        if not (entry and (survey := entry.survey)):
+        if not (entry and (fingerprint := entry.fingerprint)):
             return None
     entry.uses += 1
-    watch = survey.watch if entry.uses >= _WORTHWHILE_USES else None
-    return watch, order + entry.text, survey.members, ordered
+    guard = fingerprint.guard if entry.uses >= _WORTHWHILE_USES else None
+    return guard, order + entry.text, fingerprint.members, ordered
 
 
 def _entry(classes: Classes) -> _Definition:
@@ -147,13 +149,13 @@ def obstacle(classes: Classes) -> str:
 
 
 def writes_globals(classes: Classes) -> bool:
-    survey = _entry(classes).survey
-    return not survey or survey.writes_globals
+    fingerprint = _entry(classes).fingerprint
+    return not fingerprint or fingerprint.writes_globals
 
 
-def _try_survey(classes: Classes) -> Survey | None:
+def _try_fingerprint(classes: Classes) -> Fingerprint | None:
     try:
-        return _survey(classes)
+        return _fingerprint(classes)
     except Exception:
         return None
 
@@ -161,25 +163,25 @@ def _try_survey(classes: Classes) -> Survey | None:
 def _load(body: bytes) -> _Definition:
     """Unpickling sets every attribute of a class that is here already. If none differs, it is
     skipped: that would replace the methods, and so undo every other definition of the class."""
-    fingerprint, names, submodules, pickled = cloudpickle.loads(zlib.decompress(body))
+    digest, names, submodules, pickled = cloudpickle.loads(zlib.decompress(body))
     if not pickling.HAS_INTERNALS:
         return _Definition(cloudpickle.loads(pickled), None)
     classes = tuple(pickling.tracked_class(n) if type(n) is str else n for n in names)
-    survey = _try_survey(classes) if all(cls is not None for cls in classes) else None
-    if survey and survey.fingerprint == fingerprint:
+    fingerprint = _try_fingerprint(classes) if all(cls is not None for cls in classes) else None
+    if fingerprint and fingerprint.digest == digest:
         for name in set(submodules) - sys.modules.keys():
             importlib.import_module(name)
-        return _Definition(classes, survey)
-    return _Definition(classes := cloudpickle.loads(pickled), _try_survey(classes))
+        return _Definition(classes, fingerprint)
+    return _Definition(classes := cloudpickle.loads(pickled), _try_fingerprint(classes))
 
 
-def load(text: bytes) -> tuple[Watch | None, Classes]:
+def load(text: bytes) -> tuple[Guard | None, Classes]:
     start = text[0] + 1
     entry = _loaded.get(key := text[start : start + _ID_SIZE])
-    if not (entry and entry.survey and entry.survey.holds()):
+    if not (entry and entry.fingerprint and entry.fingerprint.holds()):
         _keep(_loaded, key, entry := _load(text[start + _ID_SIZE :]))
     classes = (*map(entry.classes.__getitem__, text[1:start]),)
-    return entry.survey.watch if entry.survey else None, classes
+    return entry.fingerprint.guard if entry.fingerprint else None, classes
 
 
 def load_buffer(buffer: memoryview) -> Classes:

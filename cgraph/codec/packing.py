@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cgraph.codec import arrays, definitions, forms, native, values
+from cgraph.codec import arrays, definitions, native, type_layouts, values
 from cgraph.codec.frames import Frame
 from cgraph.codec.layout import FAILURE, TENSOR
 
@@ -22,8 +22,8 @@ _OBSTACLES = {
 
 
 native.set_packing_hooks(
-    forms.forms,
-    forms.form_of,
+    type_layouts.layouts,
+    type_layouts.layout_of,
     definitions.define,
     definitions.load,
     arrays.unpack,
@@ -40,7 +40,7 @@ def why_slow(value: Any, frame: Frame, limit: int, with_tensors: bool) -> str | 
         case "size", _:
             return f"it is pickled, as it takes over the {limit:,} bytes that go inline"
         case "form", culprit:
-            name, why = type(culprit).__qualname__, forms.form_of(culprit).detail
+            name, why = type(culprit).__qualname__, type_layouts.layout_of(culprit).detail
             return f"it is pickled, as it holds a {name}, which {why}"
         case obstacle, _ if obstacle in _OBSTACLES:
             return f"it is pickled, as {_OBSTACLES[obstacle]}"

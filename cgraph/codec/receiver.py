@@ -9,8 +9,18 @@ from cgraph.codec.failure import Failure
 _NO_VALUE = layout.FAILURE | layout.DROPPED
 
 
+def decode(kind: int, data: Any, copies: bool = False) -> Any:
+    """The value that these bytes encode. With `copies`, no change to it reaches the bytes."""
+    if kind == layout.PACKED:
+        return packing.unpack(data)
+    return values.decode(kind, data, copies=copies)
+
+
 class Receiver(native.Receiver):
-    """Receiving has two steps: read and decode. Only the second runs code of the user's."""
+    """Reads the messages of one link, and turns them back into values.
+
+    Receiving has two steps: read and decode. Only the second runs code of the user's.
+    """
 
     __slots__ = ()
 
@@ -22,16 +32,15 @@ class Receiver(native.Receiver):
         """`unseen` says that the value leads from this reader to no output."""
         if type(message) is not Buffer:
             return message
-        if (kind := message.kind) == layout.PACKED:
-            return packing.unpack(message)
-        if not kind & _NO_VALUE:
-            return values.decode(kind, message)
+        if not message.kind & _NO_VALUE:
+            return decode(message.kind, message)
         check_whole(message)
         return Failure.received(message, unseen)
 
-
-def lacks_value(message: Any) -> bool:
-    return type(message) is Buffer and bool(message.kind & _NO_VALUE)
+    @staticmethod
+    def decode_copy(message: Any) -> Any:
+        """For a message that has a value, and must stay as it is to be passed on."""
+        return decode(message.kind, message, copies=True) if type(message) is Buffer else message
 
 
 def check_whole(message: Buffer) -> None:

@@ -12,23 +12,44 @@ Message = bytes | Frame  # a value that is packed, or any other
 Staged = list[Any]  # a message for each end, which nothing can stop from being written
 
 
+def encode(
+    value: object, limit: int, device: str | None = None, divert: values.Divert | None = None
+) -> Message:
+    """Picks a value's encoding: packed if it fits in `limit` bytes, and else `serialise`.
+
+    `device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on.
+    """
+    packed = None if type(value) is Failure else packing.pack(value, limit, device != "gpu")
+    return packed or serialise(value, device, divert)
+
+
+def serialise(
+    value: object, device: str | None = None, divert: values.Divert | None = None
+) -> Frame:
+    """Encodes any value or failure as a frame. `divert` picks tensors that travel apart."""
+    return value.frame() if type(value) is Failure else values.encode(value, device, divert)
+
+
+def flatten(message: Message) -> tuple[int, bytes | bytearray]:
+    """A message's kind and a copy of its bytes, as `receiver.decode` takes them."""
+    return (layout.PACKED, message) if isinstance(message, bytes) else message.flat()
+
+
 class Sender(native.Sender):
-    """Sending has three steps: encode, stage and write. Only the last is seen by a reader."""
+    """Writes each value to all of some links.
+
+    Sending has three steps: encode, stage and write. Only the last is seen by a reader.
+    """
 
     __slots__ = ()
 
     def send(self, value: Any, device: Literal["cpu"] | None = None) -> None:
         """All three steps, for a value whose Ray handles need no care."""
         if not self.try_send(value):
-            self.write(self.stage(self.serialise(value, device)))
+            self.write(self.stage(serialise(value, device)))
 
     def encode(self, value: Any, device: str | None = None) -> Message:
-        """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on."""
-        return packing.pack(value, self.limit, device != "gpu") or self.serialise(value, device)
-
-    def serialise(self, value: Any, device: str | None = None) -> Frame:
-        """Encodes a value that `try_send` has declined."""
-        return value.frame() if type(value) is Failure else values.encode(value, device)
+        return encode(value, self.limit, device)
 
     def why_slow(self, value: Any, message: Message) -> str | None:
         if isinstance(message, bytes):
@@ -70,9 +91,11 @@ class Sender(native.Sender):
         return native.slice_blocks(frame.parts)
 
     def stage_with_handover(self, frame: Frame, withheld: Sequence[End] = ()) -> Staged:
-        """One reader, the heir, gets the blocks that nothing here refers to. Others get copies."""
-        index, heir = next((i, end) for i, end in enumerate(self.ends) if isinstance(end, RingEnd))
-        if not (offer := heir.offer_blocks(frame.parts, *withheld)):
+        """One reader gets the blocks that nothing here refers to. Others get copies."""
+        index, reader = next(
+            (i, end) for i, end in enumerate(self.ends) if isinstance(end, RingEnd)
+        )
+        if not (offer := reader.offer_blocks(frame.parts, *withheld)):
             return self.stage(frame)
         manifest, moved = offer
         messages = [frame] * len(self.ends)

@@ -20,7 +20,7 @@ MOST_PINNED_BYTES = 256 << 20
 
 @functools.cache
 def _warn_if_unassigned() -> None:
-    if not ray.is_initialized() or not accelerators.current.queues_kernels:
+    if not ray.is_initialized() or not accelerators.current.needs_assignment():
         return
     context = ray.get_runtime_context()
     if context.get_actor_id() and not context.get_accelerator_ids().get("GPU"):

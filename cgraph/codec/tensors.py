@@ -65,7 +65,7 @@ def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Te
     return flat if len(shape) == 1 else flat.resize_(shape)
 
 
-class _Scattered:
+class _ScatteredTensor:
     """A tensor that is strided or lazily conjugated."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -81,7 +81,7 @@ class _Scattered:
         return bytes_of(packed(self._tensor).cpu())
 
 
-class _OnGpu(_Scattered):
+class _OnGpu(_ScatteredTensor):
     def __init__(self, dense: Tensor) -> None:
         self.bytes = self._tensor = bundles.as_bytes(dense.detach())
 
@@ -107,7 +107,7 @@ def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
     elif not lazy and _is_dense(tensor):
         part, strides = dense(tensor), tensor.stride()
     else:
-        part = _Scattered(tensor) if on_cpu else _OnGpu(packed(tensor))
+        part = _ScatteredTensor(tensor) if on_cpu else _OnGpu(packed(tensor))
     for_gpu = device == "gpu" if device else not on_cpu
     return part, (
         DTYPE_NAMES[tensor.dtype],

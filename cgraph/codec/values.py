@@ -19,7 +19,7 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from cgraph.codec import arrays, definitions, layout, survey
+from cgraph.codec import arrays, definitions, fingerprint, layout, native
 from cgraph.codec.frames import Frame, Part
 from cgraph.compat import pickling
 from cgraph.compat.extras import tensor_class
@@ -55,14 +55,6 @@ class Handles(NamedTuple):
     items: list[Any]
 
 
-class Reduced:
-    def __init__(self, reduction: Any) -> None:
-        self._reduction = reduction
-
-    def __reduce__(self) -> Any:
-        return self._reduction
-
-
 _loaded_code = lru_cache(256)(marshal.loads)
 
 
@@ -70,7 +62,7 @@ def _load_code(text: bytes) -> CodeType:
     return _loaded_code(text)  # type: ignore[no-any-return]
 
 
-class _Definition:
+class _DefinitionMarker:
     """Pickled where the first class is met. Its buffer is filled in once all have been."""
 
 
@@ -92,11 +84,11 @@ class _Pickler(cloudpickle.Pickler):
         self._divert: Divert | None = None
         self._seen: list[Any] | None = None
         self._staged: dict[int, Any] = {}  # the specs of the buffers that a GPU has or gets
-        self._handles: list[tuple[Any, Reduced]] = []
+        self._handles: list[tuple[Any, pickling.PickledCall]] = []
         self._diverted: list[Any] = []
         self._classes: list[type] = []  # those that its definition is for
         self._functions: list[CodeType] = []  # of those that went by value
-        self._definition, self._definition_index = _Definition(), 0
+        self._definition, self._definition_index = _DefinitionMarker(), 0
         self._is_in_place = False
         self._slow: str | None = None
         # Large bytes objects reach `write` as they are, with no copy.
@@ -142,7 +134,8 @@ class _Pickler(cloudpickle.Pickler):
         if not members.isdisjoint(self.memo.copy()):
             raise _InPlace(_pickled_again(classes[0], "the value shares an object with it"))
         if self._functions and (
-            definitions.writes_globals(classes) or any(map(survey.writes_globals, self._functions))
+            definitions.writes_globals(classes)
+            or any(map(fingerprint.writes_globals, self._functions))
         ):
             raise _InPlace(_pickled_again(classes[0], "it may share globals with a function"))
 
@@ -158,7 +151,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_function(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
-        if kind is _Definition:
+        if kind is _DefinitionMarker:
             self._definition_index = len(self._buffers)
             return definitions.load_buffer, (self._out_of_band(b""),)
         if kind is CodeType:
@@ -166,7 +159,7 @@ class _Pickler(cloudpickle.Pickler):
                 return _load_code, (marshal.dumps(value),)
         if kind in _RAY_HANDLES and kind in self.dispatch_table:
             reduction = reduce_unpinned(self.dispatch_table[kind], value)
-            self._handles.append((value, Reduced(reduction)))
+            self._handles.append((value, pickling.PickledCall(*reduction)))
             return reduction
         if isinstance(value, tensor_class()):
             if self._seen is not None:
@@ -255,14 +248,17 @@ def encode(
     return frame
 
 
-def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
-    """Arrays and tensors in the result are views of `data`, and keep it alive."""
+def decode(
+    kind: int, data: Any, diverted: Iterable[Any] | None = None, copies: bool = False
+) -> Any:
+    """Arrays and tensors in the result are views of `data`, or with `copies` of copies of it."""
     if kind == layout.TENSOR:
-        return tensor_codec().decode_simple(data)
+        return tensor_codec().decode_simple(native.private_copy(data) if copies else data)
     if kind == layout.PICKLE:
         return pickle.loads(data)
     if kind == layout.TENSOR | layout.HANDOVER:
-        return tensor_codec().decode_simple(data, data.slices[0])
+        block = data.slices[0]
+        return tensor_codec().decode_simple(data, native.private_copy(block) if copies else block)
     if kind & layout.HANDOVER:
         diverted = (memoryview(data.slices[index]) for index in sorted(data.slices))
     pickled, buffers = layout.split(kind, data)
@@ -271,6 +267,11 @@ def decode(kind: int, data: Any, diverted: Iterable[Any] | None = None) -> Any:
         buffers = [next(tensors) if buffer is None else buffer for buffer in buffers]
     if kind & layout.FOR_GPU:
         tensor_codec().upload(buffers, buffers[-2 if kind & layout.HANDLES else -1])
+    if copies:
+        buffers = [
+            memoryview(native.private_copy(each)) if isinstance(each, memoryview) else each
+            for each in buffers
+        ]
     if len(buffers) < _MANY_BUFFERS or not gc.isenabled():
         return pickle.loads(pickled, buffers=buffers)
     gc.disable()

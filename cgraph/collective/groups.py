@@ -8,25 +8,23 @@ from typing import Any, overload
 import ray
 
 from cgraph import accelerators
-from cgraph.accelerators import StandIn
 from cgraph.collective import local
 from cgraph.comm.registry import CollectiveGroup, Registry
 from cgraph.compat.extras import need_torch
 from cgraph.process import mesh
-from cgraph.process.version_check import VersionChecked
+from cgraph.process.version_check import ForActor
 
 _GLOO_SECONDS = 1800.0
 _ASKING_SECONDS = 5.0
 
 
-def _prepare(instance: Any, name: str, backend: str, stand_in: StandIn) -> None:
+def _prepare(instance: Any, name: str, backend: str) -> None:
     """Raises whatever would make one rank fail to join while the others wait for it."""
     need_torch("A collective group")
     local.check_name_is_free(name)
-    stand_in.install()
     if backend == "NCCL":
         accelerators.current.nccl()
-    import cgraph.comm.member  # noqa: F401
+    import cgraph.comm.process_group  # noqa: F401
 
 
 def _make_id(instance: Any) -> bytes:
@@ -120,8 +118,8 @@ def _has_members(group: CollectiveGroup) -> bool:
 def _create(actors: list[Any], backend: str, name: str, timeout: float) -> CollectiveGroup:
     if (namesake := Registry.get().made.get(name)) and _has_members(namesake):
         raise ValueError(f"A group named {name!r} exists. Destroy it, or choose another name.")
-    calls, stand_in = [actor.__ray_call__ for actor in actors], StandIn().install()
-    ray.get([call.remote(VersionChecked(_prepare), name, backend, stand_in) for call in calls])
+    calls = [actor.__ray_call__ for actor in actors]
+    ray.get([call.remote(ForActor(_prepare), name, backend) for call in calls])
     identifier = ray.get(calls[0].remote(_make_id))
     try:
         ray.get(

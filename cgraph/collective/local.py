@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from cgraph import accelerators
+from cgraph.accelerators import plugins
 from cgraph.comm.registry import Registry
 from cgraph.compat import store
 from cgraph.compat.extras import need_torch
@@ -14,7 +15,7 @@ from cgraph.process import mesh
 from cgraph.process.deadline import Deadline
 
 if TYPE_CHECKING:
-    from cgraph.comm.member import Member
+    from cgraph.comm.process_group import ProcessGroup
 
 
 def parse_backend(backend: Any) -> str:
@@ -27,7 +28,7 @@ def parse_backend(backend: Any) -> str:
 def is_backend_available(backend: Any) -> bool:
     try:
         if parse_backend(backend) == "NCCL":
-            accelerators.StandIn().install()
+            plugins.load()
             accelerators.current.nccl()
         need_torch("A collective group")
     except (ImportError, RuntimeError, ValueError):
@@ -43,7 +44,7 @@ def nccl_available() -> bool:
     return is_backend_available("nccl")
 
 
-def _members() -> "dict[str, Member]":
+def _members() -> "dict[str, ProcessGroup]":
     return Registry.get().members
 
 
@@ -53,9 +54,9 @@ def check_name_is_free(name: str) -> None:
 
 
 def join(identifier: bytes, name: str, size: int, rank: int, backend: str, timeout: float) -> None:
-    from cgraph.comm.member import Member
+    from cgraph.comm.process_group import ProcessGroup
 
-    _members()[name] = Member(identifier, name, size, rank, backend, timeout)
+    _members()[name] = ProcessGroup(identifier, name, size, rank, backend, timeout)
 
 
 def leave(name: str, identifier: bytes | None = None) -> None:
@@ -98,7 +99,7 @@ def init_collective_group(
     raise TimeoutError(f"Rank 0 of {group_name!r} did not call init_collective_group in time.")
 
 
-def _member(name: str) -> "Member":
+def _member(name: str) -> "ProcessGroup":
     if not (member := Registry.get().members.get(name)):
         raise RuntimeError(
             f"The collective group {name!r} is not initialized in this process. Call this inside "

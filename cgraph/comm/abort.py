@@ -41,7 +41,7 @@ class AbortSignal:
                 if peer is None or fd == self._sockets[peer].fileno():
                     raise GroupClosed
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """A graph holds these in place of a group that is yet to be joined."""
 
     def close(self, farewell: bytes = b".", listen: bool = False) -> dict[int, bytes]:
@@ -52,7 +52,7 @@ class AbortSignal:
         with self._polling:
             self.is_closed = True
         with self._closing:
-            sockets, self._sockets, heard = self._sockets, {}, {}
+            sockets, self._sockets, gathered = self._sockets, {}, {}
             for connection in sockets.values():
                 with contextlib.suppress(OSError):
                     connection.send(farewell, socket.MSG_NOSIGNAL)
@@ -61,11 +61,11 @@ class AbortSignal:
                 with connection, contextlib.suppress(TimeoutError):
                     if listen or connection.family != socket.AF_UNIX:
                         connection.settimeout(max(deadline - time.monotonic(), 0.001))
-                        heard[peer] = _hear(connection)
-            return heard
+                        gathered[peer] = _receive(connection)
+            return gathered
 
 
-def _hear(connection: socket.socket) -> bytes:
+def _receive(connection: socket.socket) -> bytes:
     try:
         return connection.recv(_FAREWELL_BYTES)
     except TimeoutError:

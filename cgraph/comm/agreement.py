@@ -10,7 +10,7 @@ from cgraph.codec.failure import first_failure
 from cgraph.comm.host import HostGroup
 
 # By rank: an execution's number, a proposal, and the bytes of a small tensor or None.
-Heard = dict[int, tuple[int, Any, Any]]
+Gathered = dict[int, tuple[int, Any, Any]]
 
 
 class Disagreement(Exception):
@@ -24,21 +24,21 @@ def agree(
     mine: Hashable,
     peers: Sequence[int] | None = None,
     payload: bytearray | None = None,
-) -> tuple[Any, bool, Heard]:
+) -> tuple[Any, bool, Gathered]:
     """Returns what all propose for this execution, and whether some abstained with None.
 
     If any rank proposes a failure, all get that. `peers` defaults to every other rank.
     """
-    heard = host.share((number, mine, payload), peers)
-    for their_number, proposal, _ in heard.values():
+    gathered = host.share((number, mine, payload), peers)
+    for their_number, proposal, _ in gathered.values():
         if their_number != number or proposal != mine:
-            return *_settle(heard, number), heard
-    return mine, False, heard
+            return *_decide(gathered, number), gathered
+    return mine, False, gathered
 
 
-def _settle(heard: Heard, number: int) -> tuple[Any, bool]:
+def _decide(gathered: Gathered, number: int) -> tuple[Any, bool]:
     proposals = {}
-    for rank, (their_number, proposal, _) in heard.items():
+    for rank, (their_number, proposal, _) in gathered.items():
         if their_number != number:
             raise RuntimeError(f"Rank {rank} is in execution {their_number}, not {number}.")
         if proposal is not None:
@@ -47,4 +47,4 @@ def _settle(heard: Heard, number: int) -> tuple[Any, bool]:
     failure = first_failure(proposals.values())
     if not failure and others.count(agreed) < len(others):
         raise Disagreement(proposals)
-    return failure or agreed, len(proposals) < len(heard)
+    return failure or agreed, len(proposals) < len(gathered)

@@ -31,7 +31,7 @@ class Contribution:
     batches: list[Batch]
     metas: tuple[Meta, ...]  # of each input
     call: Hashable  # anything else that the ranks must agree on
-    heard: agreement.Heard | None = None  # if every tensor came with the agreement
+    gathered: agreement.Gathered | None = None  # if every tensor came with the agreement
 
 
 class Collective:
@@ -70,12 +70,12 @@ class Collective:
             return None
         proposal = call, ((dtype, shape, "cpu"),)
         mine = bytearray(memory)
-        agreed, _, heard = agreement.agree(host, number, proposal, None, mine)
+        agreed, _, gathered = agreement.agree(host, number, proposal, None, mine)
         if type(agreed) is Failure:
             return agreed
-        parts = [*map(_PAYLOAD, heard.values())]
+        parts = [*map(_PAYLOAD, gathered.values())]
         if not sum_into(memory if operation.in_place else mine, parts, dtype):
-            return operations.run_alone(operation, host.rank, proposal[1][0], heard)
+            return operations.run_alone(operation, host.rank, proposal[1][0], gathered)
         if not operation.in_place:
             return tensor_over(mine, spec)
         increment_version(tensor)
@@ -110,13 +110,13 @@ class Collective:
                 _, tensor, (_, _, place) = mine.batches[0]
                 if place in _HOST:
                     payload = copy_bytes(tensor, self._host.eager_bytes)
-        agreed, some_absent, heard = agreement.agree(self._host, number, proposal, None, payload)
+        agreed, some_absent, gathered = agreement.agree(self._host, number, proposal, None, payload)
         if type(agreed) is Failure:
             return agreed
         if type(mine) is not Contribution:
             mine = Contribution([([0], None, agreed[1][0])], agreed[1], agreed[0])
-        if self._host.eager_bytes and heard[self._on_host.root][2] is not None:
-            mine.heard = heard
+        if self._host.eager_bytes and gathered[self._on_host.root][2] is not None:
+            mine.gathered = gathered
         elif some_absent and mine.metas[0][2] == "device":
             return self._reserve_late(number, mine, agreed)
         return mine
@@ -134,9 +134,9 @@ class Collective:
 
     def compute(self, mine: Contribution, by_host: bool = False) -> list[Any]:
         """Gives a result for each input. After NoRoom, this rank is still in step."""
-        if mine.heard:
+        if mine.gathered:
             meta = mine.batches[0][2]
-            total = operations.run_alone(self._on_host, self._host.rank, meta, mine.heard)
+            total = operations.run_alone(self._on_host, self._host.rank, meta, mine.gathered)
             return operations.unfuse(mine.batches, [total], mine.metas)
         totals, no_room = [], None
         for _, tensor, (dtype, shape, place) in mine.batches:

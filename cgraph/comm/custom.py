@@ -30,7 +30,7 @@ def _current_stream() -> Any:
     return gpu.current_stream(gpu.device()) if gpu.is_available() else None
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """An actor's place in a group."""
 
     actors: list[Any]
@@ -46,30 +46,32 @@ class CustomGroup(Group, TensorSender):
 
     blocks = True
 
-    def __init__(self, communicator: Any, seat: Seat) -> None:
-        self.rank, self.size = seat.rank, len(seat.actors)
+    def __init__(self, communicator: Any, rank_info: RankInfo) -> None:
+        self.rank, self.size = rank_info.rank, len(rank_info.actors)
         self.keeps_shapes = self._is_rays = is_rays_communicator(communicator)
         self._communicator = communicator
         # It may know no others. Only a collective, in which all take part, needs this one's rank.
-        asked = range(self.size) if seat.collectives else sorted(seat.peers)
-        self._theirs = {rank: communicator.get_rank(seat.actors[rank]) for rank in asked}
+        asked = range(self.size) if rank_info.collectives else sorted(rank_info.peers)
+        self._theirs = {rank: communicator.get_rank(rank_info.actors[rank]) for rank in asked}
         self._order = [*self._theirs.values()]
-        self._own_streams, self._abort_signal = seat.own_streams, seat.abort_signal
+        self._own_streams, self._abort_signal = rank_info.own_streams, rank_info.abort_signal
         self._kind: str = _own_device().type
         self._transfers = TransferQueue.get()
         self._destroyed = False
 
     @staticmethod
-    def of_instance(instance: Any, seat: Seat) -> "CustomGroup":
-        seat = seat._replace(actors=list(instance.get_actor_handles()))
-        instance.initialize(instance.get_rank(seat.actors[seat.rank]))
-        return CustomGroup(instance, seat)
+    def of_instance(instance: Any, rank_info: RankInfo) -> "CustomGroup":
+        rank_info = rank_info._replace(actors=list(instance.get_actor_handles()))
+        instance.initialize(instance.get_rank(rank_info.actors[rank_info.rank]))
+        return CustomGroup(instance, rank_info)
 
     @staticmethod
-    def of_class(cls: Any, identifier: Any, seat: Seat) -> "CustomGroup":
-        actors, stream = seat.actors, _current_stream()
-        instance = cls(len(actors), identifier, seat.rank, actors, stream, seat.own_streams)
-        return CustomGroup(instance, seat)
+    def of_class(cls: Any, identifier: Any, rank_info: RankInfo) -> "CustomGroup":
+        actors, stream = rank_info.actors, _current_stream()
+        instance = cls(
+            len(actors), identifier, rank_info.rank, actors, stream, rank_info.own_streams
+        )
+        return CustomGroup(instance, rank_info)
 
     @property
     def device(self) -> Any:  # type: ignore[override]
@@ -137,8 +139,8 @@ class CustomGroup(Group, TensorSender):
         theirs = reordered(tensor, inverse(self._order))
         return self._run("reducescatter", theirs, len(tensor) // self.size, op)
 
-    def tend(self) -> None:
-        self._transfers.tend()
+    def poll(self) -> None:
+        self._transfers.poll()
 
     def close(self) -> None:
         self._abort_signal.close()

@@ -20,7 +20,7 @@ def current_execution() -> Execution | None:
     return find_execution.get()()
 
 
-class Failures(ProcessLocal):
+class FailedExecutions(ProcessLocal):
     def __init__(self) -> None:
         self.latest: dict[str, int] = {}  # by graph. It is replaced, and never changed
         self._lock = threading.Lock()

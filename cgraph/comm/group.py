@@ -37,7 +37,7 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-class TensorTransport(ABC):
+class DeviceTransport(ABC):
     """One thread uses it, and any may close it."""
 
     device: torch.device
@@ -48,7 +48,7 @@ class TensorTransport(ABC):
     def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def tend(self) -> None:  # noqa: B027
+    def poll(self) -> None:  # noqa: B027
         """Called now and then from another thread. Raises if the transport has failed."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class TensorTransport(ABC):
         """Ends any operation in progress."""
 
 
-class TensorSender(TensorTransport):
+class TensorSender(DeviceTransport):
     """The writing end of a device edge."""
 
     blocks = False  # whether sending may keep the host waiting for the receiver
@@ -74,7 +74,7 @@ class TensorSender(TensorTransport):
         return False
 
 
-class TensorReceiver(TensorTransport):
+class TensorReceiver(DeviceTransport):
     """The reading end of a device edge."""
 
     @abstractmethod

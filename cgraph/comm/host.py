@@ -45,22 +45,22 @@ class HostGroup(Group):
             check_whole(message)
         return message
 
-    def _hear(self, peer: int) -> Any:
+    def _receive_from(self, peer: int) -> Any:
         receiver = self._receivers[peer]
         message = receiver.expect(receiver.end.count)
         return Receiver.decode(message) if type(message) is Buffer else message
 
     def share(self, value: Any, peers: Sequence[int] | None = None) -> dict[int, Any]:
         """Every rank, or these and this one, learns each different value, by a rank that has it."""
-        heard = dict.fromkeys(
+        gathered = dict.fromkeys(
             range(self.size) if peers is None else sorted((self.rank, *peers)), value
         )
         peers = self._others if peers is None else peers
         for peer in peers:
             self._senders[peer].send(value)
         for peer in peers:
-            heard[peer] = self._hear(peer)
-        return heard
+            gathered[peer] = self._receive_from(peer)
+        return gathered
 
     def _post(self, peer: int, tensor: Tensor) -> None:
         """Both sides know its dtype and shape, so only its bytes go."""
@@ -149,7 +149,7 @@ class HostGroup(Group):
                 self._post(self._next, piece)
         return result
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         for resource in self._resources:
             resource.trim(links.SPARE_SECONDS)
 

@@ -20,12 +20,12 @@ from cgraph.codec.sender import Sender
 from cgraph.codec.tensors import packed
 from cgraph.comm.abort import AbortSignal
 from cgraph.comm.group import (
+    DeviceTransport,
     NoRoom,
     Pending,
     Shape,
     TensorReceiver,
     TensorSender,
-    TensorTransport,
     done,
 )
 from cgraph.comm.queue import poll
@@ -41,7 +41,7 @@ def _rounded(size: int) -> int:
     return max(-(-size // step) * step, _LEAST_BYTES)
 
 
-class _Side(TensorTransport):
+class _Side(DeviceTransport):
     """If the two cannot share memory after all, it carries nothing, and tensors go by the host."""
 
     def __init__(self, sender: Sender, receiver: Receiver, abort_signal: AbortSignal) -> None:
@@ -119,7 +119,7 @@ class IpcSender(_Side, TensorSender):
 
         return send
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         self._exports.reclaim()
 
     def close(self) -> None:

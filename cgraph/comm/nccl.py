@@ -111,9 +111,7 @@ class NcclGroup(Group, TensorSender):
         self._abort_signal = abort_signal or AbortSignal()
         self._transfers = TransferQueue.get()
         self._bytes = self._nccl.NCCL_UINT8
-        self._stream = None
-        if own_stream or not gpu.queues_kernels:
-            self._stream = gpu.transfer_stream(self.device)
+        self._stream = gpu.group_stream(self.device, own_stream)
         self._lock = threading.Lock()  # held inside NCCL, where an abort is unsafe
         self._closing = threading.Lock()
         self._aborted = False
@@ -155,18 +153,19 @@ class NcclGroup(Group, TensorSender):
             return done
         stream = stream or self._gpu.current_stream(self.device)
 
+        remaining: Callable[[], object] = done
+
         def enqueue() -> None:
+            nonlocal remaining
             with self._lock:
                 self._enqueue(calls, stream.cuda_stream)
-            if self._gpu.queues_kernels:
-                then()
+            remaining = self._gpu.after_transfers(then)
 
         event = self._transfers.launch(self._abort_signal, stream, enqueue, buffers, awaits)
 
         def finish() -> None:
             self._transfers.finish(event, self._abort_signal, peer)
-            if not self._gpu.queues_kernels:
-                then()
+            remaining()
 
         return finish
 
@@ -321,8 +320,8 @@ class NcclGroup(Group, TensorSender):
         """Waits for this rank's sends."""
         poll(lambda: self._transfers.is_done_with(self._abort_signal) or give_up())
 
-    def tend(self) -> None:
-        self._transfers.tend()
+    def poll(self) -> None:
+        self._transfers.poll()
         if self._lock.acquire(blocking=False):
             try:
                 if not self._abort_signal.is_closed:

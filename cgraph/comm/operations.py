@@ -14,7 +14,7 @@ from cgraph import accelerators
 from cgraph.codec import memory, staging, tensors
 from cgraph.codec.tensors import DTYPE_NAMES, DTYPES
 from cgraph.comm import reductions
-from cgraph.comm.agreement import Heard
+from cgraph.comm.agreement import Gathered
 from cgraph.comm.group import Group, NoRoom, inverse, reordered
 from cgraph.ir.reduce_op import ReduceOp
 
@@ -113,15 +113,15 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -
     return result.numpy() if where == "numpy" else result
 
 
-def run_alone(operation: Operation, rank: int, meta: Meta, heard: Heard) -> Any:
+def run_alone(operation: Operation, rank: int, meta: Meta, gathered: Gathered) -> Any:
     """For a rank that has every rank's bytes. Only a broadcast may lack some."""
     name, shape, where = meta
     kind, dtype = operation.kind, DTYPES[name]
     if kind == "broadcast" or (kind == "reduce" and rank != operation.root):
         source = operation.root if kind == "broadcast" else rank
-        result = tensors.over(heard[source][2], dtype, shape)
+        result = tensors.over(gathered[source][2], dtype, shape)
     else:
-        chosen = [memoryview(message[2]) for message in heard.values()]
+        chosen = [memoryview(message[2]) for message in gathered.values()]
         if kind in _SPLITTING:
             each = len(chosen[0]) // len(chosen)
             chosen = [view[rank * each : (rank + 1) * each] for view in chosen]

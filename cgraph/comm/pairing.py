@@ -10,7 +10,7 @@ from typing import Any
 
 from cgraph.channels import End
 from cgraph.codec.receiver import check_whole
-from cgraph.comm.executions import Execution, Failures, current_execution
+from cgraph.comm.executions import Execution, FailedExecutions, current_execution
 from cgraph.comm.host import HostGroup
 
 _LOOK_SECONDS = 0.05
@@ -40,7 +40,7 @@ class PairingGroup(HostGroup):
     ) -> None:
         """`timeout` limits the wait for a tensor from a rank that has agreed to send it."""
         super().__init__(rank, len(writers) + 1, writers, readers)
-        self._timeout, self._failures = timeout, Failures.get()
+        self._timeout, self._failures = timeout, FailedExecutions.get()
         self._early: dict[int, Any] = {}  # by peer: a message for a later call
         # By peer: its failures, as its connection brought them, and the messages sent by then.
         self.reported: dict[int, tuple[dict[str, int], int]] = {}
@@ -57,7 +57,7 @@ class PairingGroup(HostGroup):
         mine = current_execution(), self._failures.latest
         if mine[1] and _has_passed(mine, mine[0]):
             raise Unpaired(self.rank)
-        heard = dict.fromkeys(
+        gathered = dict.fromkeys(
             range(self.size) if peers is None else sorted((self.rank, *peers)), value
         )
         peers, message = self._others if peers is None else peers, (mine, value)
@@ -67,7 +67,7 @@ class PairingGroup(HostGroup):
         absent, outsiders = None, {}
         for peer in peers:
             if theirs := self._pair(peer, mine):
-                stamp, heard[peer] = theirs
+                stamp, gathered[peer] = theirs
                 if stamp[0] != mine[0]:
                     outsiders[peer] = stamp
             elif absent is None:
@@ -77,7 +77,7 @@ class PairingGroup(HostGroup):
         for peer, stamp in outsiders.items():  # each pairs with us, but they may not together
             if any(_has_passed(stamp, execution) for execution, _ in outsiders.values()):
                 raise Unpaired(peer, False)
-        return heard
+        return gathered
 
     def _tell(self, peer: int, message: tuple[Stamp, Any]) -> None:
         """A rank that keeps failing reads nothing, so its ring fills with what it will skip."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from cgraph.channels import Closed, links
-from cgraph.comm.executions import Failures
+from cgraph.comm.executions import FailedExecutions
 from cgraph.comm.pairing import PairingGroup, Unpaired
 from cgraph.errors import ClosedByDeathError, GraphClosedError
 from cgraph.ir.plan import HOST_GROUP_MESSAGES
-from cgraph.process.connection import TICK_SECONDS, Connection, Fate, readable
+from cgraph.process.connection import TICK_SECONDS, Connection, PeerState, readable
 from cgraph.process.state import spawn
 
 _PATIENCE_SECONDS = 1.0
@@ -19,7 +19,7 @@ _FLUSH_SECONDS = 10.0  # a rank that has agreed to take a tensor is already read
 
 
 @dataclass(frozen=True)
-class _Published:
+class _Announcement:
     key: str
     value: bytes
 
@@ -65,23 +65,28 @@ class Peers:
         while not self._ended.wait(0 if live else TICK_SECONDS):
             if live:
                 readable(live.values(), TICK_SECONDS)
-            live = {peer: connection for peer, connection in live.items() if self._hear(peer)}
-            self.host.tend()
+            live = {
+                peer: connection for peer, connection in live.items() if self._receive_from(peer)
+            }
+            self.host.poll()
             on_tick()
 
-    def _hear(self, peer: int) -> bool:
+    def _receive_from(self, peer: int) -> bool:
         """Returns whether the connection is still open."""
         connection = self._connections[peer]
         try:
             while message := connection.receive(0):
                 with self._changed:
-                    if isinstance(message, _Published):
+                    if isinstance(message, _Announcement):
                         self._published[message.key] = message.value
                     elif isinstance(message, _Failed):
                         self.host.reported[peer] = message.latest, message.sent
                     self._changed.notify_all()
         except Closed as closed:
-            if connection.fate in (Fate.DIED, Fate.UNREACHABLE) and not self._is_leaving:
+            if (
+                connection.peer_state in (PeerState.DIED, PeerState.UNREACHABLE)
+                and not self._is_leaving
+            ):
                 self.lose(f"rank {peer} has died or cannot be reached ({closed.args[0]})")
             return False
         return True
@@ -107,7 +112,9 @@ class Peers:
 
     def has_lost(self, *peers: int) -> bool:
         for peer in peers:
-            if (connection := self._connections.get(peer)) and connection.fate is Fate.LEFT:
+            if (
+                connection := self._connections.get(peer)
+            ) and connection.peer_state is PeerState.LEFT:
                 return True
         return bool(self._loss)
 
@@ -147,12 +154,12 @@ class Peers:
 
     def report_failures(self) -> None:
         for peer, connection in self._connections.items():
-            connection.send(_Failed(Failures.get().latest, self._writers[peer].sent))
+            connection.send(_Failed(FailedExecutions.get().latest, self._writers[peer].sent))
 
     def publish(self, key: str, value: bytes) -> None:
         self._published[key] = value
         for connection in self._connections.values():
-            connection.send(_Published(key, value))
+            connection.send(_Announcement(key, value))
 
     def await_key(self, key: str) -> bytes:
         with self._changed:
@@ -167,7 +174,7 @@ class Peers:
             links.flush(end, _FLUSH_SECONDS)
         self._is_leaving = True
         for connection in self._connections.values():
-            connection.say_goodbye()
+            connection.announce_close()
         for end in self._ends:
             end.shutdown()
         with self._changed:

@@ -76,7 +76,7 @@ class TransferQueue(ProcessLocal):
             self.retire()
         group.check(peer)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if self._unfinished:
             accelerators.current.ignore_captures()
             self.retire()

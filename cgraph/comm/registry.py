@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cgraph.comm.executions import Failures
+from cgraph.comm.executions import FailedExecutions
 from cgraph.process.state import ProcessLocal
 
 if TYPE_CHECKING:
-    from cgraph.comm.member import Member
+    from cgraph.comm.process_group import ProcessGroup
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Registry(ProcessLocal):
     is_inherited = True  # a DataLoader's worker may ask for its parent's rank
 
     def __init__(self) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, ProcessGroup] = {}
         self._made: dict[str, CollectiveGroup] = {}
         self._job: tuple[str, str] | None = None
 
@@ -37,11 +37,11 @@ class Registry(ProcessLocal):
 
     def report_failure(self, graph: str, number: int) -> None:
         """Says that this process makes no more calls in an execution, so that no rank waits."""
-        if self.members and Failures.get().add(graph, number):
+        if self.members and FailedExecutions.get().add(graph, number):
             for member in self.members.copy().values():
                 member.peers.report_failures()
 
-    def member_with(self, identifier: bytes) -> "Member | None":
+    def member_with(self, identifier: bytes) -> "ProcessGroup | None":
         return next((m for m in self.members.copy().values() if m.identifier == identifier), None)
 
     @property

@@ -52,7 +52,7 @@ class TreeGroup(HostGroup):
         """Returns the join over this rank's subtree, whose parts come in rank order."""
         if isinstance(mine, Tensor):  # pickling would also take its class and attributes
             mine = tensors.over(staging.bytes_of(mine), mine.dtype, mine.shape)
-        joined = join([mine, *(self._hear(tree[0]) for tree in self._subtrees)])
+        joined = join([mine, *(self._receive_from(tree[0]) for tree in self._subtrees)])
         if self._parent is not None:
             self._senders[self._parent].send(joined)
         return joined
@@ -60,7 +60,7 @@ class TreeGroup(HostGroup):
     def _down(self, whole: T) -> T:
         """Gives every rank what rank 0 passes."""
         if self._parent is not None:
-            whole = self._hear(self._parent)
+            whole = self._receive_from(self._parent)
         for tree in self._subtrees:
             self._senders[tree[0]].send(whole)
         return whole
@@ -70,7 +70,7 @@ class TreeGroup(HostGroup):
         rows = (
             whole.view(self.size, len(whole) // self.size)
             if self._parent is None
-            else self._hear(self._parent)
+            else self._receive_from(self._parent)
         )
         for tree in self._subtrees:
             self._senders[tree[0]].send(rows[tree.start - self.rank : tree.stop - self.rank])

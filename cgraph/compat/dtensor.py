@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 Run = tuple[int, int, int]  # its start in the whole, its start in the shard, and its length
-Runs = tuple[tuple[Run, ...], ...]  # by dimension
+Chunks = tuple[tuple[Run, ...], ...]  # by dimension
 
 
 def is_dtensor(value: Any) -> bool:
@@ -41,7 +41,7 @@ def _runs_along(dimension: int, size: int, splits: tuple[tuple[Any, int, int], .
     return _as_runs(indices.flatten())
 
 
-def runs_of(tensor: Any) -> Runs | None:
+def runs_of(tensor: Any) -> Chunks | None:
     """None if this rank is not on the tensor's mesh. The error's text follows the tensor's name."""
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     splits: list[list[tuple[Any, int, int]]] = [[] for _ in shape]

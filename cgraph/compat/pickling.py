@@ -8,6 +8,7 @@ import functools
 import io
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -117,3 +118,14 @@ def reduce_function(pickler: Any, function: FunctionType) -> tuple[Any, ...]:
 def forget_globals(pickler: Any) -> None:
     """Lets a pickler be used again, without its next functions sharing globals with its last."""
     pickler.globals_ref.clear()
+
+
+@dataclass
+class PickledCall:
+    """Unpickles as what the function returns."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.args

@@ -9,7 +9,7 @@ import networkx as nx
 from cgraph.ir import plan as steps
 from cgraph.ir.plan import DRIVER, Collective, Plan, Read, Receive, Send, Step
 
-Position = tuple[int, int]  # a party, and an index into its steps
+Position = tuple[int, int]  # a process, and an index into its steps
 
 
 class PlanError(ValueError):
@@ -20,7 +20,7 @@ class PlanError(ValueError):
 class Events:
     """Steps that must happen together are one event, named by one of their positions."""
 
-    order: nx.MultiDiGraph  # an edge of program order has its party as its key
+    order: nx.MultiDiGraph  # an edge of program order has its process as its key
     event_of: dict[Position, Position]
 
 
@@ -67,13 +67,13 @@ def _match_collectives(plan: Plan, positions: list[Position]) -> list[tuple[Posi
             found[step.host_group][position[0]].append(position)
             what[position] = step.method, step.op, step.root, step.site, len(step.inputs)
     matched: list[tuple[Position, ...]] = []
-    for host_group, by_party in found.items():
-        sequences = {tuple(what[position] for position in mine) for mine in by_party.values()}
-        if len(sequences) > 1 or by_party.keys() != {*plan.host_groups[host_group].members}:
+    for host_group, by_process in found.items():
+        sequences = {tuple(what[position] for position in mine) for mine in by_process.values()}
+        if len(sequences) > 1 or by_process.keys() != {*plan.host_groups[host_group].members}:
             raise PlanError(
                 f"The ranks of host group {host_group} do not run the same collectives."
             )
-        matched += zip(*by_party.values(), strict=True)
+        matched += zip(*by_process.values(), strict=True)
     return matched
 
 
@@ -89,8 +89,10 @@ def _check_capacity(plan: Plan, number: int, messages: int) -> None:
 
 
 def events_of(plan: Plan) -> Events:
-    parties = range(DRIVER, len(plan.actors))
-    positions = [(party, i) for party in parties for i in range(len(plan.program(party).steps))]
+    processes = range(DRIVER, len(plan.actors))
+    positions = [
+        (process, i) for process in processes for i in range(len(plan.program(process).steps))
+    ]
     messages = _pair_messages(plan, positions)
     together = _match_collectives(plan, positions)
     together += [

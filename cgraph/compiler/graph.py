@@ -50,7 +50,7 @@ class Graph:
     returns_list: bool
 
     def owner(self, value: int) -> int:
-        """The party on which an input or a result first exists."""
+        """The process on which an input or a result first exists."""
         return (
             self.operations[self.producer[value]].actor if value in self.producer else plan.DRIVER
         )
@@ -65,7 +65,7 @@ class Graph:
         return [list(indices) for _, indices in runs]
 
     def readers(self, order: Iterable[int] | None = None) -> dict[int, list[int]]:
-        """The other parties that need each value, by this order of operations or else bind order.
+        """The other processes that need each value, by this order of operations or else bind order.
 
         The driver comes last, and gets a copy for each output.
         """

@@ -1,15 +1,15 @@
-"""Turns the movement of values into the parties' reads and writes."""
+"""Turns the movement of values into the processes' reads and writes."""
 
 from collections import Counter, defaultdict, deque
 
 from cgraph.compiler.graph import Graph
 from cgraph.compiler.placement import Placement
 from cgraph.ir import plan
-from cgraph.ir.plan import DRIVER, TICKET, Read, Step, Write
+from cgraph.ir.plan import DRIVER, TRIGGER, Read, Step, Write
 
 
 class Lowering:
-    """Grows the parties' programs. A reader takes a link's values in the order written.
+    """Grows the processes' programs. A reader takes a link's values in the order written.
 
     A value crosses to another node once. The actor there that needs it first relays it to the
     others, when its loop comes to that read. The driver always gets its own copy, so a finished
@@ -23,7 +23,7 @@ class Lowering:
         self.messages: Counter[int] = Counter()
         self._unread: dict[int, deque[int]] = defaultdict(deque)
         self._present: set[tuple[int, int]] = set()
-        self._relay: dict[tuple[int, int], int] = {}  # these two are by party and value
+        self._relay: dict[tuple[int, int], int] = {}  # these two are by process and value
         self._relays_to: dict[tuple[int, int], list[int]] = defaultdict(list)
 
     def post(self, writer: int, reader: int, value: int) -> int:
@@ -38,7 +38,7 @@ class Lowering:
         first_on: dict[str, int] = {}
         for reader in readers:
             node = self._places[reader].node
-            direct = value == TICKET or reader == DRIVER or node == self._places[writer].node
+            direct = value == TRIGGER or reader == DRIVER or node == self._places[writer].node
             if direct or (relay := first_on.setdefault(node, reader)) == reader:
                 links.append(self.post(writer, reader, value))
             else:

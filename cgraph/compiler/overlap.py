@@ -32,15 +32,17 @@ def _previous_call(program: Program, order: list[int], place: int, link: int) ->
     return None
 
 
-def _hoist(program: Program, party: int, events: Events, ranking: Ranking) -> list[Step]:
+def _hoist(program: Program, process: int, events: Events, ranking: Ranking) -> list[Step]:
     order = list(range(len(program.steps)))
 
     def reorder(start: int, indices: list[int]) -> None:
         """Puts these steps from `start` on, in the list and in the graph."""
 
         def edges() -> list[tuple[object, object, int]]:
-            chain = [events.event_of[party, i] for i in order[start - 1 : start + len(indices) + 1]]
-            return [(before, after, party) for before, after in pairwise(chain)]
+            chain = [
+                events.event_of[process, i] for i in order[start - 1 : start + len(indices) + 1]
+            ]
+            return [(before, after, process) for before, after in pairwise(chain)]
 
         events.order.remove_edges_from(edges())
         order[start : start + len(indices)] = indices
@@ -52,7 +54,7 @@ def _hoist(program: Program, party: int, events: Events, ranking: Ranking) -> li
         if (start := _previous_call(program, order, place, step.link)) is not None:
             passed = order[start:place]
             reorder(start, [place, *passed])
-            call, transfer = events.event_of[party, passed[0]], events.event_of[party, place]
+            call, transfer = events.event_of[process, passed[0]], events.event_of[process, place]
             if not ranking.put_before(transfer, call):  # the sender needs that call first
                 reorder(start, [*passed, place])
     return [program.steps[index] for index in order]
@@ -103,8 +105,8 @@ def overlap(plan: Plan) -> Plan:
     events = events_of(plan)
     ranking, prefetches = Ranking(events.order), _is_feed_forward(plan)
     actors = []
-    for party, program in enumerate(plan.actors):
-        started = _without_waiting(_hoist(program, party, events, ranking))
+    for process, program in enumerate(plan.actors):
+        started = _without_waiting(_hoist(program, process, events, ranking))
         started = _with_prefetches(started, plan) if prefetches else started
         actors.append(replace(program, steps=tuple(started)))
     return replace(plan, actors=tuple(actors))

@@ -1,4 +1,4 @@
-"""Picks a transport for each edge and collective, from its hint and from where its parties run."""
+"""Picks a transport for each edge and collective, from its hint and where its ends run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Preferences:
 
 @dataclass(frozen=True)
 class Placement:
-    places: tuple[Place, ...]  # by party: the driver's comes last, where DRIVER indexes
+    places: tuple[Place, ...]  # by process: the driver's comes last, where DRIVER indexes
     groups: tuple[DeviceGroup, ...]
     group_of: dict[tuple[int, int], int]  # by value and reader, for edges that use a group
     host_groups: tuple[tuple[tuple[int, ...], int | None], ...]  # the members and group of each
@@ -55,23 +55,25 @@ class _DeviceGroups:
 
     def __init__(self, graph: Graph, places: tuple[Place, ...], preferences: Preferences) -> None:
         self._graph, self._places, self._preferences = graph, places, preferences
-        self._party = {actor: party for party, actor in enumerate(graph.actors)}
+        self._process = {actor: process for process, actor in enumerate(graph.actors)}
         self.communicators: list[Any] = []
         self._numbers: dict[tuple[str, int | None, Any], int] = {}
-        self._gpu_owners: list[dict[Any, int]] = []  # for each group of edges, parties by GPU
+        self._gpu_owners: list[dict[Any, int]] = []  # for each group of edges, processes by GPU
         self._members: list[dict[int, None]] = []
         self._pairs: list[dict[tuple[int, int], None]] = []
         self._collectives: set[int] = set()
 
-    def could_serve(self, parties: Sequence[int]) -> bool:
+    def could_serve(self, processes: Sequence[int]) -> bool:
         """Whether a collective that names no transport gets a group."""
         default = self._preferences.default_communicator
         if default is not None and not isinstance(default, str):
-            return {self._party.get(actor) for actor in default.get_actor_handles()} == {*parties}
-        places = [self._places[party] for party in parties]
+            return {self._process.get(actor) for actor in default.get_actor_handles()} == {
+                *processes
+            }
+        places = [self._places[process] for process in processes]
         usable = self._preferences.communicator_class or not any(p.nccl_problem for p in places)
         return bool(
-            default is not None and len(parties) > 1 and usable and on_different_gpus(places)
+            default is not None and len(processes) > 1 and usable and on_different_gpus(places)
         )
 
     def can_send(self, transport: Any) -> bool:
@@ -83,10 +85,10 @@ class _DeviceGroups:
             self.communicators.append(communicator)
         return next(i for i, known in enumerate(self.communicators) if known is communicator)
 
-    def _created(self, parties: tuple[int, ...], what: str) -> tuple[str, int | None]:
+    def _created(self, processes: tuple[int, ...], what: str) -> tuple[str, int | None]:
         cls = self._preferences.communicator_class
-        for party in parties:
-            name, where = self._graph.names[party], self._places[party]
+        for process in processes:
+            name, where = self._graph.names[process], self._places[process]
             if not where.gpus:
                 raise ValueError(
                     f"{what} asks for NCCL, but {name} has no GPU. Give it one with num_gpus, or "
@@ -97,25 +99,25 @@ class _DeviceGroups:
         return ("class", self._index(cls)) if cls else ("nccl", None)
 
     def _first_with_room(self, pair: tuple[int, ...]) -> Any:
-        wanted = [(gpu, party) for party in pair for gpu in self._places[party].gpu_names()]
+        wanted = [(gpu, process) for process in pair for gpu in self._places[process].gpu_names()]
         if len(dict(wanted)) < len(wanted):  # asked for by name, so it is NCCL's to refuse
             return frozenset(pair)
         for index, owners in enumerate([*self._gpu_owners, {}]):
-            if all(owners.get(gpu, party) == party for gpu, party in wanted):
+            if all(owners.get(gpu, process) == process for gpu, process in wanted):
                 owners.update(wanted)
                 self._gpu_owners[index : index + 1] = [owners]
                 return index
 
     def _members_of(self, instance: Any, what: str) -> tuple[int, ...]:
         handles = instance.get_actor_handles()
-        if strangers := [actor for actor in handles if actor not in self._party]:
+        if strangers := [actor for actor in handles if actor not in self._process]:
             raise ValueError(
                 f"The communicator of {what} includes {strangers[0]}, which is not in the graph "
                 "and so could not join it. Make a communicator of the graph's actors alone."
             )
-        return tuple(self._party[actor] for actor in handles)
+        return tuple(self._process[actor] for actor in handles)
 
-    def join(self, transport: Any, parties: tuple[int, ...], collective: bool, what: str) -> int:
+    def join(self, transport: Any, processes: tuple[int, ...], collective: bool, what: str) -> int:
         # A user's class that is asked for by name may well take two ranks on one GPU.
         whole = transport == "nccl" and self._preferences.communicator_class
         if isinstance(transport, str):
@@ -126,17 +128,17 @@ class _DeviceGroups:
                 'its transport, or compile with _default_communicator="create".'
             )
         if isinstance(transport, str):
-            which = parties if collective else 0 if whole else self._first_with_room(parties)
-            key: tuple[str, int | None, Any] = (*self._created(parties, what), which)
-            members = parties
+            which = processes if collective else 0 if whole else self._first_with_room(processes)
+            key: tuple[str, int | None, Any] = (*self._created(processes, what), which)
+            members = processes
         else:
             key, members = (
                 ("instance", self._index(transport), ()),
                 self._members_of(transport, what),
             )
-            if not {*parties} <= {*members} or (collective and len(parties) < len(members)):
+            if not {*processes} <= {*members} or (collective and len(processes) < len(members)):
                 raise ValueError(f"The actors of {what} do not match those of its communicator.")
-        return self._add(key, members, None if collective else parties)
+        return self._add(key, members, None if collective else processes)
 
     def share_memory(self, pair: tuple[int, int]) -> int:
         return self._add(("ipc", None, pair), pair, pair)
@@ -156,7 +158,7 @@ class _DeviceGroups:
     def finish(self) -> tuple[DeviceGroup, ...]:
         groups = []
         for (kind, communicator, _), number in self._numbers.items():
-            rank = {party: index for index, party in enumerate(self._members[number])}
+            rank = {process: index for index, process in enumerate(self._members[number])}
             pairs = tuple((rank[writer], rank[reader]) for writer, reader in self._pairs[number])
             groups.append(
                 DeviceGroup(kind, communicator, (*rank,), pairs, number in self._collectives)

@@ -1,4 +1,4 @@
-"""Puts every event in one total order, and gives each party its own share of it.
+"""Puts every event in one total order, and gives each process its own share of it.
 
 The earliest unfinished event then always has its partners ready, so the plan cannot deadlock.
 """
@@ -13,7 +13,7 @@ from cgraph.compiler.graph import Graph
 from cgraph.compiler.lowering import Lowering
 from cgraph.compiler.placement import Placement
 from cgraph.ir import plan, topology
-from cgraph.ir.plan import DRIVER, STATUS, TICKET, Call, Drop, Plan, Program, Report, Step
+from cgraph.ir.plan import DRIVER, STATUS, TRIGGER, Call, Drop, Plan, Program, Report, Step
 
 
 def _rounds(graph: Graph) -> list[list[int]]:
@@ -35,7 +35,7 @@ def _rounds(graph: Graph) -> list[list[int]]:
 
 
 def _seen(graph: Graph) -> set[tuple[int, int]]:
-    """Each (party, value) whose failure would show in an output."""
+    """Each (process, value) whose failure would show in an output."""
     upstream = graph.flow.reverse()
     for event in graph.events():
         nx.add_cycle(upstream, event)  # a failure on one rank shows on all
@@ -53,7 +53,7 @@ def _seen(graph: Graph) -> set[tuple[int, int]]:
 def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
     """Frees each value after its last use, unless the execution is about to end anyway."""
     backwards: list[Step] = []
-    needed, more_work = constants | {TICKET}, False
+    needed, more_work = constants | {TRIGGER}, False
     for step in reversed(steps):
         touched = dict.fromkeys((*plan.uses(step), *plan.defines(step)))
         if more_work and (last := tuple(value for value in touched if value not in needed)):
@@ -94,7 +94,7 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
 
     for value in inputs:
         lowering.write(DRIVER, readers[value], value)
-    lowering.write(DRIVER, [a for a in actors if (DRIVER, a) not in lowering.links], TICKET)
+    lowering.write(DRIVER, [a for a in actors if (DRIVER, a) not in lowering.links], TRIGGER)
     for actor in actors:
         lowering.fetch_all(DRIVER, actor)
 
@@ -143,7 +143,7 @@ def schedule(graph: Graph, placement: Placement, depth: int) -> Plan:
         for pair, link in lowering.links.items()
     ]
     return Plan(
-        Program("driver", tuple(lowering.steps[DRIVER]), (*inputs, TICKET)),
+        Program("driver", tuple(lowering.steps[DRIVER]), (*inputs, TRIGGER)),
         tuple(map(program, actors)),
         (*links, *_host_group_links(placement, lowering), *_ipc_links(placement, lowering, depth)),
         graph.outputs,

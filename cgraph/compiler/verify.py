@@ -1,6 +1,6 @@
 """Proves that a plan cannot deadlock or mix up values, trusting nothing about how it was made.
 
-A party finishes one execution before it starts the next, so every wait that spans executions
+A process finishes one execution before it starts the next, so every wait that spans executions
 points at an earlier one. A cycle can therefore only lie within one execution. A transfer counts
 as blocking even if it is only started, since it holds up its actor's one queue of transfers. A
 prefetch is left out: it goes ahead only when its send is waiting for nothing else.
@@ -13,8 +13,8 @@ from cgraph.ir import plan as steps
 from cgraph.ir.plan import DRIVER, Await, Call, Collective, Drop, Plan, Read, Transfer
 
 
-def _check_program(plan: Plan, party: int) -> None:
-    program = plan.program(party)
+def _check_program(plan: Plan, process: int) -> None:
+    program = plan.program(process)
     present = set(program.given)
     arriving: set[int] = set()
     awaited: set[int] = set()
@@ -32,7 +32,7 @@ def _check_program(plan: Plan, party: int) -> None:
         raise PlanError(f"{program.name} ends while v{min(unfinished)} is still arriving.")
     first = program.steps[0] if program.steps else None
     starts = isinstance(first, Read) and plan.links[first.link].writer == DRIVER
-    if party != DRIVER and not starts:
+    if process != DRIVER and not starts:
         raise PlanError(f"{program.name} does not start by reading from the driver.")
 
 
@@ -45,8 +45,8 @@ def _describe(plan: Plan, position: Position) -> str:
 
 
 def verify(plan: Plan) -> None:
-    for party in range(DRIVER, len(plan.actors)):
-        _check_program(plan, party)
+    for process in range(DRIVER, len(plan.actors)):
+        _check_program(plan, process)
     order = events_of(plan).order
     if not nx.is_directed_acyclic_graph(order):
         cycle = [_describe(plan, event) for event, *_ in nx.find_cycle(order)]

@@ -24,21 +24,23 @@ def group_transport(plan: Plan, group: int) -> str:
 
 
 def edges(plan: Plan) -> Iterator[Edge]:
-    owners = {value: party for party, step in calls(plan) for value in step.results}
-    for party in (*range(len(plan.actors)), DRIVER):
-        for step in plan.program(party).steps:
+    owners = {value: process for process, step in calls(plan) for value in step.results}
+    for process in (*range(len(plan.actors)), DRIVER):
+        for step in plan.program(process).steps:
             if isinstance(step, Read | Receive) and step.value >= 0:
                 link, receive = plan.links[step.link], step if isinstance(step, Receive) else None
                 transport = group_transport(plan, receive.group) if receive else link.transport
                 if (writer := owners.get(step.value, DRIVER)) == link.writer:
-                    yield Edge(step.value, writer, party, step.link, transport, receive, None)
+                    yield Edge(step.value, writer, process, step.link, transport, receive, None)
                 else:
-                    yield Edge(step.value, writer, party, step.link, "tcp", None, link.writer)
+                    yield Edge(step.value, writer, process, step.link, "tcp", None, link.writer)
 
 
 def calls(plan: Plan) -> Iterator[tuple[int, Call | Collective]]:
-    for party, program in enumerate(plan.actors):
-        yield from ((party, step) for step in program.steps if isinstance(step, Call | Collective))
+    for process, program in enumerate(plan.actors):
+        yield from (
+            (process, step) for step in program.steps if isinstance(step, Call | Collective)
+        )
 
 
 def producers(plan: Plan) -> dict[int, Call | Collective]:

@@ -18,7 +18,7 @@ class Metrics:
     busy: dict[str, float]  # the time in this graph's methods, by actor
 
 
-class Export:
+class PrometheusExport:
     def __init__(self, graph_id: str) -> None:
         self._tags, self._last = {"graph": graph_id}, Metrics(0, 0, 0, {}, {})
         keys = ("graph",)

@@ -40,30 +40,30 @@ def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing
     labels = {f"n{value}": f"input[{key!r}]" for value, key in enumerate(selectors)}
     node_of = {value: f"n{value}" for value in range(len(selectors))}
     members, ranks = defaultdict(list), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
-    for party, step in calls(plan):
+    for process, step in calls(plan):
         labels[node := f"n{step.results[0]}"] = step.method
         node_of |= dict.fromkeys(step.results, node)
-        members[party].append(node)
+        members[process].append(node)
         if isinstance(step, Collective):
-            ranks[step.host_group][party].append(node)
+            ranks[step.host_group][process].append(node)
     crossing = {(edge.value, edge.reader): edge for edge in edges(plan)}
 
-    def arrow(value: int, party: int, target: str) -> _Arrow:
-        if not (edge := crossing.get((value, party))):
+    def arrow(value: int, process: int, target: str) -> _Arrow:
+        if not (edge := crossing.get((value, process))):
             return _Arrow(node_of[value], target, "", "")
         detail = f", link {edge.link}, holds {plan.links[edge.link].capacity}" * details
         return _Arrow(node_of[value], target, edge.transport, edge.transport + detail)
 
     arrows = [
-        arrow(value, party, node_of[step.results[0]])
-        for party, step in calls(plan)
+        arrow(value, process, node_of[step.results[0]])
+        for process, step in calls(plan)
         for value in dict.fromkeys(steps.uses(step))
         if value in node_of
     ]
-    for number, by_party in ranks.items():
+    for number, by_process in ranks.items():
         group = plan.host_groups[number].group
         transport = "host" if group is None else group_transport(plan, group)
-        for first, *others in zip(*by_party.values(), strict=True):
+        for first, *others in zip(*by_process.values(), strict=True):
             arrows += [
                 _Arrow(first, other, transport, transport, joins_ranks=True) for other in others
             ]
@@ -71,7 +71,7 @@ def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing
         labels[f"o{index}"] = f"output[{index}]"
         arrows.append(arrow(value, DRIVER, f"o{index}"))
     return Drawing(
-        labels, [(plan.actors[party].name, nodes) for party, nodes in members.items()], arrows
+        labels, [(plan.actors[process].name, nodes) for process, nodes in members.items()], arrows
     )
 
 

@@ -1,6 +1,6 @@
 """A compiled graph as frozen data: who does what, in which order, over which links.
 
-Parties, links and values are numbered. A party is an actor's index, or DRIVER.
+Processes, links and values are numbered. A process is an actor's index, or DRIVER.
 """
 
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from cgraph.ir.arguments import Hole, Template
 from cgraph.ir.reduce_op import ReduceOp
 
 DRIVER = -1
-TICKET = -1  # the value that starts an execution on an actor that takes no input
+TRIGGER = -1  # the value that starts an execution on an actor that takes no input
 STATUS = -2  # the value that a Report writes
 HOST_GROUP_MESSAGES = 4  # a rank is never more than two exchanges ahead of another
 
 
 def _name(value: int) -> str:
-    return {TICKET: "ticket", STATUS: "status"}.get(value, f"v{value}")
+    return {TRIGGER: "trigger", STATUS: "status"}.get(value, f"v{value}")
 
 
 def _names(values: tuple[int, ...]) -> str:
@@ -26,7 +26,7 @@ def _names(values: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class Link:
-    """A queue from one party to another. All of their values share it, in a fixed order."""
+    """A queue from one process to another. All of their values share it, in a fixed order."""
 
     writer: int
     reader: int
@@ -233,7 +233,7 @@ def messages_written(step: Step) -> tuple[tuple[int, int], ...]:
 
 @dataclass(frozen=True)
 class Program:
-    """What one party does in each execution. An actor's starts by reading from the driver."""
+    """What one process does in each execution. An actor's starts by reading from the driver."""
 
     name: str
     steps: tuple[Step, ...]
@@ -241,10 +241,10 @@ class Program:
     unseen: frozenset[int] = frozenset()  # values that lead from here to no output
 
     def lead(self) -> Read | Receive | None:
-        """The step that an actor waits in first, if a ticket alone gives it nothing to do."""
+        """The step that an actor waits in first, if a trigger alone gives it nothing to do."""
         first, second = self.steps[:2]
-        has_ticket = isinstance(first, Read) and first.value == TICKET
-        if not (has_ticket and isinstance(second, Read | Receive)):
+        has_trigger = isinstance(first, Read) and first.value == TRIGGER
+        if not (has_trigger and isinstance(second, Read | Receive)):
             return None
         return None if Prefetch(second.value, second.link) in self.steps else second
 
@@ -263,11 +263,11 @@ class Plan:
     host_groups: tuple[HostGroup, ...] = ()
     communicators: tuple[Any, ...] = field(default=(), compare=False)
 
-    def program(self, party: int) -> Program:
-        return self.driver if party == DRIVER else self.actors[party]
+    def program(self, process: int) -> Program:
+        return self.driver if process == DRIVER else self.actors[process]
 
-    def names(self, parties: tuple[int, ...]) -> str:
-        return ", ".join(self.program(party).name for party in parties)
+    def names(self, processes: tuple[int, ...]) -> str:
+        return ", ".join(self.program(process).name for process in processes)
 
     def describe(self, link: Link) -> str:
         return f"{self.program(link.writer).name} -> {self.program(link.reader).name}"

@@ -26,3 +26,10 @@ def install(simulate_device: bool = False) -> None:
         accelerators.current = SimulatedGpu()
     elif not isinstance(accelerators.current, CpuAsGpu):
         accelerators.current = CpuAsGpu()
+
+
+def load(setting: str, is_early: bool) -> None:
+    """Acts on CGRAPH_MOCK_NCCL. Only the simulated device is needed before an actor's __init__."""
+    simulates = setting.strip().lower() == _SIMULATED
+    if simulates or not is_early:
+        install(simulate_device=simulates)

@@ -107,7 +107,7 @@ class NcclCommunicator:
         host, gpu = os.environ.get("NCCL_HOSTID", node), self._gpu()
         for connection in peers.values():
             connection.send((host, gpu))
-        places = {peer: mesh.hear(connection) for peer, connection in peers.items()}
+        places = {peer: mesh.receive(connection) for peer, connection in peers.items()}
         if gpu and len({(host, gpu), *places.values()}) < self._size:
             for connection in peers.values():
                 connection.flush()

@@ -5,7 +5,7 @@ import importlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import count
 from typing import Any
@@ -75,7 +75,7 @@ def _assigned_gpu() -> str:
 
 
 class CpuAsGpu(Accelerator):
-    queues_kernels = False
+    """CPU tensors in place of a GPU's. Their kernels run at once, and wait for no stream."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -83,6 +83,18 @@ class CpuAsGpu(Accelerator):
 
     def is_available(self) -> bool:
         return True
+
+    def group_stream(self, device: Any, wants_own: bool) -> Any:
+        return self.transfer_stream(device)
+
+    def after_transfers(self, kernels: Callable[[], object]) -> Callable[[], object]:
+        return kernels
+
+    def can_share_memory(self) -> bool:
+        return False
+
+    def needs_assignment(self) -> bool:
+        return False
 
     def device(self) -> Any:
         import torch

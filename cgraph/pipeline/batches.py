@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map
 
 from cgraph import accelerators
 from cgraph.pipeline import trees
+from cgraph.pipeline.config import StageConfig
 from cgraph.pipeline.markers import Microbatches, Shared
-from cgraph.pipeline.roles import Role
 
 # These can hold no rows, so every microbatch gets them unasked.
 _CONSTANTS = (type(None), Number, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
@@ -121,20 +121,20 @@ def _shares(total: int, count: int) -> list[int]:
     return [total // count + (index < total % count) for index in range(count)]
 
 
-def sizes_of(inputs: Any, microbatches: int, role: Role) -> list[int]:
+def sizes_of(inputs: Any, microbatches: int, config: StageConfig) -> list[int]:
     """The rows in each microbatch of each replica. Those of a small batch may be 0."""
     if isinstance(inputs, Microbatches):
-        count = microbatches * role.replicas
+        count = microbatches * config.replicas
         if len(inputs.items) != count:
             raise ValueError(
                 f"Microbatches has {len(inputs.items)} items, and this pipeline needs {count}: "
                 f"{microbatches} for each replica."
             )
         return [_count_rows(_as_arguments(item)) for item in inputs.items]
-    rows, run = _count_rows(_as_arguments(inputs)), role.rows_together
+    rows, run = _count_rows(_as_arguments(inputs)), config.rows_together
     if rows % run:
         raise ValueError(f"The batch has {rows} rows, which is no multiple of rows_together={run}.")
-    by_replica = _shares(rows // run, role.replicas)
+    by_replica = _shares(rows // run, config.replicas)
     return [run * runs for share in by_replica for runs in _shares(share, microbatches)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cgraph.pipeline import snapshots
-from cgraph.pipeline.layout import Layout, call, run_once
+from cgraph.pipeline.layout import StageLayout, call, run_once
 from cgraph.pipeline.stage import Stage
 from cgraph.pipeline.updates import Accumulated
 
@@ -44,7 +44,7 @@ def _own_state(stage: Stage) -> dict[str, Any]:
     return {"random": random, "accumulated": vars(stage._step_update.accumulated)}
 
 
-def save(layout: Layout) -> dict[str, Any]:
+def save(layout: StageLayout) -> dict[str, Any]:
     def bind(_: Any) -> list[Any]:
         nodes = [call(actor, _shared_state) for actor in layout.replicas[0]]
         nodes += [call(actor, _own_state) for replica in layout.replicas for actor in replica]
@@ -142,7 +142,7 @@ def _load(stage: Stage, version: int, shared: Any, own: Any, *checked: None) -> 
     stage._needs_checkpoint = False
 
 
-def load(layout: Layout, state: Any) -> None:
+def load(layout: StageLayout, state: Any) -> None:
     if not isinstance(state, Mapping) or not state.keys() >= {"version", "stages", "replicas"}:
         raise ValueError("load_state_dict() takes what a pipeline's state_dict() gave.")
     if state["version"] not in (1, VERSION):

@@ -17,7 +17,7 @@ from torch import Tensor
 from cgraph.pipeline import backward, batches, losses, outputs, padding
 from cgraph.pipeline.batches import Microbatch
 from cgraph.pipeline.losses import Basis, Loss
-from cgraph.pipeline.snapshots import Snapshot
+from cgraph.pipeline.snapshots import ModuleSnapshot
 from cgraph.pipeline.trained import Trained
 from cgraph.pipeline.updates import Update
 
@@ -122,7 +122,9 @@ def _take_gradients(tensors: Sequence[Tensor]) -> list[Tensor]:
 def leaving_no_trace(trained: Trained, device: torch.device) -> Iterator[None]:
     """Undoes what runs of the loss inside it do to random state, buffers and gradients."""
     gradients = {parameter: parameter.grad for parameter in trained.parameters()}
-    snapshot = Snapshot(device) if trained.loss is None else Snapshot(device, trained.loss)
+    snapshot = (
+        ModuleSnapshot(device) if trained.loss is None else ModuleSnapshot(device, trained.loss)
+    )
     with contextlib.ExitStack() as stack:
         if hasattr(torch.compiler, "set_stance"):  # or the joined shapes would compile it again
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -167,12 +169,12 @@ class Check:
             is_whole = any(map(backward.runs_only_whole, backward.nodes_behind([weighted.loss])))
             wanted = None if is_whole else [*leaves, *parameters]
             weighted.loss.backward(weighted.seed(), retain_graph=True, inputs=wanted)
-        figures = losses.read([weighted.figures()], weighted.loss.device)
+        stats = losses.read([weighted.stats()], weighted.loss.device)
         gradients = _take_gradients(leaves)
         return Measurement(
             samples,
-            figures["loss"],
-            figures.get("weight", 0),
+            stats["loss"],
+            stats.get("weight", 0),
             gradients,
             _take_gradients(parameters),
             _norm(gradients),

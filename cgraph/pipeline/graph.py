@@ -11,10 +11,10 @@ from typing import Any
 from cgraph.actors import ActorHandle
 from cgraph.collective import allreduce
 from cgraph.nodes import InputNode, MultiOutputNode, ValueNode
-from cgraph.pipeline.layout import Layout
-from cgraph.pipeline.roles import Role
+from cgraph.pipeline.config import StageConfig
+from cgraph.pipeline.layout import StageLayout
 from cgraph.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Pass, Schedule
-from cgraph.pipeline.ties import Link
+from cgraph.pipeline.ties import TiedWeights
 
 After = dict[ActorHandle, list[ValueNode]]  # what each actor's next call must not run without
 Order = list[tuple[int, Pass]]  # each pass, with its stage
@@ -31,11 +31,11 @@ def _objective(actor: ActorHandle, method: str, *arguments: Any) -> ValueNode:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    layout: Layout
+class GraphBuilder:
+    layout: StageLayout
     schedule: Schedule
-    role: Role  # what all stages have in common
-    ties: list[Link]
+    config: StageConfig  # what all stages have in common
+    ties: list[TiedWeights]
     transport: Any
 
     def _actors(self) -> Iterator[ActorHandle]:
@@ -55,8 +55,8 @@ class Recipe:
         for replica, actors in enumerate(self.layout.replicas):
             for stage, actor in enumerate(actors):
                 passed_on = self.layout.passed_on(stage)
-                actor._assign_role.bind(
-                    replace(self.role, replica=replica, evaluates=evaluates, passed_on=passed_on)
+                actor._assign_config.bind(
+                    replace(self.config, replica=replica, evaluates=evaluates, passed_on=passed_on)
                 )
                 batch = inp[0] if stage == 0 else None, inp[1] if stage == last else None
                 sizes = after[actors[0]][0] if stage else None
@@ -132,7 +132,7 @@ class Recipe:
                 given = _update(holder, "give_tied_gradients", tie.copies, *after[holder])
                 arguments = tie.originals, self._sent(given, holder, owner), *after[owner]
                 after[owner] = [_update(owner, "add_tied_gradients", *arguments)]
-        if self.role.replicas == 1:
+        if self.config.replicas == 1:
             return
         insists = self.transport in ("nccl", "accelerator")
         for stage, actors in enumerate(zip(*self.layout.replicas, strict=True)):
@@ -145,7 +145,7 @@ class Recipe:
     def _decide(self, after: After) -> ValueNode:
         """Without clipping, the loss is read while earlier stages are still at work."""
         first, *others = self.layout.replicas
-        leader, clips = first[-1], self.role.clip_grad_norm is not None
+        leader, clips = first[-1], self.config.clip_grad_norm is not None
         reporters = [*(first if clips else [leader]), *(actors[-1] for actors in others)]
         reports = [self._sent(_update(a, "report", *after.pop(a)), a, leader) for a in reporters]
         return _update(leader, "decide", *reports)
@@ -161,11 +161,11 @@ class Recipe:
             after, made = self._passes(inp, evaluates=False)
             ends = [self._ends(made, actors[0], BACKWARD) for actors in replicas]
             self._sum_gradients(after)
-            verdict = self._decide(after)
+            decision = self._decide(after)
             ready = (node for nodes in (*ends, *after.values()) for node in nodes)
-            finished = replicas[0][0].finish.bind(verdict, *ready)
+            finished = replicas[0][0].finish.bind(decision, *ready)
             losses = {
-                a: a.step.bind(a._apply_verdict.bind(finished, verdict)) for a in self._actors()
+                a: a.step.bind(a._apply_decision.bind(finished, decision)) for a in self._actors()
             }
             for actor, loss in losses.items():
                 actor._end_step.bind(loss)
@@ -180,7 +180,7 @@ class Recipe:
         return losses[replicas[0][-1]]
 
     def evaluation(self) -> MultiOutputNode:
-        """Gives each replica's figures, or its outputs."""
+        """Gives each replica's stats, or its outputs."""
         with InputNode() as inp:
             after, made = self._passes(inp, evaluates=True)
             results = []

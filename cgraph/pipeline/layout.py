@@ -8,7 +8,7 @@ from typing import Any
 from cgraph.actors import ActorHandle, adopt
 from cgraph.nodes import InputNode, MultiOutputNode, compile
 from cgraph.pipeline import parts
-from cgraph.pipeline.roles import Description
+from cgraph.pipeline.config import Description
 from cgraph.pipeline.stage import Stage
 from cgraph.pipeline.updates import Accumulated
 
@@ -63,17 +63,17 @@ def _outline(description: Description) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StageLayout:
     replicas: Replicas
     descriptions: dict[ActorHandle, Description]
 
     @staticmethod
-    def survey(replicas: Replicas) -> "Layout":
+    def describe(replicas: Replicas) -> "StageLayout":
         actors = [actor for replica in replicas for actor in replica]
         found = run_once(lambda _: [call(actor, _describe) for actor in actors])
         if len(counts := {len(description.prefixes) for description in found}) > 1:
             raise ValueError(f"All stages need the same number of chunks, not {sorted(counts)}.")
-        layout = Layout(replicas, dict(zip(actors, found, strict=True)))
+        layout = StageLayout(replicas, dict(zip(actors, found, strict=True)))
         for number, replica in enumerate(replicas):
             for stage, actor in enumerate(replica):
                 first, mine = _outline(layout.stages[stage]), _outline(layout.descriptions[actor])

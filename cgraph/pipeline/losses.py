@@ -17,14 +17,14 @@ from torch import Tensor
 from cgraph.pipeline import batches, trees
 from cgraph.pipeline.batches import Microbatch
 from cgraph.pipeline.markers import Microbatches
-from cgraph.pipeline.reductions import Watch
+from cgraph.pipeline.reductions import LossTracer
 
 # Numbers, or tensors of no dimensions, which add up over a step: "loss", "weight", "rows" and each
 # metric, and counts of the microbatches that were "certain", "checked" or "injected".
-Figures = dict[str, Any]
+Stats = dict[str, Any]
 
 REDUCTIONS = (None, "mean", "sum", "batch")
-METRIC = "metric:"  # before the name of a metric, among the figures
+METRIC = "metric:"  # before the name of a metric, among the stats
 REMEDY = (
     "Nothing has changed. Return (sum, weight) from a loss that masks or counts. Pass "
     "rows_together= to build() if it compares neighbouring rows. Give the last Stage "
@@ -108,14 +108,14 @@ class WeightedLoss(NamedTuple):
             return self.scale.to(self.loss.dtype)
         return torch.full_like(self.loss, self.scale)
 
-    def figures(self) -> Figures:
-        figures = {"loss": _times(_number(self.loss, "loss"), self.scale)}
+    def stats(self) -> Stats:
+        stats = {"loss": _times(_number(self.loss, "loss"), self.scale)}
         if self.weight is not None:
-            figures["weight"] = self.weight
+            stats["weight"] = self.weight
         for name, value in self.metrics.items():
             weight = 1 if self.weight is None else self.weight
-            figures[f"{METRIC}{name}"] = _times(_number(value, f"metric {name!r}"), weight)
-        return figures
+            stats[f"{METRIC}{name}"] = _times(_number(value, f"metric {name!r}"), weight)
+        return stats
 
 
 def _without_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -140,26 +140,26 @@ class Loss:
         if isinstance(function, type) and issubclass(function, torch.nn.Module):
             raise TypeError(f"The loss is a class. Make one, as in {function.__name__}().")
         self._function: Callable[[Any, Any], Any] = function
-        self.reduction, self._watch = reduction, Watch()
+        self.reduction, self._tracer = reduction, LossTracer()
         self.is_pair_checked = False  # once is enough to tell a weight from a metric
-        self._needs_no_watch: set[Hashable] = set()  # kinds of inputs
+        self._needs_no_tracing: set[Hashable] = set()  # kinds of inputs
 
-    def watch_part(self, run_part: Callable[[], Any], inputs: Any) -> Any:
+    def trace_part(self, run_part: Callable[[], Any], inputs: Any) -> Any:
         """Runs the last part, which may compute the loss itself if its inputs have targets.
 
         Watching slows each operation, so it stops once such inputs have led to no loss.
         """
-        self._watch.seen = []
-        self._watch.follow_rows(None)
+        self._tracer.seen = []
+        self._tracer.follow_rows(None)
         tensors = [leaf for leaf in trees.leaves(inputs) if isinstance(leaf, Tensor)]
         may_be_labels = sum(map(_may_be_labels, tensors))
         kind = len(tensors), may_be_labels, torch.is_grad_enabled()
-        if (len(tensors) < 2 and not may_be_labels) or kind in self._needs_no_watch:
+        if (len(tensors) < 2 and not may_be_labels) or kind in self._needs_no_tracing:
             return run_part()
-        with self._watch:
+        with self._tracer:
             output = run_part()
-        if not self._watch.seen:
-            self._needs_no_watch.add(kind)
+        if not self._tracer.seen:
+            self._needs_no_tracing.add(kind)
         return output
 
     def of_the_batch(self, output: Any, targets: Any) -> WeightedLoss:
@@ -173,14 +173,14 @@ class Loss:
         return WeightedLoss(_wide(_scalar(result, "loss")), Basis.SUM, 1, None, metrics, True)
 
     def of_a_microbatch(self, output: Any, targets: Microbatch, estimate: Estimate) -> WeightedLoss:
-        watch, given = self._watch, batches.unwrap(targets.value)
-        watch.follow_rows(targets.rows)
+        tracer, given = self._tracer, batches.unwrap(targets.value)
+        tracer.follow_rows(targets.rows)
         try:
-            with watch:
+            with tracer:
                 result, metrics = _without_metrics(self._function(output, given))
-            known = watch.find(result)
+            known = tracer.find(result)
         finally:
-            watch.seen = []
+            tracer.seen = []
         weight: Any
         may_be_no_weight = False
         if isinstance(result, tuple) and len(result) == 2:
@@ -212,16 +212,16 @@ class Loss:
         )
 
 
-def add(totals: Figures, figures: Mapping[str, Any]) -> None:
-    for name, value in figures.items():
+def add(totals: Stats, stats: Mapping[str, Any]) -> None:
+    for name, value in stats.items():
         totals[name] = totals[name] + value if name in totals else value
 
 
-def read(several: Sequence[Figures], device: torch.device) -> dict[str, float]:
+def read(several: Sequence[Stats], device: torch.device) -> dict[str, float]:
     """Adds them up, with one wait for the device."""
-    totals: Figures = {}
-    for figures in several:
-        add(totals, {name: batches.move(value, device) for name, value in figures.items()})
+    totals: Stats = {}
+    for stats in several:
+        add(totals, {name: batches.move(value, device) for name, value in stats.items()})
     if tensors := {name: x.double() for name, x in totals.items() if isinstance(x, Tensor)}:
         totals |= zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True)
     if totals.get("certain") and totals.get("checked"):

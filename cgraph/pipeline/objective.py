@@ -35,18 +35,18 @@ class Objective:
         self.output_gradients: list[Any] = []  # of those
 
     def _note(self, weighted: losses.WeightedLoss, rows: int) -> None:
-        figures = weighted.figures() | {"rows": rows / self._update.estimate.rows}
-        figures["certain" if weighted.is_certain else "checked"] = 1
+        stats = weighted.stats() | {"rows": rows / self._update.estimate.rows}
+        stats["certain" if weighted.is_certain else "checked"] = 1
         if torch.is_grad_enabled() and not weighted.loss.requires_grad:
-            figures["detached"] = figures["loss"]
-        losses.add(self._update.figures, figures)
+            stats["detached"] = stats["loss"]
+        losses.add(self._update.stats, stats)
 
     def _leaving_no_trace(self) -> contextlib.AbstractContextManager[None]:
         return checks.leaving_no_trace(self._update.trained, self._update.device)
 
     def run_part(self, run: Callable[[], Any], inputs: Any) -> Any:
         """Runs the last part, and notes any of torch's losses that it calls."""
-        return self._loss.watch_part(run, inputs) if self._loss and self.is_by_microbatch else run()
+        return self._loss.trace_part(run, inputs) if self._loss and self.is_by_microbatch else run()
 
     def _count_weight(self, output: Any, first: losses.WeightedLoss) -> float:
         """The whole batch's, from its targets, with the first output in place of each one's own.
@@ -91,7 +91,7 @@ class Objective:
         weighted = self._loss.of_a_microbatch(output, targets, self._update.estimate)
         if is_injected:
             weighted = self._with_exact_estimate(output, weighted)
-            self._update.figures["injected"] = 1
+            self._update.stats["injected"] = 1
         checks_pair = weighted.may_be_no_weight and not self._loss.is_pair_checked
         if checks_pair or not weighted.is_certain:
             sample = checks.Sample(outputs.detached(output), unchanged)
@@ -141,5 +141,5 @@ class Objective:
         self.output_gradients = gradients
 
     def results(self, *after: Any) -> Any:
-        """Returns an evaluation's figures, or without a loss its outputs."""
-        return self._update.figures if self._loss else self.outputs
+        """Returns an evaluation's stats, or without a loss its outputs."""
+        return self._update.stats if self._loss else self.outputs

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from cgraph.compat import transformers_models
 from cgraph.pipeline import batches, traced
-from cgraph.pipeline.roles import Description, Weight
+from cgraph.pipeline.config import Description, Weight
 
 _SAMPLES = 32
 _PASSABLE = (Tensor, Size, int, float, str, type(None))
@@ -107,5 +107,5 @@ def describe(module: nn.Module, device: torch.device) -> Description:
         device.type == "cpu",
         ("",) if parts == [module] else tuple(f"{index}." for index in range(len(parts))),
         weights,
-        tuple(traced.Part(p, device).wiring() if traced.is_part(p) else None for p in parts),
+        tuple(traced.TracedPart(p, device).wiring() if traced.is_part(p) else None for p in parts),
     )

@@ -111,7 +111,7 @@ def _keeps_rows_apart(func: Any, args: Any, result: Any, rows: int) -> bool:
     return name in _RESHAPES and (len(result) if result.ndim else 1) % rows == 0
 
 
-class Watch(TorchFunctionMode):
+class LossTracer(TorchFunctionMode):
     """While it is entered, it sees every operation of torch's."""
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state(state["numpy"])
 
 
-class Snapshot:
+class ModuleSnapshot:
     """Of buffers, such as BatchNorm's, of random state, and of training or eval mode."""
 
     def __init__(self, device: torch.device, *modules: nn.Module) -> None:

@@ -24,8 +24,8 @@ from cgraph.pipeline import (
     traced,
     updates,
 )
+from cgraph.pipeline.config import StageConfig
 from cgraph.pipeline.objective import Objective
-from cgraph.pipeline.roles import Role
 from cgraph.pipeline.trained import Trained
 
 
@@ -131,13 +131,13 @@ class Stage:
         self._needs_checkpoint = False
         self._progress = Progress()
         self._autocast_dtype = autocast
-        self._traced: dict[Any, traced.Part] = {}  # by module
+        self._traced: dict[Any, traced.TracedPart] = {}  # by module
         self._detectors: dict[int, injected.Detector] = defaultdict(injected.Detector)  # by chunk
-        self._assigned_role = Role()
+        self._assigned_config = StageConfig()
         self._step_update = updates.Update(
-            self._trained(), Role(), updates.Accumulated(), self._device
+            self._trained(), StageConfig(), updates.Accumulated(), self._device
         )
-        self._undo: snapshots.Snapshot | None = None  # while an execution is unfinished
+        self._undo: snapshots.ModuleSnapshot | None = None  # while an execution is unfinished
         # A pass has the index `chunk * microbatches + microbatch`.
         self._saved: dict[int, _Saved] = {}
         self._deferred: dict[int, Callable[[], None] | None] = {}
@@ -187,17 +187,17 @@ class Stage:
         """Undoes an evaluation, or a step that failed or was skipped."""
         if self._undo:
             self._undo.restore()
-            if not self._step_update.role.evaluates:
+            if not self._step_update.config.evaluates:
                 self._trained().zero_grad()
         self._undo = None
         self._forget_batch()
 
-    def _assign_role(self, role: Role) -> None:
-        self._assigned_role = role
+    def _assign_config(self, config: StageConfig) -> None:
+        self._assigned_config = config
 
     def _take_batch(self, inputs: Any, targets: Any, sizes: list[int], is_last: bool) -> None:
-        role, count, update = self._assigned_role, self._microbatch_count, self._step_update
-        mine = range(role.replica * count, (role.replica + 1) * count)
+        config, count, update = self._assigned_config, self._microbatch_count, self._step_update
+        mine = range(config.replica * count, (config.replica + 1) * count)
         self._rows = sizes[mine.start : mine.stop]
         if inputs is not None:
             cut = batches.Cut(batches.mark(inputs, sizes, "inputs"), sizes, mine)
@@ -205,11 +205,11 @@ class Stage:
         targets = batches.mark(targets, sizes, "targets")
         if type(targets) is tuple and len(targets) == 1:
             [targets] = targets
-        earlier = () if role.evaluates else update.accumulated.estimate
+        earlier = () if config.evaluates else update.accumulated.estimate
         update.estimate = losses.Estimate(*earlier or losses.Estimate.of(targets, sum(sizes)))
         if is_last:
             loss = None if targets is None else self._loss
-            reference = checks.Reference() if role.evaluates else self._reference
+            reference = checks.Reference() if config.evaluates else self._reference
             cut = batches.Cut(targets, sizes, mine)
             self._objective = Objective(loss, cut, update, reference, self._pass_modes)
 
@@ -224,19 +224,21 @@ class Stage:
         """Starts a step or an evaluation. The first stage returns the `sizes` for the others."""
         self._roll_back()
         self._raise_if_inconsistent()
-        role, accumulated = self._assigned_role, self._step_update.accumulated
+        config, accumulated = self._assigned_config, self._step_update.accumulated
         trained = self._trained()
-        self._step_update = updates.Update(trained, role, accumulated, self._device)
-        if is_last and (self._loss is None if targets is not None else not role.evaluates):
+        self._step_update = updates.Update(trained, config, accumulated, self._device)
+        if is_last and (self._loss is None if targets is not None else not config.evaluates):
             raise ValueError("The last stage needs a loss function, and each step needs targets.")
-        if role.splits_backward:
+        if config.splits_backward:
             need_torch_release('schedule="zero_bubble"', "2.10")
         self._module_chunks, self._microbatch_count = parts.chunks(self.module), microbatches
         self._last_chunk = len(self._module_chunks) - 1 if is_last else None
-        sizes = sizes or batches.sizes_of(targets if inputs is None else inputs, microbatches, role)
+        sizes = sizes or batches.sizes_of(
+            targets if inputs is None else inputs, microbatches, config
+        )
         self._take_batch(inputs, targets, sizes, is_last)
-        self._undo = snapshots.Snapshot(self._device, *trained.roots)
-        if role.evaluates:
+        self._undo = snapshots.ModuleSnapshot(self._device, *trained.roots)
+        if config.evaluates:
             for module in trained.roots:
                 module.eval()
         else:
@@ -244,22 +246,22 @@ class Stage:
         return sizes
 
     def _pass_modes(self) -> contextlib.AbstractContextManager[Any]:
-        if not (self._assigned_role.evaluates or self._autocast_dtype):
+        if not (self._assigned_config.evaluates or self._autocast_dtype):
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        if self._assigned_role.evaluates:
+        if self._assigned_config.evaluates:
             stack.enter_context(torch.no_grad())
         if self._autocast_dtype:
             stack.enter_context(torch.autocast(self._device.type, self._autocast_dtype))
         return stack
 
     def _run_chunk(self, chunk: int, value: Any, is_batch: bool) -> Any:
-        module, passed_on = self._module_chunks[chunk], self._assigned_role.passed_on
+        module, passed_on = self._module_chunks[chunk], self._assigned_config.passed_on
         if not passed_on:
             is_mapping = is_batch and isinstance(value, dict)
             return module(**value) if is_mapping else module(*_as_tuple(value))
         if module not in self._traced:
-            self._traced[module] = traced.Part(module, self._device)
+            self._traced[module] = traced.TracedPart(module, self._device)
         part = self._traced[module]
         if not isinstance(value, dict):
             value = part.name_inputs(_as_tuple(value), passed_on[chunk])
@@ -296,7 +298,7 @@ class Stage:
         """As `_run_part`, but it runs the part twice if it must be probed for a term."""
         detector, module = self._detectors[chunk], self._module_chunks[chunk]
         # Nothing has run before chunk 0, so the step's own snapshot serves for that.
-        before = snapshots.Snapshot(self._device, module) if chunk else self._undo
+        before = snapshots.ModuleSnapshot(self._device, module) if chunk else self._undo
         weights, counts = self._step_update.parameters, injected.Counts.now()
         without_gradients = [weight for weight in weights if weight.grad is None]
         output, leaves = self._run_part(chunk, given, copies=True)
@@ -324,7 +326,7 @@ class Stage:
             received = received.output
         if chunk == 0 and self._inputs is not None:
             received = batches.unwrap(self._inputs[microbatch].value)
-        trains, detector = not self._assigned_role.evaluates, self._detectors[chunk]
+        trains, detector = not self._assigned_config.evaluates, self._detectors[chunk]
         if trains:  # a layer may call backward() in its forward pass
             self._scale_gradients_for(index)
         if trains and microbatch == 0 and not detector.injects:
@@ -366,7 +368,7 @@ class Stage:
         share = self._scale_gradients_for(index)
         if share != 1:  # as if this microbatch were the whole batch
             given = [gradient / share for gradient in given]
-        if results and self._assigned_role.splits_backward and not self._detectors[chunk].injects:
+        if results and self._assigned_config.splits_backward and not self._detectors[chunk].injects:
             self._deferred[index] = backward.start(results, given, inputs)
         elif results:
             torch.autograd.backward(results, given)
@@ -384,31 +386,31 @@ class Stage:
     def finish(self, *backwards: Any) -> None:
         """Runs only if every microbatch has been through every stage and back."""
 
-    def _apply_verdict(self, finished: None, verdict: updates.Verdict) -> None:
+    def _apply_decision(self, finished: None, decision: updates.UpdateDecision) -> None:
         """From here on the step cannot be undone, so a failure may leave the stages at odds."""
         self._needs_checkpoint = True
         update = self._step_update
-        update.apply_verdict(verdict)
+        update.apply_decision(decision)
         self._reference = checks.Reference()
         if self._objective and self._objective.check and not update.is_due:
             self._reference = self._objective.check.unmeasured_reference()
 
     def step(self, finished: None) -> float:
         update = self._step_update
-        verdict = update.verdict
-        if verdict is None:  # its passes were called one by one, with no graph
-            verdict = update.decide(update.figures)
-            update.apply_verdict(verdict)
-        if not verdict.skips:
+        decision = update.decision
+        if decision is None:  # its passes were called one by one, with no graph
+            decision = update.decide(update.stats)
+            update.apply_decision(decision)
+        if not decision.skips:
             self._undo = None
         if update.will_update and self.optimizer:
             self.optimizer.step()
             if self._lr_scheduler:
                 self._lr_scheduler.step()
-        if verdict.grad_norm is None and not verdict.metrics:
-            return verdict.loss
-        loss = StepLoss(verdict.loss)
-        loss.grad_norm, loss.metrics = verdict.grad_norm, verdict.metrics
+        if decision.grad_norm is None and not decision.metrics:
+            return decision.loss
+        loss = StepLoss(decision.loss)
+        loss.grad_norm, loss.metrics = decision.grad_norm, decision.metrics
         return loss
 
     def _end_step(self, *stepped: Any) -> None:

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from cgraph.pipeline.layout import Layout, call, run_once
-from cgraph.pipeline.roles import Description
+from cgraph.pipeline.config import Description
+from cgraph.pipeline.layout import StageLayout, call, run_once
 from cgraph.pipeline.stage import Stage
 
 Place = tuple[int, str]  # a stage, and a parameter's name there
 _SHOWN = 3
 
 
-class Link(NamedTuple):
+class TiedWeights(NamedTuple):
     """The weights that one stage owns and another copies."""
 
     owner: int
@@ -84,7 +84,7 @@ def _warn_of_lookalikes(stages: list[Description], ties: list[list[Place]]) -> N
         )
 
 
-def _check_unchanging(layout: Layout, ties: list[list[Place]]) -> None:
+def _check_unchanging(layout: StageLayout, ties: list[list[Place]]) -> None:
     tied = {place for tie in ties for place in tie}
     for stage, description in enumerate(layout.stages):
         for weight in description.weights.values():
@@ -96,7 +96,7 @@ def _check_unchanging(layout: Layout, ties: list[list[Place]]) -> None:
                 )
 
 
-def find(layout: Layout, tied: Any) -> list[Link]:
+def find(layout: StageLayout, tied: Any) -> list[TiedWeights]:
     stages, joined = layout.stages, nx.Graph()
     for places in (*_declared(stages, tied), *_split_by_torch(stages)):
         joined.add_edges_from(pairwise(places))
@@ -113,7 +113,7 @@ def find(layout: Layout, tied: Any) -> list[Link]:
             names[owner, holder].append((original, copy))
     _check_unchanging(layout, ties)
     _warn_of_lookalikes(stages, ties)
-    return [Link(*pair, *zip(*both, strict=True)) for pair, both in names.items()]
+    return [TiedWeights(*pair, *zip(*both, strict=True)) for pair, both in names.items()]
 
 
 def _tensors(stage: Stage, names: Sequence[str] | None, *after: None) -> list[Any]:
@@ -129,7 +129,7 @@ def _overwrite(stage: Stage, names: Sequence[str] | None, sources: list[Any]) ->
             mine.copy_(source)
 
 
-def make_equal(layout: Layout, links: list[Link]) -> None:
+def make_equal(layout: StageLayout, links: list[TiedWeights]) -> None:
     """Copies start as their owner, and replicas as the first, as each may have made its own."""
     first, *others = layout.replicas
 

@@ -20,7 +20,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from cgraph.compat.extras import need_torch_release
-from cgraph.pipeline.roles import Wiring
+from cgraph.pipeline.config import TracedWiring
 
 _NAME, _ARGUMENTS = "cgraph_name", "cgraph_arguments"  # keys of `meta`
 _IN_EVAL_MODE = {"train": False, "training": False, "dropout_p": 0.0}
@@ -82,7 +82,7 @@ class _EvalMode(TorchFunctionMode):
         return func(*[values.pop(name) for name in names[: len(args)]], **values)
 
 
-class Part:
+class TracedPart:
     def __init__(self, module: Any, device: torch.device) -> None:
         _mark(module)
         self._module = module
@@ -107,7 +107,7 @@ class Part:
         if isinstance(module, fx.GraphModule):
             module.recompile()
 
-    def wiring(self) -> Wiring:
+    def wiring(self) -> TracedWiring:
         parameters = dict(self._module.named_parameters(remove_duplicate=False))
         found = (
             (node.meta[_NAME], f"{prefix}.{node.target}".lstrip("."))
@@ -115,7 +115,7 @@ class Part:
             for node in each.graph.find_nodes(op="get_attr")
         )
         weights = tuple(pair for pair in found if pair[1] in parameters)
-        return Wiring(frozenset(self._takes), frozenset(self._makes), weights)
+        return TracedWiring(frozenset(self._takes), frozenset(self._makes), weights)
 
     def name_inputs(self, inputs: tuple[Any, ...], passed_on: frozenset[str]) -> dict[str, Any]:
         needed = passed_on.difference(self._makes).union(self._takes)
@@ -137,7 +137,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class _Use:
+class _OperatorUse:
     name: str
 
 
@@ -161,7 +161,7 @@ def _graph(nodes: list[tuple[Any, ...]]) -> fx.Graph:
     made: dict[str, fx.Node] = {}
 
     def find(value: Any) -> Any:
-        return made[value.name] if isinstance(value, _Use) else value
+        return made[value.name] if isinstance(value, _OperatorUse) else value
 
     for name, kind, target, arguments, original in nodes:
         args, kwargs = fx.node.map_aggregate(arguments, find)
@@ -177,7 +177,7 @@ def _graph_module(state: dict[str, Any]) -> fx.GraphModule:
     return module
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _PartPickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _operation, (f"{value.namespace}.{value.name()}",)
@@ -193,7 +193,7 @@ class _Pickler(cloudpickle.CloudPickler):
     @staticmethod
     def _node(node: fx.Node) -> tuple[Any, ...]:
         def by_name(used: fx.Node) -> Any:
-            return _Use(used.name)
+            return _OperatorUse(used.name)
 
         arguments = fx.node.map_arg((node.args, node.kwargs), by_name)
         return node.name, node.op, node.target, arguments, node.meta.get(_NAME)
@@ -208,5 +208,5 @@ class Packed:
     def __reduce__(self) -> tuple[Any, ...]:
         for each in filter(is_part, self._module.modules()):
             _mark(each)
-        _Pickler(file := io.BytesIO()).dump(self._module)
+        _PartPickler(file := io.BytesIO()).dump(self._module)
         return pickle.loads, (file.getvalue(),)

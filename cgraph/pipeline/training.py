@@ -9,12 +9,12 @@ import torch
 
 from cgraph.nodes import compile
 from cgraph.pipeline import batches, checkpoints, layout, losses, outputs, schedules, ties
-from cgraph.pipeline.graph import Recipe
-from cgraph.pipeline.layout import Layout
+from cgraph.pipeline.config import StageConfig
+from cgraph.pipeline.graph import GraphBuilder
+from cgraph.pipeline.layout import StageLayout
 from cgraph.pipeline.markers import Microbatches
-from cgraph.pipeline.roles import Role
 from cgraph.pipeline.stage import Progress, Stage, StepLoss
-from cgraph.runtime.driver.graph import CompiledGraph
+from cgraph.runtime.graph.compiled import CompiledGraph
 
 
 def _progress_of(stage: Stage) -> Progress:
@@ -29,7 +29,7 @@ class Pipeline:
         self.graph = graph
         self.grad_norm: float | None = None  # before clipping, if the last `step` measured it
         self.metrics: dict[str, float] = {}  # of the last `step` or `evaluate`
-        self._recipe: Recipe
+        self._builder: GraphBuilder
         self._options: dict[str, Any] = {}
         self._evaluation: CompiledGraph | None = None  # compiled at its first use
         self._lock = threading.Lock()
@@ -37,22 +37,22 @@ class Pipeline:
     @property
     def schedule(self) -> schedules.Schedule:
         """Each stage's passes, in order. Print it."""
-        return self._recipe.schedule
+        return self._builder.schedule
 
     def _checked(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         """Raises here, before anything is submitted, if the batch cannot be cut."""
         is_cut = isinstance(inputs, Microbatches)
         if targets is not None and isinstance(targets, Microbatches) != is_cut:
             raise TypeError("Give both the inputs and the targets as Microbatches, or neither.")
-        sizes = batches.sizes_of(inputs, self.schedule.microbatches, self._recipe.role)
+        sizes = batches.sizes_of(inputs, self.schedule.microbatches, self._builder.config)
         return batches.mark(inputs, sizes, "inputs"), batches.mark(targets, sizes, "targets")
 
-    def _between_steps(self, call: str) -> Recipe:
+    def _between_steps(self, call: str) -> GraphBuilder:
         if self.graph.is_teardown:
             raise RuntimeError(f"The pipeline has ended. Build it again to call {call}.")
         if not self._options.get("ordered", True):
             raise ValueError(f"{call} must wait for the steps in flight, so it needs ordered=True.")
-        return self._recipe
+        return self._builder
 
     def step(self, inputs: Any, targets: Any) -> float:
         """Trains on one batch, and returns its loss.
@@ -77,9 +77,9 @@ class Pipeline:
         """The loss, or without targets the outputs, in eval mode. It changes nothing."""
         batch, self.metrics = self._checked(inputs, targets), {}
         with self._lock:
-            recipe = self._between_steps("evaluate()")
+            builder = self._between_steps("evaluate()")
             if not self._evaluation or self._evaluation.is_teardown:
-                self._evaluation = compile(recipe.evaluation(), **self._options)
+                self._evaluation = compile(builder.evaluation(), **self._options)
             graph = self._evaluation
         results = [ref.get() for ref in graph.execute(*batch)]
         if targets is None:
@@ -94,8 +94,8 @@ class Pipeline:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """If it does not fit one stage, none is changed."""
-        recipe = self._between_steps("load_state_dict()")
-        checkpoints.load(recipe.layout, state_dict)
+        builder = self._between_steps("load_state_dict()")
+        checkpoints.load(builder.layout, state_dict)
 
     def teardown(self, kill_actors: bool = False) -> None:
         with self._lock:
@@ -140,7 +140,7 @@ def build(
     limit: Any = clip_grad_norm
     if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
         raise ValueError(f"clip_grad_norm must be a number above 0, or None, not {limit!r}.")
-    found = Layout.survey(replicas)
+    found = StageLayout.describe(replicas)
     order = schedules.make(schedule, len(found.stages), microbatches, found.chunks)
     if found.reduction == "batch":
         if accumulate > 1:
@@ -149,16 +149,16 @@ def build(
                 "Use a larger batch with more microbatches, or return (sum, weight) from the loss."
             )
         order = order.forwards_first()
-    role = Role(
+    config = StageConfig(
         rows_together=rows_together,
         replicas=len(replicas),
         accumulate=accumulate,
         clip_grad_norm=None if limit is None else float(limit),
         splits_backward=schedule == "zero_bubble",
     )
-    recipe = Recipe(found, order, role, ties.find(found, tied or ()), transport)
-    pipeline = Pipeline(compile(recipe.step(), **options))
-    pipeline._recipe, pipeline._options = recipe, options
+    builder = GraphBuilder(found, order, config, ties.find(found, tied or ()), transport)
+    pipeline = Pipeline(compile(builder.step(), **options))
+    pipeline._builder, pipeline._options = builder, options
     found.drop_partial_gradients()
-    ties.make_equal(found, recipe.ties)
+    ties.make_equal(found, builder.ties)
     return pipeline

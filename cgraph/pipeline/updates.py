@@ -1,6 +1,6 @@
 """From a stage's last backward pass to its optimiser step.
 
-Until `apply_verdict`, only `.grad` changes, so a step that fails before then leaves nothing behind.
+Until `apply_decision`, only `.grad` changes, so a step that fails earlier leaves nothing behind.
 """
 
 import math
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from cgraph.pipeline import batches, losses, parts
-from cgraph.pipeline.losses import Estimate, Figures
-from cgraph.pipeline.roles import Role
+from cgraph.pipeline.config import StageConfig
+from cgraph.pipeline.losses import Estimate, Stats
 from cgraph.pipeline.trained import Trained
 
 
-class Verdict(NamedTuple):
+class UpdateDecision(NamedTuple):
     """What one stage decides for all."""
 
     loss: float
@@ -63,14 +63,14 @@ class Update:
     """
 
     def __init__(
-        self, trained: Trained, role: Role, accumulated: Accumulated, device: torch.device
+        self, trained: Trained, config: StageConfig, accumulated: Accumulated, device: torch.device
     ) -> None:
-        self.trained, self.role, self.device = trained, role, device
+        self.trained, self.config, self.device = trained, config, device
         self.accumulated, self.parameters = accumulated, parts.parameters(*trained.roots)
-        self.is_due = accumulated.steps + 1 >= role.accumulate
+        self.is_due = accumulated.steps + 1 >= config.accumulate
         self.estimate = Estimate(1, 1)  # only a last stage knows of labels
-        self.figures: Figures = {}
-        self.verdict: Verdict | None = None
+        self.stats: Stats = {}
+        self.decision: UpdateDecision | None = None
         self._grad_scale = 1.0
 
     def _gradients(self) -> list[Tensor]:
@@ -129,7 +129,7 @@ class Update:
                     f"Replicas cannot sum the sparse gradient of {name}. Make it dense."
                 )
         buffers = {
-            name: (torch.zeros_like(each) if self.role.replica else each.detach()).to(
+            name: (torch.zeros_like(each) if self.config.replica else each.detach()).to(
                 torch.uint8 if each.dtype is torch.bool else each.dtype
             )
             for name, each in self.trained.persistent_buffers().items()
@@ -151,21 +151,23 @@ class Update:
         for (name, gradient), uses in zip(sums["gradients"].items(), sums["uses"], strict=False):
             parameter = self.trained.get_parameter(name)
             parameter.grad = _shaped_like(parameter, gradient) if uses else None
-        if self.role.replica:
+        if self.config.replica:
             for name, buffer in self.trained.persistent_buffers().items():
                 if 0 not in buffer.stride():  # an expanded one is constant
                     buffer.detach().copy_(sums["buffers"][name])
 
-    def report(self, *after: None) -> Figures:
-        measures = self.is_due and self.role.clip_grad_norm is not None and not self.role.replica
+    def report(self, *after: None) -> Stats:
+        measures = (
+            self.is_due and self.config.clip_grad_norm is not None and not self.config.replica
+        )
         if measures and (gradients := self._gradients()):
             self.set_grad_scale(1)
             norms = torch._foreach_norm(
                 [each.coalesce().values() if each.is_sparse else each for each in gradients]
             )
             here = torch.stack([batches.move(norm, self.device) for norm in norms])
-            return self.figures | {"squares": here.double().square().sum()}
-        return self.figures
+            return self.stats | {"squares": here.double().square().sum()}
+        return self.stats
 
     def _check_injected_terms(self, totals: dict[str, float]) -> None:
         """They count by rows, which is right only if the step's weight is its share of the rows."""
@@ -182,43 +184,45 @@ class Update:
                 'has reduction="batch".'
             )
 
-    def decide(self, *reports: Figures) -> Verdict:
+    def decide(self, *reports: Stats) -> UpdateDecision:
         totals = losses.read(reports, self.device)
         if totals.get("injected"):
             self._check_injected_terms(totals)
         weight, scale, norm = self.accumulated.weight + totals.get("weight", 0), 1.0, None
         if "weight" in totals:
             scale = 1 / weight if weight else 0
-        if self.is_due and (limit := self.role.clip_grad_norm) is not None:
+        if self.is_due and (limit := self.config.clip_grad_norm) is not None:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
         metrics = losses.metrics(totals)
-        return Verdict(losses.mean(totals), weight, scale, norm, metrics, tuple(self.estimate))
+        return UpdateDecision(
+            losses.mean(totals), weight, scale, norm, metrics, tuple(self.estimate)
+        )
 
-    def apply_verdict(self, verdict: Verdict) -> None:
+    def apply_decision(self, decision: UpdateDecision) -> None:
         """Every microbatch has been through every stage of every replica, and back."""
-        self.verdict = verdict
+        self.decision = decision
         if not self.is_due:
-            self._accumulate(verdict)
+            self._accumulate(decision)
             return
         self.accumulated = Accumulated()
-        if verdict.skips:
+        if decision.skips:
             self.trained.zero_grad()
         else:
-            self._multiply_gradients(verdict.scale * self._grad_scale)
+            self._multiply_gradients(decision.scale * self._grad_scale)
 
-    def _accumulate(self, verdict: Verdict) -> None:
+    def _accumulate(self, decision: UpdateDecision) -> None:
         self.set_grad_scale(1)
         kept = self.accumulated.gradients
         for name, parameter in self.trained.named_parameters():
             if parameter.grad is not None:
                 kept[name], parameter.grad = _sum(kept.get(name), parameter.grad), None
-        steps, replicas = self.accumulated.steps + 1, self.role.replicas
-        self.accumulated = Accumulated(steps, verdict.weight, verdict.estimate, kept, replicas)
+        steps, replicas = self.accumulated.steps + 1, self.config.replicas
+        self.accumulated = Accumulated(steps, decision.weight, decision.estimate, kept, replicas)
 
     @property
     def will_update(self) -> bool:
-        return self.is_due and not (self.verdict and self.verdict.skips)
+        return self.is_due and not (self.decision and self.decision.skips)
 
     def give_tied_weights(self, names: Sequence[str], stepped: Any) -> list[Tensor]:
         return [self.trained.get_parameter(name).detach() for name in names if self.will_update]

@@ -5,12 +5,12 @@ import pickle
 import select
 import socket
 from collections.abc import Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 from cgraph.channels import Closed, links
+from cgraph.process.waking import SafeFuture
 
 TICK_SECONDS = 0.25  # how often a thread that listens stops to do its housekeeping
 
@@ -30,13 +30,13 @@ class _Reply:
 
 
 @dataclass(frozen=True)
-class Goodbye:
+class CloseNotice:
     """Says that the hang-up to come is no death."""
 
     detail: Any = None
 
 
-class Fate(enum.Enum):
+class PeerState(enum.Enum):
     """What is known of the other process."""
 
     ALIVE = enum.auto()
@@ -54,23 +54,23 @@ class Connection:
         If `patient`, that counts from its first byte: it needs the GIL to start its heartbeats.
         """
         self._is_patient = patient
-        self.fate = Fate.ALIVE
-        self.goodbye = Goodbye()
+        self.peer_state = PeerState.ALIVE
+        self.close_notice = CloseNotice()
         self._is_local = links.is_local(proven)
         self._end = links.open_stream(proven, timeout)
         self._ids = count()
-        self._awaited: dict[int, Future[Any]] = {}
+        self._awaited: dict[int, SafeFuture[Any]] = {}
 
     def send(self, message: Any) -> None:
         """Never waits, and never raises for a lost peer: the receiving thread acts on that."""
         self._end.write(pickle.dumps(message))
 
-    def expect_reply(self, request: Request[T]) -> "Future[T]":
+    def expect_reply(self, request: Request[T]) -> "SafeFuture[T]":
         """For a request that goes another way. `receive` completes the future."""
         request.request_id = next(self._ids)
-        return self._awaited.setdefault(request.request_id, Future())
+        return self._awaited.setdefault(request.request_id, SafeFuture())
 
-    def request(self, request: Request[T]) -> "Future[T]":
+    def request(self, request: Request[T]) -> "SafeFuture[T]":
         future = self.expect_reply(request)
         self.send(request)
         return future
@@ -78,29 +78,29 @@ class Connection:
     def reply(self, request: Request[T], value: T) -> None:
         self.send(_Reply(request.request_id, value))
 
-    def say_goodbye(self, detail: Any = None) -> None:
-        self.send(Goodbye(detail))
+    def announce_close(self, detail: Any = None) -> None:
+        self.send(CloseNotice(detail))
 
     def receive(self, timeout: float | None) -> Any:
-        """Returns None at the timeout. Raises Closed at the end, once `fate` is settled."""
+        """Returns None at the timeout. Raises Closed at the end, once `peer_state` is final."""
         try:
             while type(message := pickle.loads(self._read(timeout))) is _Reply:
                 self._awaited.pop(message.request_id).set_result(message.value)
         except TimeoutError:
             return None
         except Closed:
-            if self.fate is Fate.ALIVE and not self._end.closed:
-                self.fate = Fate.DIED if self._is_local else Fate.UNREACHABLE
+            if self.peer_state is PeerState.ALIVE and not self._end.closed:
+                self.peer_state = PeerState.DIED if self._is_local else PeerState.UNREACHABLE
             raise
-        if type(message) is Goodbye:
-            self.goodbye, self.fate = message, Fate.LEFT
+        if type(message) is CloseNotice:
+            self.close_notice, self.peer_state = message, PeerState.LEFT
         return message
 
     def _read(self, timeout: float | None) -> Any:
         try:
             return self._end.read(timeout)
         except TimeoutError:
-            if (not self._is_patient or self._end.traffic()[0]) and links.tend(self._end):
+            if (not self._is_patient or self._end.traffic()[0]) and links.poll(self._end):
                 raise Closed(self._end.error, self._end) from None
             raise
 

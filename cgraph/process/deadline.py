@@ -1,9 +1,23 @@
 """A timeout that spans several waits."""
 
 import time
+from numbers import Real
+
+FOREVER_SECONDS = 1e9
+
+
+def seconds(name: str, value: object) -> float | None:
+    """Reads one of Ray's timeouts, where -1 means no deadline."""
+    if value is None or value == -1:
+        return None
+    if not isinstance(value, Real) or not float(value) >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, or -1 to wait, not {value!r}.")
+    return float(value) if float(value) < FOREVER_SECONDS else None
 
 
 class Deadline:
+    """The moment at which a timeout ends, which for None is never."""
+
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
         self._end = None if timeout is None else time.monotonic() + timeout

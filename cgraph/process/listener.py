@@ -12,19 +12,19 @@ from typing import Protocol
 
 from cgraph.channels import tls
 from cgraph.process import handshake
-from cgraph.process.bell import Bell
 from cgraph.process.connection import readable
 from cgraph.process.handshake import Key
 from cgraph.process.network import Network
 from cgraph.process.sockets import accept, listening_socket
 from cgraph.process.state import spawn
+from cgraph.process.wakeup_fd import WakeupFd
 
 HANDSHAKE_SECONDS = 10.0
 _MOST_UNPROVEN = 128
 _STARVED_SECONDS = 0.05  # between tries, while there is no descriptor to be had
 
 
-class _Service(Protocol):
+class _Admitter(Protocol):
     secret: bytes
 
     def admit(self, key: Key, connection: socket.socket, version: str) -> bool: ...
@@ -48,7 +48,7 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 class Listener:
-    def __init__(self, find_service: Callable[[int], _Service | None]) -> None:
+    def __init__(self, find_service: Callable[[int], _Admitter | None]) -> None:
         self.local_name = f"cgraph-{os.urandom(12).hex()}"
         self._find_service = find_service
         self._lock = threading.Lock()
@@ -59,7 +59,7 @@ class Listener:
             self._local = on_failure.enter_context(self._listen_locally())
             self._spare = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             # Not every kernel wakes a thread when the socket that it waits on is shut down.
-            self._bell = Bell()
+            self._wakeup = WakeupFd()
             self._thread = spawn("listener", self._serve)
             on_failure.pop_all()
 
@@ -75,12 +75,12 @@ class Listener:
                 return port
         server = network.listen()
         self._tcp[server] = wanted
-        self._bell.ring()
+        self._wakeup.wake()
         return int(server.getsockname()[1])
 
     def close(self) -> None:
         self._closed = True
-        self._bell.ring()
+        self._wakeup.wake()
         self._thread.join()
         with self._lock:
             threads = list(self._unproven.values())
@@ -91,15 +91,15 @@ class Listener:
             thread.join()
         for server in (*self._tcp, self._local, self._spare):
             server.close()
-        del self._bell
+        del self._wakeup
 
     def _serve(self) -> None:
         while not self._closed:
             timeout = 3600 if self._reopen() else _STARVED_SECONDS
             servers = [server for server in (*self._tcp, self._local) if server.fileno() >= 0]
-            for ready in readable((self._bell, *servers), timeout):
+            for ready in readable((self._wakeup, *servers), timeout):
                 try:
-                    ready.clear() if ready is self._bell else self._accept(ready)
+                    ready.clear() if ready is self._wakeup else self._accept(ready)
                 except (OSError, RuntimeError) as error:
                     if _is_starved(error):
                         self._turn_away(ready)

@@ -27,7 +27,7 @@ class _Join:
     address: Address
 
 
-def hear(connection: Connection) -> Any:
+def receive(connection: Connection) -> Any:
     if not (message := connection.receive(PATIENCE_SECONDS)):
         raise TimeoutError("not all ranks joined")
     return message
@@ -50,12 +50,12 @@ def _introduce_ranks(service: Service, give_up: Callable[[], bool]) -> None:
                 continue
             ranks.append(rank)
             stack.callback(rank.close)
-            joins.append(hear(rank))
+            joins.append(receive(rank))
         for rank in ranks:
             rank.send(refusals[0] if refusals else joins)
         for rank in ranks:
             with contextlib.suppress(Closed):
-                hear(rank)  # until it hangs up
+                receive(rank)  # until it hangs up
 
 
 def make_id() -> bytes:
@@ -72,7 +72,7 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
         proven = dial(Address(*root), secret, (0, rank), network)
         with contextlib.closing(Connection(proven, network.timeout)) as maker:
             maker.send(_Join(size, service.address))
-            joins: list[_Join] | RuntimeError = hear(maker)
+            joins: list[_Join] | RuntimeError = receive(maker)
         if isinstance(joins, RuntimeError):
             raise joins
         if len({*(sizes := tuple(join.size for join in joins))}) > 1:

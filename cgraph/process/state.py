@@ -1,5 +1,6 @@
 """The owner of all that is process-wide, with the one hook for a fork and the one for shutdown."""
 
+import _thread
 import atexit
 import contextlib
 import logging
@@ -9,6 +10,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import ray
+
+from cgraph.process.waking import SafeFuture
 
 S = TypeVar("S", bound="ProcessLocal")
 
@@ -27,6 +30,9 @@ class ProcessLocal:
         instance: S = _instances.get(cls) or _instances.setdefault(cls, cls())
         return instance
 
+    def prepare_to_shut_down(self) -> None:
+        """Finishes its work as the process exits, before anything shuts down."""
+
     def shut_down(self, wait: bool) -> None:
         """Ends what makes no sense without Ray. It stays usable, as Ray may be started again."""
 
@@ -35,10 +41,25 @@ class ProcessLocal:
 
 
 def spawn(name: str, target: Callable[..., Any], *args: Any) -> threading.Thread:
-    """A daemon, since a user's method or a dead peer may keep it from ever ending."""
+    """Starts a thread: a daemon, since a user's method or a dead peer may keep it from ending."""
     thread = threading.Thread(target=target, args=args, name=f"cgraph-{name}", daemon=True)
-    thread.start()
+    if threading.current_thread() is not threading.main_thread():
+        thread.start()
+        return thread
+    # Ctrl-C inside `start` could leave the new thread blocked for ever, so another thread calls it.
+    started = SafeFuture[None]()
+    _thread.start_new_thread(_start, (thread, started))
+    started.result()
     return thread
+
+
+def _start(thread: threading.Thread, started: SafeFuture[None]) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:
+        started.set_exception(error)
+    else:
+        started.set_result(None)
 
 
 def _after_fork() -> None:
@@ -52,6 +73,9 @@ def _after_fork() -> None:
 
 
 def shut_down(wait: bool = True) -> None:
+    if wait:
+        for instance in [*_instances.values()]:
+            instance.prepare_to_shut_down()
     for instance in [*_instances.values()]:
         try:
             instance.shut_down(wait)

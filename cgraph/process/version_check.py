@@ -8,13 +8,13 @@ import functools
 import importlib
 import operator
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ray import cloudpickle
 
-from cgraph.compat.patches import Call
+from cgraph.accelerators import plugins
+from cgraph.compat.pickling import PickledCall
 from cgraph.version import __version__
 
 
@@ -34,13 +34,13 @@ def _pickled_check(wanted: str) -> bytes:
         if found != wanted:
             raise ImportError(f"The actor has cgraph {found}, and its caller {wanted}. {advice}")
 
-    pickled: bytes = cloudpickle.dumps(Call(check))
+    pickled: bytes = cloudpickle.dumps(PickledCall(check))
     return pickled
 
 
-def _check() -> Call:
+def _check() -> PickledCall:
     """An object that runs the check as it is unpickled."""
-    return Call(pickle.loads, (_pickled_check(__version__),))
+    return PickledCall(pickle.loads, (_pickled_check(__version__),))
 
 
 def refusal_in(error: Exception) -> ImportError | None:
@@ -50,16 +50,21 @@ def refusal_in(error: Exception) -> ImportError | None:
 
 
 @dataclass(frozen=True)
-class VersionChecked:
-    """A function of cgraph's for `__ray_call__`. It unpickles as the function, after the check."""
+class ForActor:
+    """Something of cgraph's, for a Ray call. It unpickles as itself once the actor is ready.
 
-    function: Callable[..., Any]
+    That is, the actor has passed the check, and has this process's accelerator.
+    """
+
+    value: object
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The pair unpickles in order, so the check runs first.
-        return operator.getitem, ((_check(), self.function), 1)
+        plugins.load()
+        # A tuple unpickles in order.
+        return operator.getitem, ((_check(), plugins.Inherited(), self.value), 2)
 
 
 def checking_base() -> type:
-    """An empty class that holds the check. As an actor's first base, it is unpickled first."""
-    return type("NeedsCgraph", (), {"__slots__": (), "__cgraph_check__": _check()})
+    """An empty class that readies an actor for cgraph. As its first base, it is unpickled first."""
+    setup = _check(), plugins.Inherited(is_early=True)
+    return type("NeedsCgraph", (), {"__slots__": (), "__cgraph_setup__": setup})

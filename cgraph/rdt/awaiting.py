@@ -9,10 +9,10 @@ from typing import Any
 from cgraph import accelerators
 from cgraph.compat.refs import blocking_on_purpose
 from cgraph.process.state import spawn
-from cgraph.rdt.request import Request
+from cgraph.rdt.request import GetRequest
 
 
-async def in_background(request: Request, fill: Callable[[], Any]) -> Any:
+async def in_background(request: GetRequest, fill: Callable[[], Any]) -> Any:
     """If the task is cancelled, it ends only once nothing more will be written."""
     here, done = accelerators.current.as_this_thread(), Future[Any]()
 

@@ -11,7 +11,7 @@ MOST_THREADS = 4
 
 
 @dataclass
-class _Line:
+class _Pool:
     jobs: deque[Callable[[], None]] = field(default_factory=deque)
     threads: int = 0
 
@@ -19,23 +19,23 @@ class _Line:
 class Background(ProcessLocal):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[Hashable, _Line] = {}
+        self._pools: dict[Hashable, _Pool] = {}
 
     def run(self, source: Hashable, job: Callable[[], None]) -> None:
         """The job must raise nothing."""
         with self._lock:
-            (line := self._lines.setdefault(source, _Line())).jobs.append(job)
-            if line.threads < MOST_THREADS:
-                spawn("pull", self._work, source, line)
-                line.threads += 1
+            (pool := self._pools.setdefault(source, _Pool())).jobs.append(job)
+            if pool.threads < MOST_THREADS:
+                spawn("pull", self._work, source, pool)
+                pool.threads += 1
 
-    def _work(self, source: Hashable, line: _Line) -> None:
+    def _work(self, source: Hashable, pool: _Pool) -> None:
         while True:
             with self._lock:
-                if not line.jobs:
-                    line.threads -= 1
-                    if not line.threads:
-                        del self._lines[source]
+                if not pool.jobs:
+                    pool.threads -= 1
+                    if not pool.threads:
+                        del self._pools[source]
                     return
-                job = line.jobs.popleft()
+                job = pool.jobs.popleft()
             job()

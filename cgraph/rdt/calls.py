@@ -8,13 +8,12 @@ from typing import Any
 
 import ray
 
-from cgraph.accelerators import StandIn
 from cgraph.comm.registry import Registry
 from cgraph.compat import handles, refs
 from cgraph.compat.extras import need_torch
-from cgraph.process import gate
+from cgraph.process import actor_lock
 from cgraph.process.state import ProcessLocal
-from cgraph.process.version_check import VersionChecked
+from cgraph.process.version_check import ForActor
 from cgraph.rdt import streams
 from cgraph.rdt.names import Custom, parse_transport
 
@@ -41,10 +40,8 @@ class RefCall:
     keywords: tuple[str, ...]
     transport: str
     snapshot: bool
-    stand_in: StandIn
 
     def run(self, instance: Any, arguments: tuple[Any, ...]) -> Any:
-        self.stand_in.install()
         split = len(arguments) - len(self.keywords)
         method = inspect.getattr_static(type(instance), self.method).__get__(
             instance, type(instance)
@@ -69,7 +66,7 @@ def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(
             produce_async(instance, ref_call, *arguments), handles.event_loop()
         ).result()
-    return gate.run(lambda: ref_call.publish(instance, ref_call.run(instance, arguments)))
+    return actor_lock.run(lambda: ref_call.publish(instance, ref_call.run(instance, arguments)))
 
 
 @dataclass
@@ -113,7 +110,7 @@ def call(
             raise ValueError(f"{actor} does not have tensor transport {transport} available.")
     facts.signature.bind(*args, **kwargs)
     refs.need_out_of_scope_callback()
-    ref_call = RefCall(name, (*kwargs,), transport, snapshot, StandIn().install())
+    ref_call = ForActor(RefCall(name, (*kwargs,), transport, snapshot))
     options = {"name": f"{handles.class_name(actor)}.{name}", **facts.retries, **options}
     if is_stream:
         return streams.call(actor, (ref_call, *args, *kwargs.values()), options)
@@ -121,7 +118,7 @@ def call(
         ref = method.options(**options).remote(ref_call, *args, *kwargs.values())
     else:
         ref = actor.__ray_call__.options(**options).remote(
-            VersionChecked(produce), ref_call, *args, *kwargs.values()
+            ForActor(produce), ref_call, *args, *kwargs.values()
         )
     uses = _Uses.get().by_ref
     refs.when_out_of_scope(ref, uses.pop)

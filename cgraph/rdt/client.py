@@ -9,7 +9,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from concurrent import futures
 from typing import Any
 
 import ray
@@ -23,6 +22,7 @@ from cgraph.process.connection import TICK_SECONDS, Connection
 from cgraph.process.deadline import Deadline
 from cgraph.process.service import dial
 from cgraph.process.state import ProcessLocal, spawn
+from cgraph.process.waking import SafeFuture
 from cgraph.rdt import protocol
 from cgraph.rdt.descriptor import Source
 
@@ -54,14 +54,14 @@ class Client:
     def ask(self, request: protocol.PullRequest | protocol.Go | protocol.LetGo) -> None:
         self._connection.send(request)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Raises Closed if the producer has gone."""
         while expired := self._connection.receive(0):
             self._expired += expired.numbers
-        links.tend(self._receiver.end)
+        links.poll(self._receiver.end)
 
     def check(self) -> None:
-        self.tend()
+        self.poll()
         if self.deadline.passed():
             raise TimeoutError
 
@@ -72,7 +72,7 @@ class Client:
 
     def drop_expired(self) -> None:
         """Only between pulls, when all exports so far have been heard."""
-        self.tend()
+        self.poll()
         expired, self._expired = self._expired, []
         self.imports.drop(expired, later=True)
 
@@ -100,35 +100,35 @@ class Client:
     def close(self) -> None:
         self.unfinished.clear()
         self.imports.close()
-        self._connection.say_goodbye(self.imports.received)
+        self._connection.announce_close(self.imports.received)
         self._receiver.end.close()
         self._connection.close()
 
 
-class Clients(ProcessLocal):
+class ProducerClients(ProcessLocal):
     """Also keeps what a timeout has cut short, so that trying again and again gets there."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._spare: dict[Client, Deadline] = {}
-        self._dialling: dict[Source, futures.Future[None]] = {}
+        self._dialling: dict[Source, SafeFuture[None]] = {}
         self._unclaimed: dict[bytes, tuple[Any, Deadline]] = {}  # by their ref's key
         self._is_sweeping = False
 
     def _start_sweeping(self) -> None:
         if not self._is_sweeping:
-            self._is_sweeping = True
             spawn("rdt-clients", self._sweep)
+            self._is_sweeping = True
 
-    def _dial(self, source: Source, dialled: "futures.Future[None]") -> None:
+    def _dial(self, source: Source, dialled: "SafeFuture[None]") -> None:
         try:
             client = Client(source)
         except BaseException as error:
             with self._lock:
-                del self._dialling[source]
+                self._dialling.pop(source, None)
             return dialled.set_exception(error)
         with self._lock:
-            del self._dialling[source]
+            self._dialling.pop(source, None)
             self._spare[client] = Deadline(_KEEP_SECONDS)
             self._start_sweeping()
         dialled.set_result(None)
@@ -144,10 +144,12 @@ class Clients(ProcessLocal):
                 if client := max(fit, key=lambda spare: len(spare.unfinished), default=None):
                     del self._spare[client]
                     return client
-                if not (dialled := self._dialling.get(source)):
-                    spawn("rdt-clients", self._dial, source, dialled := futures.Future())
+                dialled = self._dialling.get(source)
+                if not dialled:
+                    dialled = SafeFuture[None]()
+                    spawn("rdt-clients", self._dial, source, dialled)
                     self._dialling[source] = dialled
-            while not futures.wait([dialled], deadline.remaining(TICK_SECONDS)).done:
+            while not dialled.wait(deadline.remaining(TICK_SECONDS)):
                 if deadline.passed():
                     raise TimeoutError
             dialled.result()

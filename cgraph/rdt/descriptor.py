@@ -38,5 +38,5 @@ class Descriptor:
         None  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
     )
     metadata: Any = None  # from its transport
-    outline: Any = None  # if it has DTensors, which need their process group to be unpickled
+    structure: Any = None  # if it has DTensors, which need their process group to be unpickled
     of_meshes: tuple[int, ...] = ()  # the tensors that only list the ranks of those DTensors

@@ -7,15 +7,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cgraph.channels import HANDOVER_BYTES, Closed, Pool
+from cgraph.channels import HANDOVER_BYTES, Buffer, Closed, Pool
 from cgraph.codec import layout, values
 from cgraph.codec.frames import Frame
 from cgraph.errors import ClosedByDeathError, GraphTimeoutError
 from cgraph.process.deadline import Deadline
 from cgraph.rdt import protocol
-from cgraph.rdt.client import Clients
+from cgraph.rdt.client import ProducerClients
 from cgraph.rdt.descriptor import Descriptor
-from cgraph.rdt.server import Server
+from cgraph.rdt.server import TensorServer
 from cgraph.rdt.snapshot import Snapshot
 from cgraph.rdt.store import Entry, Store
 
@@ -37,7 +37,7 @@ def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> tuple[Descri
         described = describe(tensors)
     infos, ready, groups = described
     Store.get().entries[key] = Entry(tensors, [], ready, shared=True, block=block)
-    source = Server.get().source()
+    source = TensorServer.get().source()
     made = Descriptor(key, name, source, "AUTO", groups, infos, (frame.kind, rest), frame.handles)
     return made, block.finish if block else lambda: None
 
@@ -51,8 +51,13 @@ def encode(descriptor: Descriptor) -> Frame:
     return frame._replace(kind=frame.kind | layout.HELD)
 
 
-def is_held(kind: int) -> bool:
-    return kind & (layout.HELD | layout.FAILURE) == layout.HELD
+def is_held(message: object) -> bool:
+    """Whether a message only says where its value waits."""
+    return type(message) is Buffer and message.kind & (layout.HELD | layout.FAILURE) == layout.HELD
+
+
+def descriptor_in(message: Any) -> Descriptor:
+    return decode(message.kind, message.copy())
 
 
 def decode(kind: int, data: Any) -> Descriptor:
@@ -79,7 +84,7 @@ def _explained(descriptor: Descriptor, deadline: Deadline) -> Iterator[None]:
 
 def _read_block(descriptor: Descriptor, deadline: Deadline) -> Any:
     resumes = descriptor.key + b"block"  # apart from a pull of its tensors
-    with Clients.get().of(descriptor.source, resumes, deadline) as client:
+    with ProducerClients.get().of(descriptor.source, resumes, deadline) as client:
         if not client.unfinished.pop(resumes, None):
             client.ask(protocol.ReadBlock(descriptor.key))
         try:

@@ -45,7 +45,7 @@ class Transports(ProcessLocal):
             return pkgutil.resolve_name(f"{__package__}.transports.{name}")()  # type: ignore[no-any-return]
         if not name.is_rays:
             return name.cls()  # type: ignore[no-any-return]
-        adapter = pkgutil.resolve_name(f"{__package__}.transports.rays:RaysManager")
+        adapter = pkgutil.resolve_name("cgraph.ray_dropin.transports:RaysManager")
         return adapter(str(name), name.cls())  # type: ignore[no-any-return]
 
     def behind(self, name: str) -> dict[str, TensorTransport]:

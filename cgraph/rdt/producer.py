@@ -13,14 +13,16 @@ from cgraph.codec.tensors import DTYPE_NAMES, is_wrapper
 from cgraph.comm.registry import Registry
 from cgraph.compat import refs
 from cgraph.compat.dtensor import is_dtensor
-from cgraph.rdt import outline, reader
+from cgraph.rdt import reader
 from cgraph.rdt.descriptor import Descriptor, TensorInfo
+from cgraph.rdt.metadata import among, identity
+from cgraph.rdt.metadata import describe as describe_value
 from cgraph.rdt.names import Custom, Transports
-from cgraph.rdt.server import Server
+from cgraph.rdt.server import TensorServer
 from cgraph.rdt.store import Entry, Store
 
 
-class Published:
+class PublishedValue:
     """Becomes the value when Ray unpickles it."""
 
     def __init__(self, descriptor: Descriptor) -> None:
@@ -64,21 +66,23 @@ def _divert_for(transport: str) -> values.Divert:
 
 
 def _with_ties(infos: list[TensorInfo], tensors: list[Tensor]) -> list[TensorInfo]:
-    firsts = map(outline.among(tensors), tensors)
+    firsts = map(among(tensors), tensors)
     return [
         i._replace(tied_to=f) if f < n else i
         for n, (i, f) in enumerate(zip(infos, firsts, strict=True))
     ]
 
 
-def _outline_of(value: Any, tensors: list[Tensor], seen: list[Any]) -> tuple[Any, tuple[int, ...]]:
+def _structure_of(
+    value: Any, tensors: list[Tensor], seen: list[Any]
+) -> tuple[Any, tuple[int, ...]]:
     """Only for a value with DTensors. Also gives the tensors that are parts of their meshes."""
     if not (meshes := {id(t.device_mesh): t.device_mesh for t in seen if is_dtensor(t)}):
         return None, ()
     inside = values.encode([*meshes.values()], None, lambda tensor: True).diverted
-    known = {*map(outline.identity, inside)}
-    of_meshes = (n for n, tensor in enumerate(tensors) if outline.identity(tensor) in known)
-    return outline.outline(value, outline.among(tensors)), (*of_meshes,)
+    known = {*map(identity, inside)}
+    of_meshes = (n for n, tensor in enumerate(tensors) if identity(tensor) in known)
+    return describe_value(value, among(tensors)), (*of_meshes,)
 
 
 def _copied(tensor: Any) -> Any:
@@ -95,7 +99,7 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     are_torchs = infos[0].is_torchs
     if are_torchs and len(tensors) > 1:
         infos = _with_ties(infos, originals)
-    outlined, of_meshes = _outline_of(value, originals, seen) if are_torchs else (None, ())
+    structure, of_meshes = _structure_of(value, originals, seen) if are_torchs else (None, ())
 
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
@@ -107,6 +111,6 @@ def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
     if isinstance(transport, Custom):
         weakref.finalize(entry, carrier.withdraw, key, tensors, metadata).atexit = False
     store.add(key, entry)
-    source, rest = Server.get().source(), (frame.kind, bytes(frame.joined()))
-    extras = frame.handles, token, metadata, outlined, of_meshes
-    return Published(Descriptor(key, name, source, transport, groups, infos, rest, *extras))
+    source, rest = TensorServer.get().source(), (frame.kind, bytes(frame.joined()))
+    extras = frame.handles, token, metadata, structure, of_meshes
+    return PublishedValue(Descriptor(key, name, source, transport, groups, infos, rest, *extras))

@@ -102,7 +102,7 @@ class Freed(LookupError):
     """The producer no longer has it."""
 
 
-class Shared(NamedTuple):
+class ExportedTensor(NamedTuple):
     """Where a tensor lies in GPU memory that its producer has exported."""
 
     storage: int

@@ -19,7 +19,7 @@ from cgraph.rdt import protocol
 from cgraph.rdt.client import Client
 from cgraph.rdt.descriptor import Descriptor
 from cgraph.rdt.protocol import Piece
-from cgraph.rdt.resharding import Move
+from cgraph.rdt.resharding import ReadItem
 
 _BUSY_SECONDS = 1.0  # how long `into=` waits for a stream that a transfer may be holding up
 _BATCH_BYTES = 2 << 20  # small enough to stay in the cache between its two copies
@@ -43,7 +43,7 @@ class Pull:
         self,
         descriptor: Descriptor,
         client: Client,
-        moves: list[Move] | None,
+        moves: list[ReadItem] | None,
         on_write: Callable[[], None],
     ) -> None:
         self.descriptor, self.client, self._on_write = descriptor, client, on_write

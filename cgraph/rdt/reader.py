@@ -14,25 +14,25 @@ from cgraph.errors import ClosedByDeathError, GraphTimeoutError, RayTaskError, t
 from cgraph.process import cluster
 from cgraph.process.deadline import Deadline
 from cgraph.rdt.background import Background
-from cgraph.rdt.client import Clients
+from cgraph.rdt.client import ProducerClients
 from cgraph.rdt.descriptor import Descriptor
 from cgraph.rdt.names import Custom, Transports
 from cgraph.rdt.protocol import BeginPull, Changed
 from cgraph.rdt.pull import Pull
-from cgraph.rdt.request import Described, Request, current_request
-from cgraph.rdt.resharding import Move
+from cgraph.rdt.request import Described, GetRequest, current_request
+from cgraph.rdt.resharding import ReadItem
 from cgraph.rdt.store import Store
 
 
 def pull(
     descriptor: Descriptor,
-    moves: list[Move] | None,
+    moves: list[ReadItem] | None,
     deadline: Deadline,
     on_write: Callable[[], None] = lambda: None,
 ) -> list[Any] | None:
     """Returns None if the tensors have changed."""
     key, transports = descriptor.key, Transports.get().behind(descriptor.transport)
-    with Clients.get().of(descriptor.source, None if moves else key, deadline) as client:
+    with ProducerClients.get().of(descriptor.source, None if moves else key, deadline) as client:
         attempt: Pull = client.unfinished.pop(key, None) or Pull(
             descriptor, client, moves, on_write
         )
@@ -47,7 +47,9 @@ def pull(
             raise
 
 
-def pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None) -> list[Any]:
+def pull_for(
+    request: GetRequest, descriptor: Descriptor, moves: list[ReadItem] | None
+) -> list[Any]:
     deadline, tensors = request.deadline(), None
     try:
         if request.has_timed_out:  # and Ray goes on through the list
@@ -63,7 +65,7 @@ def pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None)
                 f"become unreachable ({reason}). Make the ref again."
             ) from None
         request.has_timed_out = True
-        Clients.get().keep(request.pulled)
+        ProducerClients.get().keep(request.pulled)
         raise GraphTimeoutError(
             f"The tensors of {descriptor.name} did not arrive within {request.timeout or 0:g} s. "
             "Their producer is busy or stopped, or they are large. Get the ref again, or use a "
@@ -78,13 +80,13 @@ def pull_for(request: Request, descriptor: Descriptor, moves: list[Move] | None)
     return tensors
 
 
-def _rebuild(descriptor: Descriptor, request: Request) -> Any:
+def _rebuild(descriptor: Descriptor, request: GetRequest) -> Any:
     if request.only_describes:
         return Described(descriptor)
     if entry := Store.get().entries.get(key := descriptor.key):  # this process made it
         tensors = entry.tensors
     else:
-        claimed = not request.has_timed_out and Clients.get().claim(key)
+        claimed = not request.has_timed_out and ProducerClients.get().claim(key)
         tensors = request.pulled[key] = claimed or pull_for(request, descriptor, None)
     kind, data = descriptor.rest
     return values.decode(kind, bytearray(data), tensors)
@@ -119,7 +121,7 @@ def _start(descriptor: Descriptor) -> "Future[Any]":
     def rebuild() -> None:
         if value.cancelled():
             return
-        request = Request(None)
+        request = GetRequest(None)
         try:
             if device:
                 gpu.use(device)
@@ -129,17 +131,17 @@ def _start(descriptor: Descriptor) -> "Future[Any]":
         try:
             value.set_result(made)
         except InvalidStateError:  # its await has been cancelled meanwhile
-            Clients.get().keep(request.pulled)
+            ProducerClients.get().keep(request.pulled)
 
     Background.get().run(descriptor.source, rebuild)
     return value
 
 
 def materialise(descriptor: Descriptor) -> Any:
-    """Runs as Ray unpickles the ref's object."""
+    """Chunks as Ray unpickles the ref's object."""
 
     def now(timeout: float | None, of_the_get: dict[str, Any]) -> Any:
-        request = current_request.get() or of_the_get.setdefault("request", Request(timeout))
+        request = current_request.get() or of_the_get.setdefault("request", GetRequest(timeout))
         try:
             return _rebuild(descriptor, request)
         except Exception as error:

@@ -18,7 +18,7 @@ class Described(NamedTuple):
     descriptor: Descriptor
 
 
-class Request:
+class GetRequest:
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
         self.only_describes = False
@@ -68,4 +68,4 @@ class Request:
             self._pulls.cut_short()
 
 
-current_request: ContextVar[Request | None] = ContextVar("current_request", default=None)
+current_request: ContextVar[GetRequest | None] = ContextVar("current_request", default=None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cgraph.codec import memory
 from cgraph.codec.tensors import DTYPES
-from cgraph.rdt.outline import Branch, Leaf, Outline, identity, leaves
+from cgraph.rdt.metadata import Branch, Leaf, Metadata, identity, leaves
 
 _SHARED_BYTES = 1 << 20  # a part this large is split among the sources that all hold it
 
@@ -19,14 +19,14 @@ Extent = tuple[tuple[int, int], ...]  # a start and an end in each dimension of 
 Box = tuple[slice, ...]
 
 
-class Move(NamedTuple):
+class ReadItem(NamedTuple):
     local: Any  # the source's, as in its leaf
     box: Box
     dtype: str  # on the way
     places: list[Tensor]  # views of the target
 
 
-class _Block(NamedTuple):
+class _Chunk(NamedTuple):
     """A part of a tensor that lies in one piece in a shard."""
 
     extent: Extent
@@ -41,9 +41,9 @@ class _Block(NamedTuple):
         )
 
 
-def _blocks(leaf: Leaf) -> Iterator[_Block]:
+def _blocks(leaf: Leaf) -> Iterator[_Chunk]:
     for runs in () if leaf.runs is None else itertools.product(*leaf.runs):
-        yield _Block((*((at, at + size) for at, _, size in runs),), (*(run[1] for run in runs),))
+        yield _Chunk((*((at, at + size) for at, _, size in runs),), (*(run[1] for run in runs),))
 
 
 def _overlap(one: Extent, other: Extent) -> Extent | None:
@@ -80,13 +80,13 @@ class Planner:
     cast: bool
     strict: bool
     first: int = 0
-    moves: dict[int, dict[Any, Move]] = field(default_factory=lambda: defaultdict(dict))
+    moves: dict[int, dict[Any, ReadItem]] = field(default_factory=lambda: defaultdict(dict))
     matched: int = 0
     _loads: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     _filled: dict[Any, Any] = field(default_factory=dict)  # its sources, by a target's identity
-    _absent: list[tuple[str, dict[Any, Outline]]] = field(default_factory=list)
+    _absent: list[tuple[str, dict[Any, Metadata]]] = field(default_factory=list)
 
-    def plan(self, sources: list[Outline], target: Outline) -> dict[int, list[Move]]:
+    def plan(self, sources: list[Metadata], target: Metadata) -> dict[int, list[ReadItem]]:
         self._match(dict(enumerate(_flattened(sources, target))), target, "into")
         for path, children in self._absent:  # a tied weight needs only one of its keys
             if spare := [key for key, child in children.items() if not self._is_filled(child)]:
@@ -95,11 +95,11 @@ class Planner:
             raise ValueError(f"into has no key in common with the ref: {_some_keys(sources)}.")
         return {source: [*moves.values()] for source, moves in self.moves.items()}
 
-    def _is_filled(self, target: Outline) -> bool:
+    def _is_filled(self, target: Metadata) -> bool:
         is_tensor = isinstance(target, Leaf) and not target.problem
         return is_tensor and identity(target.local) in self._filled  # type: ignore[union-attr]
 
-    def _match(self, sources: dict[int, Outline], target: Outline, path: str) -> None:
+    def _match(self, sources: dict[int, Metadata], target: Metadata, path: str) -> None:
         for source in sources.values():
             if type(source) is not type(target) and (leaves(source) or leaves(target)):
                 raise ValueError(f"{path} is {target}, but the ref has {source} there.")
@@ -142,7 +142,7 @@ class Planner:
         if self._filled.get(key := identity(target.local)) == origin:
             return
         self._filled[key] = origin
-        holders: dict[Extent, dict[int, _Block]] = defaultdict(dict)
+        holders: dict[Extent, dict[int, _Chunk]] = defaultdict(dict)
         for number, source in sources.items():
             for block in _blocks(source):
                 holders[block.extent][number] = block
@@ -164,9 +164,9 @@ class Planner:
     def _take(
         self,
         part: Extent,
-        replicas: dict[int, _Block],
+        replicas: dict[int, _Chunk],
         sources: dict[int, Leaf],
-        block: _Block,
+        block: _Chunk,
         target: Leaf,
     ) -> None:
         is_shared = len(replicas) > 1 and _size(part, target.dtype) >= _SHARED_BYTES
@@ -186,18 +186,18 @@ class Planner:
             source, box, key = sources[number], replicas[number].box(piece), keys[number]
             if key not in self.moves[number]:
                 dtype = min(source.dtype, target.dtype, key=lambda name: DTYPES[name].itemsize)
-                self.moves[number][key] = Move(source.local, box, dtype, [])
+                self.moves[number][key] = ReadItem(source.local, box, dtype, [])
                 self._loads[number] += _size(piece, dtype)
             self.moves[number][key].places.append(target.local.detach()[block.box(piece)])
 
 
-def _flattened(sources: list[Outline], target: Outline) -> list[Outline]:
+def _flattened(sources: list[Metadata], target: Metadata) -> list[Metadata]:
     """A flat list of tensors takes those of any value, in their order."""
 
-    def is_flat(outline: Outline) -> bool:
-        if not (isinstance(outline, Branch) and outline.is_sequence):
+    def is_flat(metadata: Metadata) -> bool:
+        if not (isinstance(metadata, Branch) and metadata.is_sequence):
             return False
-        return all(isinstance(child, Leaf) for child in outline.children.values())
+        return all(isinstance(child, Leaf) for child in metadata.children.values())
 
     if not is_flat(target):
         return sources
@@ -211,12 +211,12 @@ def _flattened(sources: list[Outline], target: Outline) -> list[Outline]:
     return [Branch("list", dict(enumerate(leaves(source))), True) for source in sources]
 
 
-def _keys(of: Outline) -> list[Any]:
+def _keys(of: Metadata) -> list[Any]:
     children = of.children if isinstance(of, Branch) else {}
     return [(key, _keys(child)) for key, child in children.items() if leaves(child)]
 
 
-def _some_keys(sources: list[Outline]) -> str:
+def _some_keys(sources: list[Metadata]) -> str:
     keys = [key for source in sources if isinstance(source, Branch) for key in source.children]
     return f"it has {keys[:5]}"
 

@@ -14,7 +14,7 @@ from cgraph.codec.frames import Frame
 from cgraph.codec.sender import Sender
 from cgraph.comm.sharing import Exports
 from cgraph.process import cluster, state
-from cgraph.process.connection import TICK_SECONDS, Connection, Fate
+from cgraph.process.connection import TICK_SECONDS, Connection, PeerState
 from cgraph.process.deadline import Deadline
 from cgraph.process.service import Service
 from cgraph.rdt import protocol
@@ -27,9 +27,9 @@ from cgraph.rdt.store import Store
 _IDLE_SECONDS = 2.0
 
 
-class Server(state.ProcessLocal):
+class TensorServer(state.ProcessLocal):
     def __init__(self) -> None:
-        self.sessions: set[_Session] = set()
+        self.sessions: set[_ReaderSession] = set()
         self._lock = threading.Lock()
         self._source: Source | None = None
         self._idle = Deadline(_IDLE_SECONDS)
@@ -73,13 +73,13 @@ class Server(state.ProcessLocal):
             stack.callback(end.close)
             requests = service.take((reader, protocol.REQUESTS), Deadline(timeout).passed)
             connection = stack.enter_context(contextlib.closing(Connection(requests, timeout)))
-            self.sessions.add(session := _Session(connection, end))
+            self.sessions.add(session := _ReaderSession(connection, end))
             stack.callback(self.sessions.discard, session)
             stack.callback(session.close)
             session.serve()
 
 
-class _Session:
+class _ReaderSession:
     """Serves one reader."""
 
     def __init__(self, connection: Connection, answers: End) -> None:
@@ -89,7 +89,7 @@ class _Session:
         self._push: Push | None = None
 
     def serve(self) -> None:
-        while self._connection.fate is Fate.ALIVE:
+        while self._connection.peer_state is PeerState.ALIVE:
             if isinstance(request := self._connection.receive(TICK_SECONDS), protocol.PullRequest):
                 self._obey(request)
             elif isinstance(request, protocol.LetGo):
@@ -101,16 +101,18 @@ class _Session:
                 if self._push:
                     self._push.passing.difference_update(expired)
                 self._connection.send(protocol.Expired(expired))
-            links.tend(self._sender.ends[0])
+            links.poll(self._sender.ends[0])
 
     def close(self) -> None:
         """A reader that leaves says how many exports it has received. A dead one has none."""
         connection = self._connection
         with contextlib.suppress(Closed):
-            while self.exports and connection.fate is Fate.ALIVE:
+            while self.exports and connection.peer_state is PeerState.ALIVE:
                 if not connection.receive(PROMPT_SECONDS):
                     break
-        self.exports.close(0 if connection.fate is Fate.DIED else connection.goodbye.detail)
+        self.exports.close(
+            0 if connection.peer_state is PeerState.DIED else connection.close_notice.detail
+        )
         self._push = None
 
     def _answer(self, value: Any) -> None:

@@ -47,7 +47,7 @@ class Entry:
         return not self.shared and (self.is_stepped or self._states != self._read_states())
 
 
-class Lease:
+class StreamLease:
     """Keeps the items of one stream."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Store(ProcessLocal):
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.entries: dict[bytes, Entry] = {}  # by their descriptors' keys
-        self.leases: dict[bytes, Lease] = {}  # by the id of a token
+        self.leases: dict[bytes, StreamLease] = {}  # by the id of a token
         self._hook: Any = None
 
     def add(self, key: bytes, entry: Entry) -> None:

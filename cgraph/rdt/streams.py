@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import ray
 
 from cgraph.compat import handles, refs
-from cgraph.process import gate
+from cgraph.process import actor_lock
 from cgraph.process.deadline import Deadline
-from cgraph.process.version_check import VersionChecked
+from cgraph.process.version_check import ForActor
 from cgraph.rdt import protocol
 from cgraph.rdt.background import Background
-from cgraph.rdt.client import Clients
+from cgraph.rdt.client import ProducerClients
 from cgraph.rdt.descriptor import Source
-from cgraph.rdt.server import Server
-from cgraph.rdt.store import Lease, Store
+from cgraph.rdt.server import TensorServer
+from cgraph.rdt.store import Store, StreamLease
 
 _PATIENCE_SECONDS = 30.0  # after which an item stays until its lease ends
 
@@ -35,8 +35,8 @@ class Opened(NamedTuple):
 def _open(instance: Any) -> Opened:
     token, store = ray.put(None), Store.get()
     refs.when_out_of_scope(token, store.remove)
-    store.leases[token.binary()] = Lease()
-    return Opened(token, Server.get().source())
+    store.leases[token.binary()] = StreamLease()
+    return Opened(token, TensorServer.get().source())
 
 
 def _leased(opened: Opened, index: int, item: Any) -> Any:
@@ -62,8 +62,8 @@ async def stream_async(
 
 
 def _stream(instance: Any, opened: Opened, ref_call: Any, /, *arguments: Any) -> Iterator[Any]:
-    """For `__ray_call__`. A value is published before the gate opens, for a true snapshot."""
-    if inspect.isasyncgen(made := gate.run(ref_call.run, instance, arguments)):
+    """For `__ray_call__`. A value is published under the actor lock, for a true snapshot."""
+    if inspect.isasyncgen(made := actor_lock.run(ref_call.run, instance, arguments)):
         raise TypeError(
             f"{ref_call.method} is an async generator, which can yield tensor refs only if its "
             "class is decorated with cgraph.remote."
@@ -76,10 +76,10 @@ def _stream(instance: Any, opened: Opened, ref_call: Any, /, *arguments: Any) ->
         return _leased(opened, next(indices), ref_call.publish(instance, value))
 
     try:
-        while (box := [gate.run(step)])[0] is not end:
+        while (box := [actor_lock.run(step)])[0] is not end:
             yield box.pop()
     finally:
-        gate.run(getattr(items, "close", bool))
+        actor_lock.run(getattr(items, "close", bool))
 
 
 def _let_go(opened: Any, first: int, end: int | None) -> None:
@@ -89,7 +89,7 @@ def _let_go(opened: Any, first: int, end: int | None) -> None:
         with contextlib.suppress(Exception):  # the producer has gone, or the lease will end anyway
             if ray.is_initialized():
                 token, source = opened.future().result(_PATIENCE_SECONDS)
-                with Clients.get().of(source, None, Deadline(_PATIENCE_SECONDS)) as client:
+                with ProducerClients.get().of(source, None, Deadline(_PATIENCE_SECONDS)) as client:
                     client.ask(protocol.LetGo(token.binary(), first, end))
 
     Background.get().run(opened.binary(), tell)
@@ -113,14 +113,12 @@ class RefStream(ray.ObjectRefGenerator):
 
 
 def call(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    opened = actor.__ray_call__.remote(VersionChecked(_open))
+    opened = actor.__ray_call__.remote(ForActor(_open))
     options = options | {"num_returns": "streaming"}
     if method := getattr(actor, "__cgraph_stream__", None):
         stream = method.options(**options).remote(opened, *arguments)
     else:
-        stream = handles.stream_call(
-            actor, VersionChecked(_stream), (opened, *arguments), **options
-        )
+        stream = handles.stream_call(actor, ForActor(_stream), (opened, *arguments), **options)
     stream._opened, stream._taken, stream.__class__ = opened, (taken := [0]), RefStream
     refs.when_out_of_scope(stream.completed(), lambda _: _let_go(opened, taken[0], None))
     return stream

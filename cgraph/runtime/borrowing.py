@@ -14,47 +14,46 @@ import ray
 
 from cgraph.codec.values import Handles
 from cgraph.process.state import ProcessLocal
-
-Graph = tuple[str, int]  # a driver, and its tag for the graph
+from cgraph.runtime.protocol import Key
 
 
 class Borrowed(ProcessLocal):
-    """An actor's handles, by graph and by their message's token."""
+    """An actor's handles, by attachment and by their message's token."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._held: dict[Graph, dict[bytes, list[Any]]] = {}
-        self._for_driver: dict[Graph, dict[bytes, list[Any]]] = {}
+        self._held: dict[Key, dict[bytes, list[Any]]] = {}
+        self._for_driver: dict[Key, dict[bytes, list[Any]]] = {}
 
-    def begin(self, graph: Graph) -> None:
+    def begin(self, key: Key) -> None:
         with self._lock:
-            self._held[graph], self._for_driver[graph] = {}, defaultdict(list)
+            self._held[key], self._for_driver[key] = {}, defaultdict(list)
 
-    def end(self, graph: Graph, driver_lives: bool) -> bool:
+    def end(self, key: Key, driver_lives: bool) -> bool:
         """Returns whether the driver still has handles to claim."""
         with self._lock:
-            self._held.pop(graph, None)
-            if not (driver_lives and self._for_driver.get(graph)):
-                self._for_driver.pop(graph, None)
-            return graph in self._for_driver
+            self._held.pop(key, None)
+            if not (driver_lives and self._for_driver.get(key)):
+                self._for_driver.pop(key, None)
+            return key in self._for_driver
 
-    def hold(self, graph: Graph, handles: Handles) -> None:
+    def hold(self, key: Key, handles: Handles) -> None:
         """Runs twice for a message: in Ray's call, and after decoding. The later run lets go."""
         with self._lock:
-            held = self._held.get(graph, {})
+            held = self._held.get(key, {})
             if held.pop(handles.token, None) is None:
                 held[handles.token] = handles.items
 
-    def keep_for_driver(self, graph: Graph, handles: Handles) -> None:
+    def keep_for_driver(self, key: Key, handles: Handles) -> None:
         with self._lock:
-            if graph in self._held:
-                self._for_driver[graph][handles.token].append(handles.items)
+            if key in self._held:
+                self._for_driver[key][handles.token].append(handles.items)
 
-    def surrender(self, graph: Graph, tokens: list[bytes] | None) -> list[Any]:
+    def surrender(self, key: Key, tokens: list[bytes] | None) -> list[Any]:
         with self._lock:
             if tokens is None:
-                return list(self._for_driver.pop(graph, {}).values())
-            kept, given = self._for_driver.get(graph, {}), []
+                return list(self._for_driver.pop(key, {}).values())
+            kept, given = self._for_driver.get(key, {}), []
             for token in filter(kept.__contains__, tokens):
                 given.append(kept[token].pop())
                 if not kept[token]:
@@ -73,10 +72,10 @@ def _call(actor: Any, *args: Any) -> None:
             actor.__ray_call__.remote(_run, *args)
 
 
-def lend(actor: Any, graph: Graph, handles: Handles) -> None:
-    _call(actor, Borrowed.hold, graph, handles)
+def lend(actor: Any, key: Key, handles: Handles) -> None:
+    _call(actor, Borrowed.hold, key, handles)
 
 
-def claim(actor: Any, graph: Graph, tokens: list[bytes] | None) -> None:
+def claim(actor: Any, key: Key, tokens: list[bytes] | None) -> None:
     """Called by the driver, once it holds these messages' handles. None claims all that remain."""
-    _call(actor, Borrowed.surrender, graph, tokens)
+    _call(actor, Borrowed.surrender, key, tokens)

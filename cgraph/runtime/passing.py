@@ -4,24 +4,28 @@ import pickle
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
-from cgraph.codec import layout, packing, values
+from cgraph.channels import Buffer
+from cgraph.codec import layout, values
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Frame
-from cgraph.codec.values import Reduced
+from cgraph.codec.receiver import Receiver, decode
+from cgraph.codec.sender import serialise
+from cgraph.compat.pickling import PickledCall
 from cgraph.process.deadline import Deadline
 from cgraph.rdt import held
+from cgraph.runtime.native import ResultSlot
 
 _late_values: ContextVar[list[Any]] = ContextVar("late_values")
 
 
 class FailedArgument(Exception):
-    """Its failure flows on, in place of all of the arguments."""
+    """Raised for a ref among the arguments that has failed, which fails the whole call."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
-class Passed(NamedTuple):
+class SerializedResult(NamedTuple):
     """A ref's result, still encoded."""
 
     kind: int
@@ -30,12 +34,25 @@ class Passed(NamedTuple):
     needs: Any = None  # what keeps a held result at its producer
 
     @staticmethod
-    def of(value: Any) -> "Passed":
-        frame = value.frame() if type(value) is Failure else values.encode(value)
-        return Passed(*frame.flat(), frame.handles)
+    def of(value: object) -> "SerializedResult":
+        frame = serialise(value)
+        return SerializedResult(*frame.flat(), frame.handles)
+
+    @staticmethod
+    def in_slot(slot: ResultSlot) -> "SerializedResult":
+        """The value of a slot that has one, as it came."""
+        message = slot.value
+        if type(message) is not Buffer:
+            return SerializedResult.of(message)
+        if message.kind & layout.HANDOVER:  # its parts lie in several blocks
+            return SerializedResult.of(Receiver.decode_copy(message))
+        has_handles = message.kind & layout.HANDLES
+        handles = values.decode_handles(message.kind, message) if has_handles else None
+        is_on_loan = held.is_held(message) or not slot.is_sent  # an echo may hold such a one
+        return SerializedResult(message.kind, message, handles, slot if is_on_loan else None)
 
     def reduction(self, device: str | None) -> tuple[Any, ...]:
-        """`device` is where its tensors must arrive."""
+        """What pickles as the result. `device` is where its tensors must arrive."""
         if self.kind & layout.FAILURE:
             return _fail, (bytes(self.data),)
         return _open, (self.kind, pickle.PickleBuffer(self.data), self.handles, device)
@@ -46,12 +63,10 @@ def _fail(payload: bytes) -> NoReturn:
 
 
 def _open(kind: int, data: Any, handles: Any, device: str | None) -> Any:
-    if kind == layout.PACKED:
-        value = packing.unpack(data)
-    elif held.is_held(kind):
+    if kind & layout.HELD:
         value = held.Fetch(held.decode(kind, data)).run(Deadline(None))
     else:
-        value = values.decode(kind, data)
+        value = decode(kind, data)
     return values.decode(*values.encode(value, device).flat()) if device else value
 
 
@@ -68,8 +83,8 @@ def _fill_in(kind: int, data: Any, handles: Any, late: list[Any]) -> Any:
         _late_values.reset(reset)
 
 
-def filled_in(template: Frame, late: list[Passed], device: str | None) -> Frame:
+def filled_in(template: Frame, late: list[SerializedResult], device: str | None) -> Frame:
     """The template is in one part, and has a `late_value` for each of these."""
-    data, reduced = template.parts[0], [Reduced(each.reduction(device)) for each in late]
+    data, reduced = template.parts[0], [PickledCall(*each.reduction(device)) for each in late]
     arguments = template.kind, pickle.PickleBuffer(data), template.handles, reduced  # type: ignore[arg-type]
-    return values.encode(Reduced((_fill_in, arguments)))
+    return values.encode(PickledCall(_fill_in, arguments))

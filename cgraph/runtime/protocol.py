@@ -1,13 +1,13 @@
-"""What a driver and an actor's agent say to each other.
+"""What a driver and an actor's agent say to each other. A caller of direct calls is a driver too.
 
 Only the first contact is a Ray call. The rest uses a connection, which works while the actor is
 busy, and whose end tells either side that the other has died.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cgraph.accelerators import StandIn
 from cgraph.codec.failure import Failure
 from cgraph.codec.frames import Flat
 from cgraph.compiler.placement import Place
@@ -17,17 +17,205 @@ from cgraph.process.connection import Request
 from cgraph.process.network import Network
 from cgraph.process.service import Address
 
-# A link's key is its graph's tag and its number. Tags start at 1.
+Key = tuple[str, int]  # of an attachment: its driver, and that driver's tag for it
+
+MOST_TAGS = 2**31 - 1
+SHARED_QUEUE = 0  # an unordered attachment has a queue of its own, numbered by its tag
+GRACE_SECONDS = 5.0  # how long teardown waits for submitted work
+
+# A link's key is its attachment's tag and its number. Tags start at 1.
 CONTROL_KEY = (0, 0)
 INBOX_KEY = (0, 1)
 
-GRACE_SECONDS = 5.0  # how long teardown waits for submitted executions
 
-# Direct calls are loaded as a graph is, with these two links.
-CALLS_LINK, ANSWERS_LINK = range(2)
-MOST_TAGS = 2**31 - 1
+# Sessions.
+
+
+@dataclass(frozen=True)
+class WorkloadSpec:
+    """What an actor is to run for an attachment."""
+
+    make: Callable[..., Any]  # the actor's `WorkloadServer` class for it
+    is_exclusive: bool = False  # only one driver at a time may have such workloads there
+    uses_devices: bool = False
+    peers: dict[int, Any] = field(default_factory=dict)  # the actors that it writes to, by rank
+    kept: Any = None  # refs and handles that it will get, which Ray must see us pass
+
+
+@dataclass(frozen=True)
+class AttachRequest:
+    """The argument of the one Ray call, whose result is an AttachReply or Busy."""
+
+    key: Key
+    session: int  # a later one with the same queue means that all earlier ones are over
+    queue: int
+    secret: bytes = field(repr=False)
+    network: Network
+    spec: WorkloadSpec
+
+
+@dataclass(frozen=True)
+class AttachReply:
+    """Says where an actor runs, and how to connect to it."""
+
+    address: Address
+    place: Place
+    pid: int
+
+
+@dataclass(frozen=True)
+class Busy:
+    """Says that the actor still serves an earlier session, which may be about to end."""
+
+    by_other_driver: bool
+    call: str | None  # what its loop is finishing, if that session is over
+    stuck: bool
+
+
+@dataclass
+class Load(Request[Any]):
+    """Makes a workload and connects its links. The reply is a Failure, or the workload's own."""
+
+    tag: int
+    details: Any
+    needs_no_triggers: bool  # its submissions start from another link, until ResumeTriggers
+
+
+@dataclass
+class ResumeTriggers:
+    """Says that the session has a second workload, so the first one's order matters again."""
+
+    number: int  # the first submission that is sure to have a trigger
+
+
+@dataclass
+class Unload(Request[bool]):
+    """Frees a workload. The reply says whether the driver has handles to claim."""
+
+    tag: int
+    stuck_after: float  # the seconds until a call that is still running counts as stuck
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """Names a call that has outlived its workload, or says with None that it has returned."""
+
+    call: str | None
+
+
+@dataclass(frozen=True)
+class PeerLost:
+    """Reports a failed link or transport, which may only be the first sign of a death."""
+
+    tag: int
+    text: str
+
+
+@dataclass(frozen=True)
+class LoopFailed:
+    """Reports an error that has ended a workload."""
+
+    tag: int
+    text: str
+
+
+# Graphs.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One actor's share of a plan: the details of a graph's `Load`.
+
+    An actor with device groups replies to that with the ids of those that it leads.
+    """
+
+    process: int
+    program: Program
+    links: dict[int, Link]
+    names: dict[int, str]  # by process
+    addresses: dict[int, Address]  # by process
+    constants: Flat
+    groups: dict[int, DeviceGroup]
+    host_groups: dict[int, HostGroup]
+    communicators: dict[int, Flat]  # by group: the user's, and the members
+    overlap: bool
+    network: Network  # the driver's
+
+
+class JoinGroups(Request[Failure | None]):
+    """Has an actor join its device groups. It goes by the inbox, with all the ids."""
+
+
+@dataclass
+class AskStatus(Request[tuple[ActorStatus, dict[int, int]] | None]):
+    """Asks what an actor is doing, and how many messages have passed each of its links."""
+
+    tag: int
+    submitted: int  # an actor with no triggers cannot tell whether work is due, or since when
+    busy_seconds: float
+
+
+@dataclass
+class AskBusy(Request[float | None]):
+    """Asks how many seconds a graph's methods have taken."""
+
+    tag: int
+
+
+class AskClock(Request[int]):
+    """Asks for the actor's monotonic clock, in nanoseconds."""
+
+
+@dataclass
+class Record(Request[Any]):
+    """Turns a graph's profiling on or off. Turning it off gives the rows."""
+
+    tag: int
+    on: bool
+
+
+@dataclass
+class CancelPrepare(Request[frozenset[int] | None]):
+    """Holds an execution's calls until the CancelCommit. The reply has those that have started.
+
+    Calls go by their first result.
+    """
+
+    tag: int
+    number: int
+
+
+@dataclass
+class CancelCommit:
+    """Says which of a cancelled execution's calls must still run."""
+
+    tag: int
+    number: int
+    must_run: frozenset[int]
+
+
+@dataclass(frozen=True)
+class ExecutionFailed:
+    """Reports a failure at once. It also travels down the graph, where a peer may hold it up."""
+
+    tag: int
+    number: int
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class PromiseBroken:
+    """Reports a value that breaks `_static_shape` or `_direct_return`, which ends the graph."""
+
+    tag: int
+    failure: Failure
+
+
+# Direct calls.
+
+REPLY_LINK = 0
 STREAM = 0  # in place of a call's number of results
-WINDOW = 32  # a stream's credit. Each item spends 1, and its reader grants it back
+WINDOW = 32  # how much credit a generator may spend beyond what has been read. An item spends 1
 HEAVY = WINDOW // 2  # what an item spends that is large, or on a device
 
 CallKey = str | tuple[str, int]  # a method, and its number of results unless that is 1
@@ -39,198 +227,45 @@ def parse_key(key: CallKey) -> tuple[str, int]:
 
 
 def credit_tag(tag: int) -> int:
-    """Of the inbox's messages that grant a stream credit: its call's number, and how much."""
+    """The tag of an inbox message that does what a Grant does."""
     return tag + MOST_TAGS
 
 
 @dataclass(frozen=True)
-class Invitation:
-    """The argument of the Ray call, whose result is Welcome or Occupied."""
+class CallSettings:
+    """The details of the `Load` for direct calls."""
 
-    driver: str
-    session: int
-    lane: int  # 0, or the tag of an unordered graph, which has the session to itself
-    secret: bytes = field(repr=False)
-    network: Network
-    tag: int
-    stand_in: StandIn
-    is_graph: bool = False  # or else it is for direct calls, which need none of the rest
-    peers: dict[int, Any] = field(default_factory=dict)  # the actors that it writes to, by party
-    kept: Any = None  # the refs and handles among the constants, which Ray must see us pass
-    uses_devices: bool = False
-
-
-@dataclass(frozen=True)
-class Welcome:
-    address: Address
-    place: Place
-    pid: int
-
-
-@dataclass(frozen=True)
-class Occupied:
-    """The actor still serves an earlier session, which may be about to end."""
-
-    by_other_driver: bool
-    call: str | None  # what its loop is finishing, if that session is over
-    stuck: bool
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One actor's share of a plan."""
-
-    party: int
-    program: Program
-    links: dict[int, Link]
-    names: dict[int, str]  # by party
-    addresses: dict[int, Address]  # by party
-    constants: Flat
-    groups: dict[int, DeviceGroup]
-    host_groups: dict[int, HostGroup]
-    communicators: dict[int, Flat]  # by group: the user's, and the members
-    overlap: bool
-    network: Network  # the driver's
-
-
-# From the driver.
+    name: str  # of the actor
+    network: Network  # the caller's
 
 
 @dataclass
-class Load(Request[Failure | Flat | None]):
-    """An actor with device groups replies with the ids of those that it leads."""
-
-    tag: int
-    assignment: Assignment
-    lead: int | None  # the link whose messages start executions, in place of tickets
-
-
-class JoinGroups(Request[Failure | None]):
-    """Goes by the inbox, with all the ids."""
-
-
-@dataclass
-class ResumeTickets:
-    number: int  # the first execution that is sure to have one
-
-
-@dataclass
-class Unload(Request[bool]):
-    """The reply says whether the driver has handles to claim."""
-
-    tag: int
-    patience: float  # until a call that is still running counts as stuck
-
-
-@dataclass
-class AskStatus(Request[tuple[ActorStatus, dict[int, int]] | None]):
-    """The reply also has the number of messages that have passed each of the actor's ends."""
-
-    tag: int
-    submitted: int  # an actor that gets no tickets cannot tell whether work is due, or since when
-    busy_seconds: float
-
-
-@dataclass
-class AskBusy(Request[float | None]):
-    """The reply is the seconds that the graph's methods have taken."""
-
-    tag: int
-
-
-@dataclass
-class Cancel(Request[frozenset[int]]):
-    """A graph's calls in this execution wait for a Verdict. The reply has those that have started.
-
-    Calls go by their first result. A direct call needs no verdict.
-    """
+class CancelCall(Request[None]):
+    """Skips a direct call, interrupts it if it is async, or closes its generator."""
 
     tag: int
     number: int
-
-
-@dataclass
-class Verdict:
-    tag: int
-    number: int
-    spared: frozenset[int]
 
 
 @dataclass
 class Grant:
-    """A stream's credit, when it must not wait in the inbox."""
+    """Says how much of a stream's credit has been read, in all. So it is safe to send twice."""
 
     tag: int
     number: int
-    credit: int
-
-
-@dataclass
-class Release:
-    """Nothing will read this held result again."""
-
-    tag: int
-    key: bytes
-
-
-class AskClock(Request[int]):
-    pass
-
-
-@dataclass
-class Record(Request[Any]):
-    """Turning it off gives the rows."""
-
-    tag: int
-    on: bool
-
-
-# From an actor.
-
-
-@dataclass(frozen=True)
-class Stuck:
-    call: str | None  # one that has outlived its graph's teardown, or None once it has returned
-
-
-@dataclass(frozen=True)
-class LinkLost:
-    tag: int
-    link: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class TransportLost:
-    """Like a lost link, it may only be the first sign of a death."""
-
-    tag: int
-    text: str
-
-
-@dataclass(frozen=True)
-class LoopFailed:
-    tag: int
-    text: str
-
-
-@dataclass(frozen=True)
-class ExecutionFailed:
-    """The failure also travels down the graph, where a peer that waits may hold it up."""
-
-    tag: int
-    number: int
-    failure: Failure
+    read: int
 
 
 @dataclass(frozen=True)
 class Holding:
-    """An answer has been written whose result waits at the actor."""
+    """Says that a reply has been written whose result waits at the actor."""
 
     tag: int
 
 
-@dataclass(frozen=True)
-class PromiseBroken:
+@dataclass
+class Release:
+    """Says that nothing will read a held result again."""
+
     tag: int
-    failure: Failure
+    key: bytes

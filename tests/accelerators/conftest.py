@@ -3,7 +3,7 @@
 import pytest
 
 import cgraph
-from tests.accelerators.controls import restore, ungated
+from tests.accelerators.controls import restore, unlocked
 from tests.support import at
 
 
@@ -22,6 +22,6 @@ def _restored(ranks, _spare_workers):
     yield
     for key, actor in _spare_workers.items():
         if key[0] == "sim":
-            ungated(actor, restore)
+            unlocked(actor, restore)
     cgraph.collective.destroy_all_collective_groups()
     cgraph.register_communicator(None)

@@ -11,7 +11,7 @@ from tests.support import wait_until
 _stalls = []
 
 
-def ungated(actor, function, *args):
+def unlocked(actor, function, *args):
     """Runs in the actor even while a graph method does."""
     call = actor.ray_handle.__ray_call__.remote(lambda _, *rest: function(*rest), *args)
     return ray.get(call, timeout=60)
@@ -42,11 +42,11 @@ def restore():
 
 
 def counts(actor):
-    return ungated(actor, lambda: torch.sim.counts())
+    return unlocked(actor, lambda: torch.sim.counts())
 
 
 def allocated(actor):
-    return ungated(actor, lambda: torch.sim.memory_allocated())
+    return unlocked(actor, lambda: torch.sim.memory_allocated())
 
 
 def log_of(actor):

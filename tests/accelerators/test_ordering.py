@@ -19,7 +19,7 @@ from tests.accelerators.controls import (
     resume,
     stall,
     summary,
-    ungated,
+    unlocked,
 )
 from tests.comm.communicators import Streaming
 from tests.ranks import start_neighbours
@@ -123,7 +123,7 @@ def test_under_overlap_each_stage_receives_its_next_input_while_it_computes(rank
         await_entry(latch)
         refs += [graph.execute(index, None) for index in range(1, 5)]
         await_calls(ranks[0], 5)
-        ungated(ranks[0], lambda: wait_until(lambda: _is_between_executions(5)))
+        unlocked(ranks[0], lambda: wait_until(lambda: _is_between_executions(5)))
         latch.touch()
         seen, values = zip(*map(ray.get, refs), strict=True)
     assert values == tuple((index + 1, index + 1) for index in range(5))
@@ -132,9 +132,11 @@ def test_under_overlap_each_stage_receives_its_next_input_while_it_computes(rank
 
 
 def _is_between_executions(count):
-    from cgraph.runtime.actor import agent
+    from cgraph.runtime.worker import agent
 
-    return [each.number for each in agent.Agents.get().all[-1].lane.programs.values()] == [count]
+    return [each.number for each in agent.Agents.get().all[-1].work_queue.programs.values()] == [
+        count
+    ]
 
 
 def test_a_prefetch_never_goes_ahead_of_a_send_that_its_sender_is_waiting_for(ranks, latch):
@@ -170,7 +172,7 @@ def test_communicators_on_different_streams_keep_one_order(ranks, make_id, latch
         await_entry(latch)
         refs += [beside.execute(2, None), inline.execute(3, None)]
         await_calls(sender, 3)
-        ungated(sender, lambda: wait_until(lambda: not torch.sim.default_stream().query(), 5))
+        unlocked(sender, lambda: wait_until(lambda: not torch.sim.default_stream().query(), 5))
         latch.touch()
         ray.get(refs)
     assert (kept(slow), kept(other)) == ([(2, 2), (4, 4)], [(6, 6)])
@@ -213,24 +215,24 @@ def test_an_ordinary_call_cannot_change_a_tensor_whose_send_comes_later(edge, ra
         assert refs[0].get() == [(1, 1), (1, 1)]
 
 
-def test_an_ordinary_call_that_waits_at_the_gate_cannot_tear_a_send(edge, latch):
+def test_an_ordinary_call_that_waits_for_the_lock_cannot_tear_a_send(edge, latch):
     sender, receiver, transport = edge
 
     class Lingers:
-        """Gives the ordinary call time to run, if the gate is open while it is pickled."""
+        """Gives the ordinary call time to run, if the lock is free while it is pickled."""
 
         def __reduce__(self):
-            from cgraph.process import gate
+            from cgraph.process import actor_lock
 
-            flags = gate.Gate.get().flags
-            wait_until(lambda: flags[gate.SHUT] or not flags[gate.WANTED])
+            flags = actor_lock.ActorLock.get().flags
+            wait_until(lambda: flags[actor_lock.HELD] or not flags[actor_lock.WANTED])
             return int, ()
 
     def produce(self, latch):
-        from cgraph.process import gate
+        from cgraph.process import actor_lock
 
         self.log.append(filled(1))
-        wait_until(lambda: gate.Gate.get().flags[gate.WANTED])
+        wait_until(lambda: actor_lock.ActorLock.get().flags[actor_lock.WANTED])
         return self.log[0], Lingers()
 
     def build(inp):
@@ -260,9 +262,9 @@ def test_an_ordinary_call_cannot_change_what_a_rank_has_brought(ranks, latch):
 
 def close_groups():
     """As this actor would if it alone had seen its driver go."""
-    from cgraph.runtime.actor import agent
+    from cgraph.runtime.worker import agent
 
-    for part in [*agent.Agents.get().all[-1].parts.values()]:
+    for part in [each.graph for each in agent.Agents.get().all[-1].servers.values()]:
         for group in part.groups.values():
             group.close()
 
@@ -286,7 +288,7 @@ def test_a_method_never_runs_on_what_its_senders_abort_leaves(edge, overlap):
     ref = graph.execute(1)
     wait_until(lambda: [actor.state for actor in graph.status().actors] == ["idle", "waiting"])
     if transport != "auto":
-        wait_until(lambda: ungated(receiver, _has_unfinished_transfer))
+        wait_until(lambda: unlocked(receiver, _has_unfinished_transfer))
     closing = sender.ray_handle.__ray_call__.remote(
         lambda _: (_resume_after_abort(), close_groups())
     )
@@ -370,16 +372,16 @@ def test_mapping_a_buffer_waits_for_no_kernel_of_its_sender(neighbours):
 
     with compiled(build) as graph:
         assert graph.execute().get(timeout=10) == (1, 1)
-        assert not ungated(neighbours[0], lambda: torch.sim.default_stream().query())
+        assert not unlocked(neighbours[0], lambda: torch.sim.default_stream().query())
 
 
 def test_a_method_may_call_the_actor_that_is_waiting_to_send_to_it(ranks):
     def make(index):
-        summary(tensor := filled(index))  # which waits for the stream, with the gate shut
+        summary(tensor := filled(index))  # which waits for the stream, with the actor lock held
         return tensor
 
     def ask_upstream(upstream, tensor):
-        wait_until(lambda: ungated(upstream, _has_unfinished_transfer) or tensor[0] == 3)
+        wait_until(lambda: unlocked(upstream, _has_unfinished_transfer) or tensor[0] == 3)
         ref = upstream.apply.options(tensor_transport="auto").remote(filled, 10)
         return summary(tensor + ray.get(ref))
 

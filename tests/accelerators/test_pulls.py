@@ -16,7 +16,7 @@ from tests.accelerators.controls import (
     resume,
     stall,
     summary,
-    ungated,
+    unlocked,
 )
 from tests.comm.communicators import Streaming
 from tests.rdt.test_tensor_refs import holds, produce
@@ -46,7 +46,7 @@ def hold_up(sender, receiver, identifier, latch):
     graph = compiled(build)
     refs = [graph.execute(latch), graph.execute(None)]
     await_entry(latch)
-    ungated(sender, lambda: wait_until(lambda: not torch.sim.default_stream().query()))
+    unlocked(sender, lambda: wait_until(lambda: not torch.sim.default_stream().query()))
     return graph, refs
 
 
@@ -151,9 +151,9 @@ def test_shared_memory_is_not_given_back_while_a_reader_may_use_it(neighbours):
     ref = produce(producer, filled, 1, MIB, transport="cuda_ipc")
     ray.get([reader.apply.remote(summary, ref), reader.record.remote(ref)])  # the second is kept
     del ref
-    wait_until(lambda: ungated(reader, is_lingering), 5)
+    wait_until(lambda: unlocked(reader, is_lingering), 5)
     ray.get(reader.__ray_call__.remote(use_late))
-    assert ungated(reader, is_lingering)
+    assert unlocked(reader, is_lingering)
     assert inside(producer, overwrite_freed_memory) == (9, 9)
     inside(reader, resume)
     assert ray.get(reader.__ray_call__.remote(lambda self: summary(self.log[0]))) == (2, 2)

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import os
+import time
 from pathlib import Path
 
 import cgraph
@@ -24,6 +25,10 @@ class PlainTalker(PlainWorker):
 
     def get_total(self):
         return self.total
+
+    def sleep_then(self, seconds, value):
+        time.sleep(seconds)
+        return value
 
 
 Talker = cgraph.remote(PlainTalker)

@@ -9,6 +9,7 @@ import ray
 import torch
 
 import cgraph
+from tests.channels.test_fork import Child
 from tests.support import compiled, inside, wait_until
 
 LARGE = 1 << 20
@@ -114,3 +115,34 @@ def test_deferred_executions_are_bounded_and_teardown_waits_for_them(a, b, latch
     latch.touch()
     graph.teardown()
     assert cgraph.get(refs) == [1, 2]
+
+
+CHANGEABLE = {
+    "list": lambda: [0.0] * 3,
+    "small array": lambda: np.zeros(3),
+    "array": lambda: np.zeros(50_000),
+    "large tensor": lambda: torch.zeros(LARGE),
+    "large array in a list": lambda: [np.zeros(LARGE)],
+    "uncopied tensor": lambda: cgraph.empty(LARGE).zero_(),
+}
+
+
+@pytest.mark.parametrize("make", CHANGEABLE.values(), ids=CHANGEABLE)
+def test_changing_what_get_gave_changes_nothing_that_a_ref_passes_on(a, b, make):
+    with compiled(lambda inp: [a.apply.bind(inp[0]), inp[1]]) as graph:
+        refs = [*graph.execute(make, make()), a.apply.submit(make)]
+        for ref in refs:
+            value = ref.get(timeout=30)
+            value[0] += 1
+            assert np.sum(np.asarray(ref.get()[0])) > 0
+    totals = [b.apply.submit(lambda value: float(np.asarray(value).sum()), ref) for ref in refs]
+    assert cgraph.get(totals, timeout=30) == [0, 0, 0]
+
+
+def test_a_large_result_that_was_read_is_each_sides_own_after_a_fork(a):
+    with compiled(lambda inp: a.apply.bind(np.full, LARGE, inp)) as graph:
+        value = graph.execute(1).get(timeout=30)
+        child = Child(lambda: (value == 1).all())
+        assert [graph.execute(n).get(timeout=30)[-1] for n in (2, 3)] == [2, 3]
+        assert (value == 1).all()
+        assert child.agrees()

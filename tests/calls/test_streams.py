@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 
 import pytest
@@ -136,3 +137,13 @@ def test_a_failure_is_never_taken_for_the_end(a, stop):
     for consume in (list, lambda stream: asyncio.run(read(stream))):
         with pytest.raises(cgraph.RayTaskError, match=stop.__name__):
             consume(a.items.submit(a.check.submit(stop())))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_stream_that_is_collected_before_it_is_sent_never_runs(a, b, latch):
+    cycle = [a.count.submit(b.wait_for.submit(latch, 0))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert a.get_total.submit().get(timeout=30) == 0
+    latch.touch()

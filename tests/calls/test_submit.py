@@ -13,7 +13,8 @@ import torch
 
 import cgraph
 from cgraph.errors import GraphClosedError
-from cgraph.runtime.caller import line
+from cgraph.runtime.calls import channel, client
+from cgraph.runtime.session.attach import Loading
 from tests.calls.actors import AsyncWorker, PlainTalker, Talker
 from tests.support import (
     Unpicklable,
@@ -145,12 +146,11 @@ def test_answers_wait_for_a_caller_that_does_not_read(a):
     assert cgraph.get(refs, timeout=60) == [bytes([n]) * 15_000 for n in range(200)]
 
 
-@pytest.mark.parametrize(("size", "most"), [(0, line.MOST_CALLS), (1 << 20, 4)])
+@pytest.mark.parametrize(("size", "most"), [(0, channel.MOST_CALLS), (1 << 20, 4)])
 @pytest.mark.parametrize("is_deferred", [False, True])
 @pytest.mark.any_layout
 def test_a_caller_that_outruns_its_actor_waits(a, b, latch, monkeypatch, size, most, is_deferred):
-    for module in ("caller.line", "driver.backlog"):
-        monkeypatch.setattr(f"cgraph.runtime.{module}.MOST_BYTES", 9 << 19)
+    monkeypatch.setattr("cgraph.runtime.futures.backlog.MOST_BYTES", 9 << 19)
     refs = [a.echo.submit(None)]
     refs.pop().get()
     first = a.echo.submit(b.wait_for.submit(latch)) if is_deferred else a.wait_for.submit(latch)
@@ -205,7 +205,7 @@ def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a
             read()
     assert mortal.pid.submit().get(timeout=60) != pid
     cgraph.kill(mortal)
-    wait_until(lambda: mortal.pid.submit.__self__._line.calls.is_stopping)
+    wait_until(lambda: mortal.pid.submit.__self__._client._channel.attachment.is_stopping)
     with pytest.raises(cgraph.ActorDiedError):
         mortal.pid.submit().get(timeout=60)
     mortal.record.submit("lost")
@@ -213,20 +213,20 @@ def test_a_death_fails_what_is_unfinished_and_the_next_call_reconnects(mortal, a
 
 
 def test_a_connection_that_fails_as_a_call_opens_it_fails_that_calls_ref(mortal, monkeypatch):
-    submitted, usual_open = threading.Event(), line.Line.open
+    submitted, usual_open = threading.Event(), client.ActorClient.channel
 
-    def load(calls, *_):
-        calls.fail("It broke.")
+    def load(loading, *_, **options):
+        loading.attachment.fail("It broke.")
         submitted.wait(60)
-        calls.check_health()
+        loading.attachment.check_loading()
 
     def open_slowly(self):
-        calls = usual_open(self)
-        wait_until(lambda: calls.is_stopping, 60)
-        return calls
+        opened = usual_open(self)
+        wait_until(lambda: opened.attachment.is_stopping, 60)
+        return opened
 
-    monkeypatch.setattr(line.load, "load", load)
-    monkeypatch.setattr(line.Line, "open", open_slowly)
+    monkeypatch.setattr(Loading, "attach", load)
+    monkeypatch.setattr(client.ActorClient, "channel", open_slowly)
     try:
         ref = mortal.pid.submit()
     finally:
@@ -317,10 +317,10 @@ def test_a_full_actor_does_not_block_an_event_loop(a, latch):
     async def main():
         a.wait_for.submit(latch)
         sent, refs = np.zeros(500), []
-        for sent[0] in range(line.MOST_CALLS + 100):
+        for sent[0] in range(channel.MOST_CALLS + 100):
             refs.append(a.apply.submit(np.sum, sent))
         latch.touch()
         return await asyncio.gather(*refs)
 
     a.echo.submit(None).get()
-    assert asyncio.run(main()) == [*range(line.MOST_CALLS + 100)]
+    assert asyncio.run(main()) == [*range(channel.MOST_CALLS + 100)]

@@ -12,6 +12,7 @@ import pytest
 
 from cgraph._native import INLINE_LIMIT, Closed, ResultQueue, Submitter
 from cgraph.channels import links
+from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
 from tests.channels.conftest import MESSAGES, open_ring, open_unix_stream
 from tests.support import descriptors, footprint, holds_in_a_child, shared_bytes, wait_until
@@ -144,7 +145,7 @@ def test_many_threads_each_get_their_own_result_slot(open_channel):
         for index in range(500):
             [slot] = submitter.try_send((thread, index))
             assert slot.wait(30)
-            assert slot.value == (thread, index)
+            assert Receiver.decode(slot.value) == (thread, index)
 
     with ThreadPoolExecutor(5) as pool:
         for future in [pool.submit(serve), *(pool.submit(ask, thread) for thread in range(4))]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cgraph.channels import Pool, links
+from cgraph.codec.sender import serialise
 from tests.channels.conftest import Channel, memory_file, open_ring, open_unix_stream
 from tests.support import holds_in_a_child, shared_bytes, short_of_address_space
 
@@ -102,7 +103,7 @@ def test_a_message_that_the_reader_cannot_map_is_lost_alone(channel):
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer needs all address space")
 def test_blocks_that_the_reader_cannot_map_go_back():
     pool, channel, before = Pool(), open_ring(), shared_bytes()
-    frame = channel.sender.serialise([np.frombuffer(pool.loan(n * MIB)) for n in (1, 64, 2)])
+    frame = serialise([np.frombuffer(pool.loan(n * MIB)) for n in (1, 64, 2)])
     assert channel.sender.may_hand_over(frame)
     channel.sender.write(channel.sender.stage_with_handover(frame))
     with short_of_address_space(32 * MIB), pytest.raises(MemoryError):

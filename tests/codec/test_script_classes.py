@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from ray import cloudpickle
 
 from cgraph.codec import definitions
-from cgraph.codec.survey import Survey
+from cgraph.codec.fingerprint import Fingerprint
+from cgraph.codec.sender import serialise
 from tests.channels.conftest import open_ring
 from tests.codec.peer import MEASURE, Peer, size
 
@@ -201,7 +202,7 @@ def test_a_pickled_value_pays_for_its_class_once(ring, source, monkeypatch):
     for _ in range(3):
         ring.sender.send(value)
         assert type(ring.receiver.receive(5)) is type(value)
-        assert not ring.sender.serialise(value).slow
+        assert not serialise(value).slow
         monkeypatch.setattr(definitions, "_make", None)
         monkeypatch.setattr(definitions, "_load", None)
 
@@ -219,10 +220,10 @@ def test_a_class_has_one_definition_in_every_process_so_that_an_echo_changes_not
     script = run_script()
     classes = script["Model"], script["Request"], script["Colour"]
     code = (
-        "import pickle, sys; from cgraph.codec.survey import Survey; "
-        "print(Survey(pickle.load(sys.stdin.buffer)).fingerprint.hex())"
+        "import pickle, sys; from cgraph.codec.fingerprint import Fingerprint; "
+        "print(Fingerprint(pickle.load(sys.stdin.buffer)).digest.hex())"
     )
-    expected = Survey(classes).fingerprint.hex()
+    expected = Fingerprint(classes).digest.hex()
     found = subprocess.check_output([sys.executable, "-c", code], input=cloudpickle.dumps(classes))
     assert found.decode().strip() == expected
 
@@ -274,7 +275,7 @@ def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
 
 def test_after_a_flood_of_classes_an_old_one_is_still_known_and_a_new_one_soon_is(ring):
     def is_slow(value):
-        return bool(ring.sender.serialise(value).slow)
+        return bool(serialise(value).slow)
 
     script = run_script()
     old, new = script["Plain"](1, 2), script["Slotted"](1, 2)

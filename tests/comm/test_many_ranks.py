@@ -85,7 +85,7 @@ def test_the_bytes_that_a_rank_takes_in_do_not_grow_with_the_ranks(everywhere):
     def taken(group, work):
         sizes, take = [], type(group)._take
         group._take = lambda peer, like: sizes.append(like.nbytes) or take(group, peer, like)
-        group._hear = None  # which is the way by the tree
+        group._receive_from = None  # which is the way by the tree
         work(group)
         return sum(sizes)
 

@@ -237,6 +237,6 @@ def test_install_names_what_it_needs_of_an_actor_class(monkeypatch, name):
     def remote_without(cls):
         return Without(ray.remote(cls), f"__ray_metadata__.{name}")
 
-    monkeypatch.setattr("cgraph.compat.patches.ray", SimpleNamespace(remote=remote_without))
+    monkeypatch.setattr("cgraph.ray_dropin.patches.ray", SimpleNamespace(remote=remote_without))
     with pytest.raises(RuntimeError, match=rf"cgraph\.install\(\) {ADVICE}"):
         cgraph.install()

@@ -58,7 +58,7 @@ def test_hints_and_rays_communicators_carry_over(plain, make_id, transport):
         assert inside(b, take_used) == ({"recv"} if transport == "communicator" else set())
         sends = [
             step.static_shape
-            for step in graph._deployment.plan.actors[0].steps
+            for step in graph._loader.loaded.wiring.plan.actors[0].steps
             if isinstance(step, Send)
         ]
         assert sends == [True] * (transport != "shm")

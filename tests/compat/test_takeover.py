@@ -197,7 +197,7 @@ def test_overlap_follows_rays_setting_unless_an_option_is_given(ranks, configure
             sent = a.echo.bind(inp).with_tensor_transport("nccl")
             dag = b.collect.bind(b.echo.bind(inp), sent)
         with dag.experimental_compile(**options) as graph:
-            return [[*map(type, actor.steps)] for actor in graph._deployment.plan.actors]
+            return [[*map(type, actor.steps)] for actor in graph._loader.loaded.wiring.plan.actors]
 
     plainly = prefetches()
     configure(overlap_gpu_communication=True)
@@ -214,7 +214,7 @@ def test_a_bad_setting_is_named(plain, configure, name):
 def test_graphs_compiled_by_cgraph_take_no_notice(plain, configure):
     configure(max_inflight_executions=20)
     with InputNode() as inp, cgraph.compile(plain[0].echo.bind(inp)) as graph:
-        assert graph._deployment.plan.depth == 10
+        assert graph._loader.loaded.wiring.plan.depth == 10
 
 
 def test_actors_are_taken_over_from_install_to_uninstall(cluster):

@@ -21,9 +21,9 @@ GPUS = {
 }
 
 
-def lines(plan, party):
+def lines(plan, process):
     return [
-        str(step).split(" by ")[0] for step in plan.actors[party].steps if "drop" not in str(step)
+        str(step).split(" by ")[0] for step in plan.actors[process].steps if "drop" not in str(step)
     ]
 
 

@@ -18,7 +18,7 @@ def test_a_plan_prints_as_each_partys_steps():
     assert str(plan_of(output)) == textwrap.dedent("""\
         driver:
           write v0 to link 0
-          write ticket to link 1
+          write trigger to link 1
           status = read link 4
           v7 = read link 3
         a:
@@ -31,7 +31,7 @@ def test_a_plan_prints_as_each_partys_steps():
           v3 = log(v2)
           report v3 to link 4
         b:
-          ticket = read link 1
+          trigger = read link 1
           v1 = read link 2
           v2 = read link 2
           v7 = join(v1, [...], scale=v6)

@@ -17,9 +17,9 @@ def crossing():
         return plan_of([call("a", "use_right", y), call("b", "use_left", x)])
 
 
-def with_steps(plan, party, steps):
+def with_steps(plan, process, steps):
     actors = list(plan.actors)
-    actors[party] = replace(actors[party], steps=tuple(steps))
+    actors[process] = replace(actors[process], steps=tuple(steps))
     return replace(plan, actors=tuple(actors))
 
 
@@ -33,9 +33,9 @@ def with_capacity(plan, writer, reader, capacity):
 
 def test_reads_moved_ahead_of_crossing_writes_are_a_cycle_with_its_bind_sites():
     plan = crossing()
-    for party, program in enumerate(plan.actors):
+    for process, program in enumerate(plan.actors):
         steps = sorted(program.steps, key=lambda step: not isinstance(step, Read))
-        plan = with_steps(plan, party, steps)
+        plan = with_steps(plan, process, steps)
     with pytest.raises(PlanError, match="Deadlock") as caught:
         verify(plan)
     assert "site-of-left" in str(caught.value)
@@ -76,8 +76,8 @@ def plans(draw):
 
 @given(plans(), st.data())
 def test_losing_any_step_or_repeating_any_message_is_refused(plan, data):
-    party = data.draw(st.sampled_from(range(len(plan.actors))))
-    steps = list(plan.actors[party].steps)
+    process = data.draw(st.sampled_from(range(len(plan.actors))))
+    steps = list(plan.actors[process].steps)
     index = data.draw(st.sampled_from(range(len(steps))))
     assume(not isinstance(steps[index], Drop))
     if isinstance(steps[index], Read | Write) and data.draw(st.booleans()):
@@ -85,4 +85,4 @@ def test_losing_any_step_or_repeating_any_message_is_refused(plan, data):
     else:
         del steps[index]
     with pytest.raises(PlanError):
-        verify(with_steps(plan, party, steps))
+        verify(with_steps(plan, process, steps))

@@ -141,7 +141,7 @@ def test_the_log_reports_why_a_graph_was_torn_down(layout, caplog):
 
 
 def skew_clock(nanoseconds):
-    from cgraph.runtime.actor import recording, reports
+    from cgraph.runtime.worker import recording, reports
 
     recording.monotonic_ns = reports.monotonic_ns = lambda: time.monotonic_ns() + nanoseconds
 

@@ -121,5 +121,5 @@ def test_every_function_of_the_c_runs_under_the_address_sanitizer(built_with):
     run_fuzzer(built.checkout)
     run_tests("address", built.checkout, *TORCH_TESTS)
     calls = calls_by_function(built.objects.values())
-    assert calls["results.c", "slot_preempt"]
+    assert calls["slot.c", "slot_fail"]
     assert {function for (_, function), count in calls.items() if not count} <= ONLY_IN_CHILDREN

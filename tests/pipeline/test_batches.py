@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cgraph.pipeline import Shared, batches
-from cgraph.pipeline.roles import Role
+from cgraph.pipeline.config import StageConfig
 
 ROWS = torch.arange(4)
 Pair = namedtuple("Pair", "left right")
@@ -20,9 +20,9 @@ class Frozen:
     name: str = "name"
 
 
-def cut(value, microbatches=2, **role):
+def cut(value, microbatches=2, **config):
     batch = {"rows": ROWS, "value": value}
-    sizes = batches.sizes_of(batch, microbatches, Role(**role))
+    sizes = batches.sizes_of(batch, microbatches, StageConfig(**config))
     marked = batches.mark(batch, sizes, "inputs")
     pieces = batches.Cut(marked, sizes, range(len(sizes))).microbatches(ROWS.device)
     assert repr(batches.unwrap(batches.join(pieces).value)) == repr(batches.unwrap(batch))
@@ -75,6 +75,6 @@ def test_a_value_that_may_or_may_not_have_rows_is_refused_unless_it_is_shared(va
 
 
 def test_rows_stay_together_across_replicas_and_microbatches():
-    role = Role(replicas=2, rows_together=3)
-    assert batches.sizes_of(torch.ones(15), 2, role) == [6, 3, 3, 3]
-    assert batches.sizes_of(torch.ones(3), 2, role) == [3, 0, 0, 0]
+    config = StageConfig(replicas=2, rows_together=3)
+    assert batches.sizes_of(torch.ones(15), 2, config) == [6, 3, 3, 3]
+    assert batches.sizes_of(torch.ones(3), 2, config) == [3, 0, 0, 0]

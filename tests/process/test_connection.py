@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from cgraph.channels import Closed
-from cgraph.process.connection import Connection, Fate, Goodbye, Request, readable
+from cgraph.process.connection import CloseNotice, Connection, PeerState, Request, readable
 from tests.support import wait_until
 
 
@@ -27,13 +27,13 @@ def connect():
 
 def test_the_last_words_of_a_peer_are_heard_even_after_a_write_to_it_has_failed(connect):
     leaver, stayer = connect(*socket.socketpair())
-    leaver.say_goodbye("why")
+    leaver.announce_close("why")
     leaver.close()
     stayer.send("too late")
-    assert stayer.receive(10) == Goodbye("why")
+    assert stayer.receive(10) == CloseNotice("why")
     with pytest.raises(Closed):
         stayer.receive(10)
-    assert stayer.fate is Fate.LEFT
+    assert stayer.peer_state is PeerState.LEFT
 
 
 def test_replies_find_their_requests_in_any_order(connect):
@@ -47,17 +47,17 @@ def test_replies_find_their_requests_in_any_order(connect):
 
 
 @pytest.mark.parametrize(
-    ("pair", "fate"), [(socket.socketpair, Fate.DIED), (over_tcp, Fate.UNREACHABLE)]
+    ("pair", "fate"), [(socket.socketpair, PeerState.DIED), (over_tcp, PeerState.UNREACHABLE)]
 )
 def test_a_hang_up_without_a_goodbye_is_a_death_only_within_a_node(connect, pair, fate):
     gone, other = connect(*pair())
-    assert (other.receive(0), other.fate, readable([other], 0)) == (None, Fate.ALIVE, [])
+    assert (other.receive(0), other.peer_state, readable([other], 0)) == (None, PeerState.ALIVE, [])
     gone.close()
     assert readable([gone, other], 10)[0] is gone
     for connection in (gone, other):
         with pytest.raises(Closed):
             connection.receive(10)
-    assert (gone.fate, other.fate) == (Fate.ALIVE, fate)
+    assert (gone.peer_state, other.peer_state) == (PeerState.ALIVE, fate)
 
 
 def test_a_silent_peer_becomes_unreachable():
@@ -65,4 +65,4 @@ def test_a_silent_peer_becomes_unreachable():
     with silent, contextlib.closing(Connection(ours, 0.2)) as connection:
         with pytest.raises(Closed, match="silent"):
             wait_until(lambda: connection.receive(0.05))
-        assert connection.fate is Fate.UNREACHABLE
+        assert connection.peer_state is PeerState.UNREACHABLE

@@ -46,7 +46,7 @@ def start_nodes(enter):
 
 
 def listens_on():
-    from cgraph.runtime.actor import agent
+    from cgraph.runtime.worker import agent
 
     port = agent.Agents.get().all[-1].service.address.port
     return {c.laddr.ip for c in psutil.Process().net_connections() if c.laddr.port == port}

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 
 import cgraph
-from cgraph.rdt import outline, pull
+from cgraph.rdt import metadata, pull
 from cgraph.rdt.resharding import Planner
 from tests.rdt.sharding import mesh_of, numbered, ranks_of, shard
 from tests.rdt.test_tensor_refs import produce
@@ -29,7 +29,7 @@ MESHES = st.lists(st.tuples(st.integers(1, 3), PLACEMENTS), min_size=1, max_size
 def reshard(sources, target):
     """Returns the elements that each source gave."""
     planner = Planner(len(sources), cast=False, strict=True)
-    moves = planner.plan([*map(outline.outline, sources)], outline.outline(target))
+    moves = planner.plan([*map(metadata.outline, sources)], metadata.describe(target))
     for move in (move for some in moves.values() for move in some):
         for place in move.places:
             place.copy_(move.local[move.box])

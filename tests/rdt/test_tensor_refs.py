@@ -261,7 +261,9 @@ def test_a_dead_or_restarted_producer_is_an_error_and_its_reader_lives_and_keeps
     def die_when_asked():
         from cgraph.rdt import server
 
-        server._Session._end_pull = lambda *args: os._exit(1)  # the last request, after the tensor
+        server._ReaderSession._end_pull = lambda *args: os._exit(
+            1
+        )  # the last request, after the tensor
         return torch.ones(1 << 18)
 
     producer = cgraph.adopt(ray.remote(PlainWorker).options(**layout(), max_restarts=1).remote())

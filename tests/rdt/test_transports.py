@@ -91,19 +91,21 @@ def test_conformance_on_devices(ranks, neighbours, name):
 def test_nixl_reads_into_the_target_and_registers_memory_once(a, b):
     def load(self, refs):
         from cgraph.rdt import pull
-        from cgraph.rdt.transports.nixl_agent import Agents
+        from cgraph.rdt.transports.nixl_agent import NixlAgents
 
         self.log = self.log or [torch.ones(10 << 20)]
         real, pull.overwrite = pull.overwrite, None  # which any copy would call
         try:
-            return cgraph.get(refs, into=self.log[0]).max().item(), Agents.get().current().version
+            return cgraph.get(
+                refs, into=self.log[0]
+            ).max().item(), NixlAgents.get().current().version
         finally:
             pull.overwrite = real
 
     def registered():
-        from cgraph.rdt.transports.nixl_agent import Agents
+        from cgraph.rdt.transports.nixl_agent import NixlAgents
 
-        return Agents.get().current().version, len(Agents.get().current()._regions)
+        return NixlAgents.get().current().version, len(NixlAgents.get().current()._regions)
 
     def sync():
         ref = a.__ray_call__.options(tensor_transport="nixl").remote(lambda self: self.log[0])

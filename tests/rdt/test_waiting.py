@@ -152,7 +152,7 @@ def test_other_gets_go_on_and_ctrl_c_ends_the_wait(a, b):
     assert ray.get(ref).tolist() == [0, 1, 2]
 
 
-class Server:
+class TensorServer:
     def __init__(self, first=None):
         self.first = first
 
@@ -187,7 +187,7 @@ class Server:
 @pytest.mark.any_layout
 def test_an_async_actor_answers_while_it_pulls_arguments_and_awaited_refs(a, layout):
     remote = cgraph.remote if layout(0) == layout(1) else ray.remote
-    server = remote(Server).options(**layout(1)).remote(ref := ready(a))
+    server = remote(TensorServer).options(**layout(1)).remote(ref := ready(a))
     ray.get(server.pulls.remote())
     with stopped(a):
         calls = [server.wait_for.remote([ref]), server.take.remote(ref, second=ref)]

@@ -23,7 +23,6 @@ def calls(request):
     (to_actor, inbox), (to_caller, answers) = request.param(), request.param()
     latencies = bytearray(8 * _native.BUCKETS)
     receiver = Receiver(answers)
-    receiver.keeps_packed = True
     queue = _native.ResultQueue(receiver, True, latencies)
     sender, answerer = Sender([to_actor], 1000), Sender([to_caller], 1000)
 
@@ -45,7 +44,7 @@ def calls(request):
         inbox=Receiver(inbox),
         finished=lambda: np.frombuffer(latencies, np.uint64).sum(),
     )
-    queue.close()
+    queue.close("closed")
     for end in (to_actor, inbox, to_caller, answers):
         end.close()
 
@@ -110,15 +109,16 @@ def test_a_stream_that_nobody_holds_is_dropped_as_it_comes(calls):
 def test_a_cancelled_slot_is_filled_at_once_and_its_late_answer_is_dropped(calls, place):
     slots = [calls.submit()[0] for _ in range(3)]
     cancelled = slots[place]
-    cancelled.is_watched = True
-    assert cancelled.preempt(b"cancelled")
-    assert not cancelled.preempt(b"again")
-    assert calls.queue.to_announce == [cancelled]
+    poller = _native.Poller()
+    poller.watch(cancelled, print)
+    assert cancelled.fail("cancelled")
+    assert not cancelled.fail("again")
+    assert poller.due == [{print}]
     slots += calls.submit()
     for slot in slots:
         calls.answer(slot, slot.number)
     assert calls.queue.collect(4, 30)
-    assert (bytes(cancelled.value), cancelled.value.kind) == (b"cancelled", _native.KIND_FAILURE)
+    assert (cancelled.error, cancelled.has_failed, cancelled.wait(0)) == ("cancelled", True, False)
     assert all(slot.value == slot.number for slot in slots if slot is not cancelled)
 
 
@@ -131,7 +131,7 @@ def test_what_a_cancelled_call_needs_lives_until_its_answer_comes(calls):
 
     first, second = calls.submit(2)
     first.needs = Argument()
-    assert first.preempt(b"cancelled")
+    assert first.fail("cancelled")
     assert not released
     calls.answer(first, "late")
     calls.answer(second, "kept")
@@ -142,11 +142,11 @@ def test_a_stream_can_be_cancelled_between_two_items(calls):
     [slot] = calls.submit()
     calls.answer(slot, "first", ITEM)
     assert value_of(slot) == "first"
-    assert slot.following.preempt(b"cancelled")
+    assert slot.following.fail("cancelled")
     calls.answer(slot, "late", ITEM)
     calls.answer(slot, "end")
     assert calls.queue.take(3, 30)
-    assert (bytes(slot.following.value), slot.following.following) == (b"cancelled", None)
+    assert (slot.following.error, slot.following.following) == ("cancelled", None)
     assert calls.queue.first is None
 
 
@@ -170,7 +170,7 @@ def test_many_threads_call_cancel_and_collect_at_once(calls):
         for index in range(rounds):
             while not (slots := submitter.try_send(f"{thread} {index}")):
                 calls.queue.collect(calls.queue.count + 1, 0.01)
-            if index % 3 or not slots[0].preempt(b"cancelled"):
+            if index % 3 or not slots[0].fail("cancelled"):
                 assert value_of(slots[0]) == f"{thread} {index}"
 
     actor = threading.Thread(target=act)
@@ -186,3 +186,66 @@ def test_an_answer_that_may_be_mutable_stays_packed_so_that_each_read_has_its_ow
     calls.answer(slot, [1, 2])
     value_of(slot).append(3)
     assert value_of(slot) == [1, 2]
+
+
+def test_thousands_of_streams_each_find_their_slot_and_count_their_credit(calls):
+    slots = []
+    for _ in range(3000):
+        slots += calls.submit()
+        calls.inbox.read(30)
+        calls.answer(slots[-1], "first", ITEM)
+        assert slots[-1].wait(30)
+    for slot in random.Random(0).sample(slots, len(slots)):
+        calls.answer(slot, slot.number, ITEM)
+        assert (value_of(slot.following), slot.following.spent) == (slot.number, 2 * ITEM)
+
+
+def test_slots_may_be_made_before_they_are_sent_and_a_cancelled_one_is_never_sent(calls):
+    submitter, slots = calls.submitter(1), (_native.ResultSlot(), _native.ResultSlot())
+    staged = [_native.pack(None, 100)]
+    cancelled = _native.ResultSlot()
+    assert cancelled.fail("cancelled")
+    assert submitter.try_write(staged, (cancelled,)) is None
+    assert [(slot.is_sent, slot.is_ready) for slot in slots] == [(False, False)] * 2
+    assert submitter.try_write(staged, slots) == slots
+    assert submitter.try_write(staged, slots) is None
+    assert calls.queue.slots_of(0) == [*slots]
+    calls.answer(slots[0], "left")
+    calls.answer(slots[1], "right")
+    assert [*map(value_of, slots)] == ["left", "right"]
+
+
+def test_slots_report_their_failures_to_a_list_that_they_share(calls):
+    fine, early, late, closed = calls.submit(4)
+    failed, filled = [], _native.ResultSlot()
+    early.fail("early")
+    for slot in (fine, early, late, closed, filled):
+        slot.report_to(failed)
+    calls.answer(fine, 1)
+    assert fine.poll() or fine.wait(30)
+    late.fail("late")
+    filled.fill(_native.KIND_FAILURE, b"bytes", 0)
+    calls.queue.close("closed")
+    assert failed == [early, late, filled, closed]
+
+
+def test_a_poller_reads_the_links_that_are_watched_and_is_woken_by_any_thread(calls):
+    def next_due():
+        while not (due := poller.poll(30)):
+            pass
+        return set().union(*due)
+
+    poller, [slot], unsent = _native.Poller(), calls.submit(), _native.ResultSlot()
+    poller.open()
+    for watched, callback in ((slot, min), (calls.queue, max), (unsent, abs)):
+        poller.watch(watched, callback)
+    assert poller.poll(0) == []
+    calls.answer(slot, "came")
+    assert (next_due(), slot.value) == ({min, max}, "came")
+    for wake, callback in ((lambda: unsent.fail("cancelled"), abs), (lambda: poller.post(id), id)):
+        (timer := threading.Timer(0.01, wake)).start()
+        assert next_due() == {callback}
+        timer.join()
+    assert poller.watched == 0
+    poller.close()
+    _native.do_nothing()

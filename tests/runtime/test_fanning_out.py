@@ -1,4 +1,4 @@
-"""Values cross to a node once, and a lone graph needs no tickets, with no change in behaviour."""
+"""Values cross to a node once, and a lone graph needs no triggers, with no change in behaviour."""
 
 import functools
 import threading
@@ -18,9 +18,9 @@ two_nodes = pytest.mark.parametrize("layout", ["two_nodes"], indirect=True)
 
 def from_sockets():
     """The messages that this actor has read from other nodes."""
-    from cgraph.runtime.actor import agent
+    from cgraph.runtime.worker import agent
 
-    [part] = agent.Agents.get().all[-1].parts.values()
+    [part] = (each.graph for each in agent.Agents.get().all[-1].servers.values())
     return sum(end.count for end in set(part.links.ends.values()) if not end.shared)
 
 
@@ -36,8 +36,8 @@ def test_a_fan_out_costs_one_message_for_each_node(workers, source, capsys):
     with compiled(build) as graph:
         for value in (1, "x" * 10_000, np.arange(100_000), *range(17)):
             assert all(np.array_equal(copy, value) for copy in ray.get(graph.execute(value)))
-        tickets = 1 + (source == "actor")  # each actor without an input gets one, at the start
-        assert inside(first, from_sockets) + inside(second, from_sockets) == 20 + tickets
+        triggers = 1 + (source == "actor")  # each actor without an input gets one, at the start
+        assert inside(first, from_sockets) + inside(second, from_sockets) == 20 + triggers
         graph.explain()
     assert "passes it on" in capsys.readouterr().out
 
@@ -78,7 +78,7 @@ def test_executions_keep_their_order_when_a_second_graph_joins_a_busy_one(a, b, 
     assert ray.get(b.get_log.remote()) == [*range(8)]
 
 
-def test_no_execution_is_lost_or_repeated_as_tickets_resume(workers):
+def test_no_execution_is_lost_or_repeated_as_triggers_resume(workers):
     def drive(graph, results):
         while not joined.is_set() or len(results) < 50:
             results += ray.get([graph.execute(len(results) + i) for i in range(5)])
@@ -94,7 +94,7 @@ def test_no_execution_is_lost_or_repeated_as_tickets_resume(workers):
         assert results == [*range(max(len(results), 50))]
 
 
-@pytest.mark.parametrize("at", [protocol.ResumeTickets, protocol.Load])
+@pytest.mark.parametrize("at", [protocol.ResumeTriggers, protocol.Load])
 def test_a_second_compile_that_is_interrupted_leaves_the_first_graph_running(a, b, monkeypatch, at):
     send, interrupted = Connection.send, []
 
@@ -109,5 +109,5 @@ def test_a_second_compile_that_is_interrupted_leaves_the_first_graph_running(a, 
         monkeypatch.setattr(Connection, "send", interrupt_once)
         with pytest.raises(KeyboardInterrupt):
             compiled(b.echo.bind)
-        count = 20_000  # more tickets than an inbox holds
+        count = 20_000  # more triggers than an inbox holds
         assert ray.get([first.execute(value) for value in range(count)]) == [*range(count)]

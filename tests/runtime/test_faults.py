@@ -59,7 +59,7 @@ def test_each_edge_gets_its_transport_by_node(workers):
         return workers[1].echo.bind(workers[2].echo.bind(workers[0].echo.bind(inp)))
 
     with compiled(build) as graph:
-        made = graph._deployment.plan
+        made = graph._loader.loaded.wiring.plan
         by_pair = {(link.writer, link.reader): link.transport for link in made.links}
         assert [by_pair[pair] for pair in ((-1, 0), (0, 1), (1, 2), (2, -1))] == [
             "tcp",
@@ -201,7 +201,9 @@ def test_actors_that_cannot_share_memory_with_the_driver_fall_back_to_tcp(b, mon
     monkeypatch.setattr(service, "_connect_locally", lambda address: None)
     with compiled(b.echo.bind) as graph:
         assert graph.execute(np.ones(10**6)).get().sum() == 10**6
-        assert [queue.end.shared for queue in graph._deployment.results.values()] == [False]
+        assert [queue.end.shared for queue in graph._loader.loaded.wiring.results.values()] == [
+            False
+        ]
 
 
 def test_running_out_of_shared_memory_fails_one_execution(layout):
@@ -238,6 +240,6 @@ def test_running_out_of_descriptors_at_any_point_fails_the_compile_cleanly(a, b)
 
 def test_a_large_result_arrives_while_the_driver_does_other_things(a):
     with compiled(lambda inp: a.apply.bind(np.ones, inp, np.uint8)) as graph:
-        ref, [queue] = graph.execute(400 << 20), graph._deployment.results.values()
+        ref, [queue] = graph.execute(400 << 20), graph._loader.loaded.wiring.results.values()
         wait_until(lambda: queue.count)
         assert ref.get(0).all()

@@ -39,7 +39,7 @@ def test_a_child_has_none_of_the_sockets_that_a_graph_opened(a, b):
     def graphs_sockets():
         import psutil
 
-        from cgraph.runtime.actor import agent
+        from cgraph.runtime.worker import agent
 
         port = agent.Agents.get().all[-1].service.address.port
         found = psutil.Process().net_connections("all")

@@ -262,7 +262,7 @@ def test_errors_that_are_unread_at_exit_are_logged_by_that_process_alone(cluster
         kept = graph.execute(KeyError("kept"))
         cgraph.wait([kept, graph.execute(KeyError("dropped"))], num_returns=2)
         if not os.fork():
-            graph._deployment.failures.close(2)
+            graph._loader.loaded.failures.close(2)
             del kept
             os._exit(0)
         os.wait()

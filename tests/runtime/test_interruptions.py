@@ -10,10 +10,10 @@ import pytest
 import ray
 
 import cgraph
-from cgraph.runtime.driver import session
+from cgraph.runtime.session import session
 from tests.support import ROOT, Worker, compiled, is_clean, wait_until
 
-STEPS = ("runtime/driver/", "process/", "channels/")
+STEPS = ("runtime/", "process/", "channels/")
 
 
 @contextlib.contextmanager
@@ -73,7 +73,7 @@ def test_ctrl_c_as_compile_returns_leaves_no_graph_in_the_traceback(a):
 @pytest.mark.any_layout
 def test_an_actor_that_restarts_during_a_compile_takes_the_next_one(layout, latch):
     def die_when_invited(self):
-        from cgraph.runtime.actor import agent
+        from cgraph.runtime.worker import agent
 
         agent._place = lambda invitation: os.kill(os.getpid(), signal.SIGKILL)
 

@@ -14,11 +14,11 @@ from cgraph import _native
 from cgraph.channels import Closed, links
 from cgraph.codec.receiver import Receiver
 from cgraph.codec.sender import Sender
-from cgraph.process.gate import SHUT, WANTED
-from cgraph.runtime.actor.steps import Op
+from cgraph.process.actor_lock import HELD, WANTED
+from cgraph.runtime.worker.ops import Op
 from tests.support import wait_until
 
-DEPTH, TAG, TICKET = 4, 7, -1
+DEPTH, TAG, TRIGGER = 4, 7, -1
 
 
 class Failed:
@@ -41,11 +41,15 @@ def actor(request):
     pairs = [request.param() for _ in range(3)]
     (inbox, _), (lead, _), (results, _) = pairs
     receivers = [Receiver(reader) for _, reader in pairs]
-    loop, lane = _native.Loop(), _native.Lane(receivers[0])
-    loop.lanes, programs, queue = (lane,), lane.programs, _native.ResultQueue(receivers[2])
-    out, gate = Sender([results], 1000), bytearray(2)
+    loop, work_queue = _native.Loop(), _native.WorkQueue(receivers[0])
+    loop.work_queues, programs, queue = (
+        (work_queue,),
+        work_queue.programs,
+        _native.ResultQueue(receivers[2]),
+    )
+    out, lock = Sender([results], 1000), bytearray(2)
 
-    def load(function, source=None, unticketed=None):
+    def load(function, source=None, untriggered=None):
         """Each execution calls the function on its input, or on what comes from `source`."""
         ops = [Op(_native.STEP_READ, Receiver.decode, receivers[0], 0)]
         if source:
@@ -54,33 +58,36 @@ def actor(request):
             Op(_native.STEP_CALL, Failed, function, 1, (0,)),
             Op(_native.STEP_DROP, sources=(0,)),
             Op(_native.STEP_CALL, Failed, lambda value: value, 1, (1,)),
-            Op(_native.STEP_WRITE, lambda slots, _: out.send(slots[1]), out, 1, opens_gate=True),
+            Op(_native.STEP_WRITE, lambda slots, _: out.send(slots[1]), out, 1, releases_lock=True),
         ]
-        hooks = (lambda: found.at_gate.append("waited")), lambda: found.at_gate.append("opened")
-        programs[TAG] = _native.Program(
-            (*ops,), (None, None), Failed, lambda failed: repr(failed.error), gate, *hooks
+        hooks = (
+            (lambda: found.awaits_lock.append("waited")),
+            lambda: found.awaits_lock.append("opened"),
         )
-        feeds = [(TICKET if source else 0, set() if unticketed is None else unticketed)]
+        programs[TAG] = _native.Program(
+            (*ops,), (None, None), Failed, lambda failed: repr(failed.error), lock, *hooks
+        )
+        feeds = [(TRIGGER if source else 0, set() if untriggered is None else untriggered)]
         return _native.Submitter(found.sender, feeds, int(not source), [queue], DEPTH)
 
     def serve():
         with contextlib.suppress(Closed):
             loop.serve()
 
-    found = SimpleNamespace(load=load, loop=loop, programs=programs, queue=queue, gate=gate)
-    found.lane = lane
-    found.sender, found.at_gate = Sender([inbox], 1000, TAG), []
+    found = SimpleNamespace(load=load, loop=loop, programs=programs, queue=queue, lock=lock)
+    found.work_queue = work_queue
+    found.sender, found.awaits_lock = Sender([inbox], 1000, TAG), []
     found.upstream, found.lead = Sender([lead], 1000), receivers[1]
     (thread := threading.Thread(target=serve)).start()
     yield found
-    queue.close()
+    queue.close("closed")
     for end in (end for pair in pairs for end in pair):
         end.close()
     thread.join()
     loop.close()
     programs.clear()  # their cycles pass through C, where no collector looks
     vars(found).clear()
-    lane.follower = lane.current = None
+    work_queue.follower = work_queue.current = None
 
 
 def result(slots):
@@ -92,7 +99,11 @@ def result(slots):
 def test_plain_large_and_failing_values_each_get_their_own_result(actor):
     submitter = actor.load(lambda value: value * 2)
     staged = actor.sender.stage(actor.sender.encode(bytes(1 << 20)))
-    slots = submitter.try_send(21), submitter.try_write(staged), submitter.try_send(None)
+    slots = (
+        submitter.try_send(21),
+        submitter.try_write(staged, (_native.ResultSlot(),)),
+        submitter.try_send(None),
+    )
     assert [*map(result, slots[:2])] == [42, bytes(2 << 20)]
     assert result(slots[2]).startswith("TypeError")
     assert submitter.try_send({1}) is None
@@ -122,18 +133,18 @@ def test_many_threads_submit_and_collect_at_once(actor):
     assert answers == [[(thread, index) for index in range(300)] for thread in range(DEPTH)]
 
 
-def test_a_lead_starts_executions_until_tickets_resume(actor):
+def test_a_lead_starts_executions_until_triggers_resume(actor):
     def execute(value):
         slots = submitter.try_send()
         actor.upstream.send(value)
         return result(slots)
 
-    submitter = actor.load(lambda value: -value, actor.lead, unticketed := {TAG})
-    actor.lane.follower, actor.lane.lead = actor.programs[TAG], actor.lead
+    submitter = actor.load(lambda value: -value, actor.lead, untriggered := {TAG})
+    actor.work_queue.follower, actor.work_queue.lead = actor.programs[TAG], actor.lead
     assert [*map(execute, range(5))] == [0, -1, -2, -3, -4]
     assert actor.sender.ends[0].sent == 1
-    unticketed.clear()
-    actor.lane.follow_until = actor.sender.count
+    untriggered.clear()
+    actor.work_queue.follow_until = actor.sender.count
     actor.loop.wake()
     assert [*map(execute, (5, 6))] == [-5, -6]
     assert actor.sender.ends[0].sent == 3
@@ -147,26 +158,26 @@ def test_a_message_for_a_graph_that_has_gone_is_passed_over(actor):
     assert slot.value == "ours"
 
 
-def test_the_gate_is_shut_for_a_call_and_python_runs_only_if_another_wants_it(actor):
-    submitter, positions = actor.load(lambda _: actor.gate[SHUT]), []
+def test_the_lock_is_held_for_a_call_and_python_runs_only_if_another_wants_it(actor):
+    submitter, positions = actor.load(lambda _: actor.lock[HELD]), []
     actor.programs[TAG].recorder = lambda position, number: positions.append(position)
     assert result(submitter.try_send(0)) == 1
     wait_until(lambda: positions == [*range(5)])
-    assert (actor.gate[SHUT], actor.at_gate) == (0, [])
-    actor.gate[WANTED] = True
+    assert (actor.lock[HELD], actor.awaits_lock) == (0, [])
+    actor.lock[WANTED] = True
     result(submitter.try_send(0))
-    wait_until(lambda: actor.at_gate == ["waited", "waited", "opened"])
+    wait_until(lambda: actor.awaits_lock == ["waited", "waited", "opened"])
 
 
 @pytest.mark.parametrize("link", [ring, stream])
-def test_a_lane_that_waits_for_a_message_holds_up_no_other(actor, link):
+def test_a_work_queue_that_waits_for_a_message_holds_up_no_other(actor, link):
     paused = actor.load(lambda value: value, actor.lead).try_send()
-    wait_until(lambda: actor.lane.current)
+    wait_until(lambda: actor.work_queue.current)
     (writer, reader), heard = link(), queue.SimpleQueue()
-    other, sender = _native.Lane(Receiver(reader)), Sender([writer], 1000, TAG)
+    other, sender = _native.WorkQueue(Receiver(reader)), Sender([writer], 1000, TAG)
     ops = (Op(_native.STEP_RELAY, heard.put, other.inbox),)
     other.programs[TAG] = _native.Program(ops, (None,), Failed, print, None, print, print)
-    actor.loop.lanes += (other,)
+    actor.loop.work_queues += (other,)
     actor.loop.wake()
     for index in range(20):
         sender.send(index)
@@ -180,25 +191,25 @@ def test_a_lane_that_waits_for_a_message_holds_up_no_other(actor, link):
 
 def test_closing_the_queue_abandons_its_slots(actor):
     [slot] = actor.load(print, actor.lead).try_send()
-    actor.queue.close()
+    actor.queue.close("closed")
     assert (slot.wait(None), slot.queue) == (False, None)
 
 
-def test_chores_take_turns_with_the_lanes(actor):
+def test_chores_take_turns_with_the_work_queues(actor):
     """A stream's generator runs this way, one item a turn."""
     submitter, turns, stop = actor.load(lambda value: value), [], threading.Event()
 
-    def chore():
+    def callback():
         turns.append(len(turns))
         if not stop.is_set():
-            actor.loop.chores.append(chore)
+            actor.loop.callbacks.append(callback)
 
-    actor.loop.chores.append(chore)
+    actor.loop.callbacks.append(callback)
     actor.loop.wake()
     wait_until(lambda: len(turns) > 3)
-    assert result(submitter.try_send("between two chores")) == "between two chores"
+    assert result(submitter.try_send("between two callbacks")) == "between two callbacks"
     stop.set()
-    wait_until(lambda: not actor.loop.chores)
+    wait_until(lambda: not actor.loop.callbacks)
 
 
 def test_calls_are_timed_and_are_intercepted_while_a_switch_is_on(actor, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 
 import cgraph
 from cgraph import collective
-from cgraph.runtime.driver import meter
+from cgraph.runtime.graph import meter
 from tests.support import Worker, await_entry, compiled, inside, is_clean, wait_until
 
 pytestmark = pytest.mark.any_layout

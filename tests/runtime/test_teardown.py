@@ -51,11 +51,11 @@ def test_a_stuck_call_bounds_teardown_and_is_named_to_other_graphs(a, latch):
     other.teardown()
     with pytest.raises(cgraph.RayChannelError, match=r"still in .*wait_for"):
         compiled(a.echo.bind)
-    blocked_at_the_gate = a.echo.remote(2)
+    blocked_at_the_lock = a.echo.remote(2)
     with pytest.raises(cgraph.RayChannelError, match=r"still in .*wait_for"):
         compiled(a.echo.bind)
     latch.touch()
-    assert ray.get(blocked_at_the_gate) == 2
+    assert ray.get(blocked_at_the_lock) == 2
     wait_until(lambda: is_clean(a))
     with compiled(a.echo.bind) as graph:
         assert graph.execute(3).get() == 3

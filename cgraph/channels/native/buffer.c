@@ -38,6 +38,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
     self->owner = self->slices = NULL;
     self->indexed = self->is_in_transit = self->is_detached = false;
     self->mapping = NULL;
+    self->original = NULL;
     self->pool = NULL;
     self->is_part = self->is_gapped = self->has_holes = false;
     return self;
@@ -130,9 +131,9 @@ static void part_dealloc(Buffer *self, Buffer *whole) {
     bool is_due = whole->part_count && whole->part_bytes <= whole->kept_bytes / 2;
     if (is_due && !whole->is_gapped) LIST_INSERT_HEAD(&gapped, whole, among_gapped);
     whole->is_gapped |= is_due;
-    bool is_untended = is_due && whole->pool->closed;
+    bool is_unpolled = is_due && whole->pool->closed;
     Py_DECREF(whole);
-    if (is_untended) free_gaps(whole); /* its other parts still hold it */
+    if (is_unpolled) free_gaps(whole); /* its other parts still hold it */
 }
 
 static PyObject *part_method(Buffer *self, PyObject *const *args, Py_ssize_t count) {
@@ -172,6 +173,7 @@ static void buffer_dealloc(Buffer *self) {
     } else if (self->is_part) {
         part_dealloc(self, (Buffer *)self->owner);
     } else if (self->owner) {
+        if (self->original) private_copy_unmap(self);
         Py_DECREF(self->owner);
     } else {
         free(self->data);

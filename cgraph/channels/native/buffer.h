@@ -65,6 +65,10 @@ typedef struct Buffer {
     LIST_ENTRY(Buffer) among_gapped;
     Py_ssize_t part_count, part_bytes, kept_bytes;
     bool is_part, is_gapped, has_holes;
+
+    struct Buffer *original; /* the block that a private copy maps, which its owner keeps */
+    bool has_own_pages;      /* all of that mapping's */
+    LIST_ENTRY(Buffer) among_private;
 } Buffer;
 
 extern PyTypeObject Pool_Type, Buffer_Type;
@@ -89,6 +93,11 @@ PyObject *pool_object_trim(Pool *pool, PyObject *age);
 void pool_object_close(Pool *pool);
 void pools_prepare_fork(void);
 void pools_disown(void);
+
+/* private_copy.c */
+PyObject *private_copy(PyObject *module, PyObject *data);
+void private_copy_unmap(Buffer *copy); /* as it is freed */
+void private_copies_prepare_fork(void);
 
 /* fork.c. Before a fork, makes every block that is held ordinary memory. */
 void blocks_detach(Pool *pool);

@@ -134,14 +134,14 @@ bool end_write_in_turn(End *self, outgoing *message) {
     in_line me = {self, message->turn};
     if (!turn_came(&me)) {
         Py_BEGIN_ALLOW_THREADS
-        while (
-            !wait_for_bell(&(waiter){0}, &self->turn_bell, turn_came, &me, next_slice(FOREVER))) {
+        while (!wait_for_wakeup(&(waiter){0}, &self->turn_wakeup, turn_came, &me,
+                                next_slice(FOREVER))) {
         }
         Py_END_ALLOW_THREADS
     }
     bool written = end_write(self, message);
     self->turns_done++;
-    bell_ring(&self->turn_bell);
+    wake_all(&self->turn_wakeup);
     return written;
 }
 

@@ -43,15 +43,15 @@ typedef struct {
     /* Never waits. A message that cannot be taken fails the end, as the next would be misplaced. */
     bool (*take)(End *end, incoming *message);
     /* May release the GIL. Returns whether something came. Unless `sliced`, it may sleep until a
-     * poke. */
+     * call of wake_reader. */
     bool (*wait)(End *end, int64_t deadline, bool sliced);
-    void (*poke)(End *end);
+    void (*wake_reader)(End *end);
 
     /* For a selector. A transport without the first two has news when its socket is readable. */
     bool (*has_data)(End *end); /* needs no GIL, and nor does the next */
-    int (*want_knock)(End *end,
-                      bool wanted); /* returns a descriptor that will be readable, or -1 */
-    void (*absorb)(End *end);       /* takes in what made that so, without waiting */
+    int (*want_socket_wake)(End *end,
+                            bool wanted); /* returns a descriptor that will be readable, or -1 */
+    void (*absorb)(End *end);             /* takes in what made that so, without waiting */
 
     /* Whether all of these messages could be written now. If so, `write` fails only with the link.
      */
@@ -67,8 +67,8 @@ typedef struct {
     void (*release)(End *end); /* once no call is under way */
 } transport;
 
-/* A transport's own state follows this. Operations that it has no use for may be NULL: poke,
-   has_data, want_knock, wait_room, backlog and check_silence. */
+/* A transport's own state follows this. Operations that it has no use for may be NULL: wake_reader,
+   has_data, want_socket_wake, wait_room, backlog and check_silence. */
 struct End {
     PyObject_HEAD
     const transport *transport;
@@ -80,7 +80,7 @@ struct End {
     long long count, sent; /* messages taken, and written */
     uint32_t turns_taken;
     _Atomic uint32_t turns_done;
-    bell turn_bell;
+    wakeup turn_wakeup;
     PyObject *written[CARRIED_PLACES],
         *taken[CARRIED_PLACES]; /* what the codec remembers of the link */
     LIST_ENTRY(End) among_open;

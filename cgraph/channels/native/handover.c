@@ -124,7 +124,7 @@ void handover_give_up(PyObject *moved) {
     }
 }
 
-void handover_knock(handover *h) {
+void handover_wake_socket(handover *h) {
     send(h->socket, "k", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -145,15 +145,15 @@ static void open_next_pool(handover *h, one_descriptor *control) {
 
 void handover_listen(handover *h) {
     while (!h->is_silent) {
-        char knock;
+        char byte;
         one_descriptor control = {0};
-        struct msghdr message = {.msg_iov = &(struct iovec){&knock, 1},
+        struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
                                  .msg_iovlen = 1,
                                  .msg_control = &control,
                                  .msg_controllen = sizeof control};
         ssize_t got = recvmsg(h->socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
         if (got < 0 && errno == EAGAIN) return;
-        if (got == 1 && !knock) open_next_pool(h, &control);
+        if (got == 1 && !byte) open_next_pool(h, &control);
         h->is_silent = got != 1;
     }
 }

@@ -27,8 +27,8 @@ void handover_give_up(PyObject *moved);
    value. After ENOMEM the link is still sound. */
 int handover_claim(handover *h, Buffer *message);
 
-/* The socket also carries knocks, which only wake the reader. Listening takes in both kinds. */
-void handover_knock(handover *h);
+/* The socket also carries bytes that only wake the reader. Listening takes in both kinds. */
+void handover_wake_socket(handover *h);
 void handover_listen(handover *h);
 
 void handover_close(handover *h);

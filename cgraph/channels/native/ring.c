@@ -1,5 +1,5 @@
 /* Each side reads the other's cursor with at least acquire, and publishes its own with at least
-   release. Publishing and waiting are sequentially consistent as well, which the bell needs. */
+   release. Publishing and waiting are sequentially consistent as well, which the wakeup needs. */
 #include "ring.h"
 
 #include <string.h>
@@ -57,7 +57,7 @@ void ring_write(ring *r, const header *h, const struct iovec *parts, size_t coun
         offset = (offset + part->iov_len) % r->capacity;
     }
     atomic_store(&m->written, start + ring_record_size(h->size));
-    bell_ring(&m->data_bell);
+    wake_all(&m->data_wakeup);
 }
 
 uint64_t ring_position(ring *r) {
@@ -80,12 +80,13 @@ void ring_read(ring *r, const header *h, void *payload) {
     memcpy(payload, m->data + offset, first);
     memcpy((char *)payload + first, m->data, h->size - first);
     atomic_store(&m->read, start + ring_record_size(h->size));
-    bell_ring(&m->room_bell);
+    wake_all(&m->room_wakeup);
 }
 
 static bool data_came(void *context) {
     goal *g = context;
-    return g->ring->memory->written != g->cursor || g->ring->poked || ring_is_closed(g->ring);
+    return g->ring->memory->written != g->cursor || g->ring->is_reader_woken ||
+           ring_is_closed(g->ring);
 }
 
 static bool room_came(void *context) {
@@ -95,31 +96,31 @@ static bool room_came(void *context) {
 
 bool ring_wait_data(ring *r, uint64_t position, int64_t deadline) {
     goal g = {r, position};
-    return wait_for_bell(&r->waiter, &r->memory->data_bell, data_came, &g, deadline);
+    return wait_for_wakeup(&r->waiter, &r->memory->data_wakeup, data_came, &g, deadline);
 }
 
 bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline) {
     goal g = {r, own(&r->memory->written) + bytes};
-    return wait_for_bell(&r->waiter, &r->memory->room_bell, room_came, &g, deadline);
+    return wait_for_wakeup(&r->waiter, &r->memory->room_wakeup, room_came, &g, deadline);
 }
 
 bool ring_has_data(ring *r) {
     return r->memory->written != ring_position(r) || ring_is_closed(r);
 }
 
-bool ring_needs_knock(ring *r) {
-    return r->memory->wants_knock && atomic_exchange(&r->memory->wants_knock, 0);
+bool ring_needs_socket_wake(ring *r) {
+    return r->memory->wants_socket_wake && atomic_exchange(&r->memory->wants_socket_wake, 0);
 }
 
-void ring_poke(ring *r) {
-    r->poked = true;
-    bell_ring(&r->memory->data_bell);
+void ring_wake_reader(ring *r) {
+    r->is_reader_woken = true;
+    wake_all(&r->memory->data_wakeup);
 }
 
 void ring_close(ring *r) {
     r->memory->closed = 1;
-    bell_ring(&r->memory->data_bell);
-    bell_ring(&r->memory->room_bell);
+    wake_all(&r->memory->data_wakeup);
+    wake_all(&r->memory->room_wakeup);
 }
 
 bool ring_is_closed(ring *r) {

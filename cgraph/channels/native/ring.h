@@ -15,9 +15,10 @@
 typedef struct {
     alignas(128) _Atomic uint64_t written;
     alignas(128) _Atomic uint64_t read;
-    alignas(128) bell data_bell;
-    bell room_bell;
-    _Atomic uint32_t wants_knock; /* the reader sleeps on the link's socket, and not on the bell */
+    alignas(128) wakeup data_wakeup;
+    wakeup room_wakeup;
+    _Atomic uint32_t
+        wants_socket_wake; /* the reader sleeps on the link's socket, and not on the wakeup */
     _Atomic uint32_t closed;
     _Atomic uint32_t writer_left;           /* and will touch no block of the pool again */
     alignas(128) _Atomic uint64_t returned; /* the pool's list of returned blocks */
@@ -30,7 +31,7 @@ typedef struct {
     uint64_t capacity;  /* a multiple of RING_ALIGN */
     uint64_t read_seen; /* the writer's copy of `read`, which spares it the reader's cache line */
     uint64_t freed;     /* the writer of a sparse ring has freed the pages before this cursor */
-    _Atomic bool poked;
+    _Atomic bool is_reader_woken;
     waiter waiter;
 } ring;
 
@@ -58,15 +59,15 @@ void ring_read(ring *r, const header *h, void *payload);
 /* The reader's cursor, for ring_wait_data. */
 uint64_t ring_position(ring *r);
 
-/* Waits for a write beyond `position`, a poke or a close. Any number of threads may wait. */
+/* Waits for a write beyond `position`, a wake-up or a close. Any number of threads may wait. */
 bool ring_wait_data(ring *r, uint64_t position, int64_t deadline);
 bool ring_wait_room(ring *r, uint64_t bytes, int64_t deadline);
 
 bool ring_has_data(ring *r); /* or is closed */
 
 /* For the writer, after a write or a close. It says yes once for each time that the reader asks. */
-bool ring_needs_knock(ring *r);
+bool ring_needs_socket_wake(ring *r);
 
-void ring_poke(ring *r);
+void ring_wake_reader(ring *r);
 void ring_close(ring *r);
 bool ring_is_closed(ring *r);

@@ -44,23 +44,23 @@ static bool wait_data(End *end, int64_t deadline, bool sliced) {
     if (!deadline) return false;
     bool came;
     uint64_t position = ring_position(ring_of(end));
-    ring_of(end)->poked = false;
+    ring_of(end)->is_reader_woken = false;
     Py_BEGIN_ALLOW_THREADS
     came = ring_wait_data(ring_of(end), position, sliced ? next_slice(deadline) : deadline);
     Py_END_ALLOW_THREADS
     return came;
 }
 
-static void poke(End *end) {
-    ring_poke(ring_of(end));
+static void wake_reader(End *end) {
+    ring_wake_reader(ring_of(end));
 }
 
 static bool has_data(End *end) {
     return ring_has_data(ring_of(end));
 }
 
-static int want_knock(End *end, bool wanted) {
-    ring_of(end)->memory->wants_knock = wanted;
+static int want_socket_wake(End *end, bool wanted) {
+    ring_of(end)->memory->wants_socket_wake = wanted;
     return wanted && !((RingEnd *)end)->handover.is_silent ? end->socket : -1;
 }
 
@@ -68,8 +68,8 @@ static void absorb(End *end) {
     handover_listen(&((RingEnd *)end)->handover);
 }
 
-static void knock_if_wanted(End *end) {
-    if (ring_needs_knock(ring_of(end))) handover_knock(&((RingEnd *)end)->handover);
+static void wake_socket_if_wanted(End *end) {
+    if (ring_needs_socket_wake(ring_of(end))) handover_wake_socket(&((RingEnd *)end)->handover);
 }
 
 static room has_room(End *end, const outgoing *messages, size_t count, uint64_t *wanted) {
@@ -88,7 +88,7 @@ static void wait_room(End *end, uint64_t wanted, int64_t deadline) {
 
 static bool write_message(End *end, outgoing *message) {
     ring_write(ring_of(end), &message->header, message->parts + 1, message->count);
-    knock_if_wanted(end);
+    wake_socket_if_wanted(end);
     if (message->loan) message->loan->owned = false;
     if (message->moved) handover_give_up(message->moved);
     return true;
@@ -101,7 +101,7 @@ static void traffic(End *end, uint64_t *taken, uint64_t *waiting) {
 
 static void shut(End *end) {
     ring_close(ring_of(end));
-    if (end->pool->role == POOL_TAKES) knock_if_wanted(end);
+    if (end->pool->role == POOL_TAKES) wake_socket_if_wanted(end);
 }
 
 static void release(End *end) {
@@ -118,9 +118,9 @@ static const transport ring_transport = {
     .shares_memory = true,
     .take = take,
     .wait = wait_data,
-    .poke = poke,
+    .wake_reader = wake_reader,
     .has_data = has_data,
-    .want_knock = want_knock,
+    .want_socket_wake = want_socket_wake,
     .absorb = absorb,
     .has_room = has_room,
     .wait_room = wait_room,

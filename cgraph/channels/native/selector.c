@@ -28,21 +28,21 @@ static bool has_news(void *context) {
     return memory_has_news(w) || (w->has_streams && poll(w->files, w->count + 1, 0) > 0);
 }
 
-static void want_knocks(watched *w, bool wanted) {
+static void want_socket_wakes(watched *w, bool wanted) {
     for (size_t i = 0; i < w->count; i++)
-        if (w->ends[i]->transport->want_knock)
-            w->files[i].fd = w->ends[i]->transport->want_knock(w->ends[i], wanted);
+        if (w->ends[i]->transport->want_socket_wake)
+            w->files[i].fd = w->ends[i]->transport->want_socket_wake(w->ends[i], wanted);
 }
 
 static void await_news(watched *w, int64_t deadline) {
     int64_t start = now_ns();
     if (has_news(w) || wait_briefly(&w->selector->waiter, has_news, w, start, deadline)) return;
-    want_knocks(w, true);
+    want_socket_wakes(w, true);
     int64_t left = deadline - now_ns();
     bool came = memory_has_news(w) ||
                 (left > 0 && ppoll(w->files, w->count + 1,
                                    &(struct timespec){left / SECOND, left % SECOND}, NULL) > 0);
-    want_knocks(w, false);
+    want_socket_wakes(w, false);
     wait_learn(&w->selector->waiter, start, came);
 }
 

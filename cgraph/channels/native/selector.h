@@ -1,7 +1,7 @@
 /* Waits for any of several ends, of any transports.
 
    It polls first, as one end's wait does. Then it sleeps on their sockets, having asked each ring's
-   writer to knock there. */
+   writer to wake it there. */
 #pragma once
 
 #include "end.h"

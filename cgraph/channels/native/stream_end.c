@@ -14,7 +14,7 @@ typedef struct {
     uint64_t size_limit;
 
     int64_t patience, silence, checked_at; /* in nanoseconds; a patience of 0 is endless */
-    uint64_t heard;                        /* bytes received by the last check */
+    uint64_t received_before;              /* bytes received by the last check */
 
     Buffer *arriving; /* a message too large for the stream's own buffer */
     header arriving_header;
@@ -23,7 +23,7 @@ typedef struct {
 
     bool receiving;         /* some thread is at the socket */
     _Atomic uint32_t turns; /* how often a thread has left it */
-    bell turn_bell;
+    wakeup turn_wakeup;
     waiter turn_waiter;
 } StreamEnd;
 
@@ -131,7 +131,7 @@ static bool turn_ended(void *context) {
     return q->end->turns != q->turns;
 }
 
-/* One thread receives, and the others wait until it is done. No poke reaches a socket. */
+/* One thread receives, and the others wait until it is done. wake_reader cannot reach a socket. */
 static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     StreamEnd *self = (StreamEnd *)end;
     ssize_t got = 0;
@@ -139,7 +139,7 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     if (self->receiving) {
         queued q = {self, self->turns};
         Py_BEGIN_ALLOW_THREADS
-        wait_for_bell(&self->turn_waiter, &self->turn_bell, turn_ended, &q, deadline);
+        wait_for_wakeup(&self->turn_waiter, &self->turn_wakeup, turn_ended, &q, deadline);
         Py_END_ALLOW_THREADS
         return false;
     }
@@ -149,7 +149,7 @@ static bool wait_data(End *end, int64_t deadline, bool Py_UNUSED(sliced)) {
     Py_END_ALLOW_THREADS
     self->receiving = false;
     self->turns++;
-    bell_ring(&self->turn_bell);
+    wake_all(&self->turn_wakeup);
     if (got == -ENOMEM && self->arriving) return drop(self), true;
     if (got < 0) end_fail(end, got == -EPIPE ? "the other side closed it" : strerror(-got));
     return got > 0 && (!self->arriving || self->arrived == self->arriving_header.size);
@@ -194,10 +194,10 @@ static void check_silence(End *end) {
     traffic(end, &received, &unread);
     /* With bytes unread, it may be this side that holds the peer up. A long gap between checks
        means that this process was paused, and its peer may have been paused with it. */
-    self->silence = unread || self->heard != received
+    self->silence = unread || self->received_before != received
                         ? 0
                         : self->silence + (waited < SECOND / 2 ? waited : SECOND / 2);
-    self->heard = received;
+    self->received_before = received;
     self->checked_at = now;
     if (self->silence < self->patience) return;
     char reason[64];

@@ -65,14 +65,14 @@ void wait_learn(waiter *w, int64_t start, bool succeeded) {
     }
 }
 
-void bell_ring(bell *b) {
+void wake_all(wakeup *b) {
     uint32_t seen = atomic_load(b);
     /* Adding one clears bit 0 and changes the word, so no sleeper can miss this ring. */
     if ((seen & 1) && atomic_compare_exchange_strong(b, &seen, seen + 1))
         syscall(SYS_futex, b, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-bool wait_for_bell(waiter *w, bell *b, condition ready, void *context, int64_t deadline) {
+bool wait_for_wakeup(waiter *w, wakeup *b, condition ready, void *context, int64_t deadline) {
     if (ready(context)) return true;
     int64_t start = now_ns();
     if (start >= deadline) return false;

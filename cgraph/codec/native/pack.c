@@ -1,11 +1,16 @@
 /* A hook may let other threads change the value. So whatever is being written is held, and each
    container's size is checked as it is used. */
 #include "packing.h"
-#include "watch.h"
+#include "guard.h"
 
 #define MOST_CLASSES 64
 
-enum { FORM_CLASS, FORM_LETTER, FORM_DETAIL, FORM_WATCH }; /* the fields of forms.py's Form */
+enum {
+    LAYOUT_CLASS,
+    LAYOUT_LETTER,
+    LAYOUT_DETAIL,
+    LAYOUT_GUARD
+}; /* the fields of type_layouts.py's TypeLayout */
 
 enum { DEFINED_TEXT = 1, DEFINED_MEMBERS }; /* of definitions.py's Defined */
 
@@ -26,7 +31,7 @@ typedef struct {
     PyObject *culprit;
     int visit_count, class_count;
     visit visits[MOST_SHARED]; /* of what the value might hold twice */
-    PyObject *forms[MOST_CLASSES];
+    PyObject *layouts[MOST_CLASSES];
 } writer;
 
 static bool decline(writer *w, const char *obstacle, PyObject *culprit) {
@@ -130,22 +135,22 @@ static bool write_dict(writer *w, PyObject *dict, PyObject *object, PyObject *sl
     return fine && memcpy(place, &count, sizeof count);
 }
 
-/* Returns a new reference. A class's form is checked once in each message. */
-static PyObject *find_form(writer *w, PyObject *value, int *number) {
+/* Returns a new reference. A class's layout is checked once in each message. */
+static PyObject *find_layout(writer *w, PyObject *value, int *number) {
     PyObject *type = (PyObject *)Py_TYPE(value);
     for (*number = 0; *number < w->class_count; ++*number)
-        if (PyTuple_GET_ITEM(w->forms[*number], FORM_CLASS) == type)
-            return Py_NewRef(w->forms[*number]);
-    PyObject *form = Py_XNewRef(PyDict_GetItem(hooks.forms, type));
-    if (form && PyTuple_GET_ITEM(form, FORM_CLASS) == type &&
-        watch_holds(PyTuple_GET_ITEM(form, FORM_WATCH)))
-        return form;
-    Py_XDECREF(form);
-    return PyObject_CallOneArg(hooks.form_of, value);
+        if (PyTuple_GET_ITEM(w->layouts[*number], LAYOUT_CLASS) == type)
+            return Py_NewRef(w->layouts[*number]);
+    PyObject *layout = Py_XNewRef(PyDict_GetItem(hooks.layouts, type));
+    if (layout && PyTuple_GET_ITEM(layout, LAYOUT_CLASS) == type &&
+        guard_holds(PyTuple_GET_ITEM(layout, LAYOUT_GUARD)))
+        return layout;
+    Py_XDECREF(layout);
+    return PyObject_CallOneArg(hooks.layout_of, value);
 }
 
 static bool write_memory(writer *w, char letter, PyObject *export, PyObject *value, int depth) {
-    if (letter == FORM_TENSOR && !w->with_tensors) return decline(w, "gpu", value);
+    if (letter == LAYOUT_TENSOR && !w->with_tensors) return decline(w, "gpu", value);
     PyObject *room = PyLong_FromSsize_t(w->end - w->next);
     PyObject *found =
         room ? PyObject_Vectorcall(export, (PyObject *[]){value, room}, 2, NULL) : NULL;
@@ -173,24 +178,25 @@ static bool claim_dict(writer *w, PyObject *dict) {
     return record && (record->obstacle = "dict");
 }
 
-static bool write_instance(writer *w, PyObject *value, PyObject *form, int number, int depth) {
-    PyObject *detail = PyTuple_GET_ITEM(form, FORM_DETAIL);
-    char letter = PyLong_AsLong(PyTuple_GET_ITEM(form, FORM_LETTER));
+static bool write_instance(writer *w, PyObject *value, PyObject *layout, int number, int depth) {
+    PyObject *detail = PyTuple_GET_ITEM(layout, LAYOUT_DETAIL);
+    char letter = PyLong_AsLong(PyTuple_GET_ITEM(layout, LAYOUT_LETTER));
     if (!letter || number == MOST_CLASSES) return decline(w, letter ? "many" : "form", value);
     w->is_deferred = true;
-    if (letter == FORM_ARRAY || letter == FORM_TENSOR)
+    if (letter == LAYOUT_ARRAY || letter == LAYOUT_TENSOR)
         return write_memory(w, letter, detail, value, depth);
-    if (number == w->class_count) w->forms[w->class_count++] = Py_NewRef(form);
+    if (number == w->class_count) w->layouts[w->class_count++] = Py_NewRef(layout);
     if (!put(w, letter, &(uint8_t){number}, 1)) return false;
-    if (letter == FORM_TUPLE && !write_sequence(w, '(', value, depth)) return false;
-    PyObject *state = letter == FORM_ENUM ? PyObject_GetAttr(value, detail)
+    if (letter == LAYOUT_TUPLE && !write_sequence(w, '(', value, depth)) return false;
+    PyObject *state = letter == LAYOUT_ENUM ? PyObject_GetAttr(value, detail)
                       : PyTuple_GET_ITEM(detail, 0) == Py_True
                           ? PyObject_GenericGetDict(value, NULL)
                           : Py_NewRef(Py_None);
-    bool fine = state && (letter == FORM_ENUM ? write_value(w, state, depth)
-                                              : claim_dict(w, state) &&
-                                                    write_dict(w, state, value,
-                                                               PyTuple_GET_ITEM(detail, 1), depth));
+    bool fine =
+        state && (letter == LAYOUT_ENUM
+                      ? write_value(w, state, depth)
+                      : claim_dict(w, state) &&
+                            write_dict(w, state, value, PyTuple_GET_ITEM(detail, 1), depth));
     Py_XDECREF(state);
     return fine;
 }
@@ -202,9 +208,10 @@ static bool write_compound(writer *w, PyObject *value, int depth) {
     if (PyByteArray_CheckExact(value))
         return put_text(w, 'y', PyByteArray_AS_STRING(value), Py_SIZE(value));
     int number;
-    PyObject *form = hooks.forms ? find_form(w, value, &number) : NULL;
-    bool fine = form ? write_instance(w, value, form, number, depth) : decline(w, "form", value);
-    Py_XDECREF(form);
+    PyObject *layout = hooks.layouts ? find_layout(w, value, &number) : NULL;
+    bool fine =
+        layout ? write_instance(w, value, layout, number, depth) : decline(w, "form", value);
+    Py_XDECREF(layout);
     return fine;
 }
 
@@ -268,7 +275,7 @@ static PyObject *define(writer *w, PyObject **key) {
 static bool write_definition(writer *w) {
     PyObject *key[MOST_CLASSES];
     for (int i = 0; i < w->class_count; i++)
-        key[i] = PyTuple_GET_ITEM(w->forms[i], FORM_CLASS);
+        key[i] = PyTuple_GET_ITEM(w->layouts[i], LAYOUT_CLASS);
     PyObject *found = memo_find(defined, key, w->class_count * sizeof *key);
     if (!found && (PyErr_Occurred() || !(found = define(w, key)))) return false;
     PyObject *text = PyTuple_GET_ITEM(found, DEFINED_TEXT);
@@ -301,7 +308,7 @@ static PyObject *pack_with(writer *w, PyObject *value, Py_ssize_t limit, bool wi
     while (w->visit_count)
         Py_DECREF(w->visits[--w->visit_count].object);
     while (w->class_count)
-        Py_DECREF(w->forms[--w->class_count]);
+        Py_DECREF(w->layouts[--w->class_count]);
     return fine               ? PyBytes_FromStringAndSize(start, w->next - start)
            : PyErr_Occurred() ? NULL
                               : Py_NewRef(Py_None);
@@ -331,8 +338,8 @@ PyObject *find_obstacle(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *set_packing_hooks(PyObject *Py_UNUSED(module), PyObject *args) {
     packing_hooks h;
-    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.forms, &h.form_of, &h.define, &h.load,
-                          &h.rebuild_array, &h.import_torch))
+    if (!PyArg_ParseTuple(args, "O!OOOOO", &PyDict_Type, &h.layouts, &h.layout_of, &h.define,
+                          &h.load, &h.rebuild_array, &h.import_torch))
         return NULL;
     hooks = h;
     Py_INCREF(args); /* for good */

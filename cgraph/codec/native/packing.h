@@ -18,11 +18,11 @@ enum {
 
 enum {
     DEFERRED = 'D',
-    FORM_OBJECT = 'o', /* its class's number, and then its attributes as a dict's items */
-    FORM_TUPLE = 'n',  /* the same, with a tuple of its items before the attributes */
-    FORM_ENUM = 'e',   /* its class's number, and its value */
-    FORM_ARRAY = 'a',  /* a spec, and bytes */
-    FORM_TENSOR = 't',
+    LAYOUT_OBJECT = 'o', /* its class's number, and then its attributes as a dict's items */
+    LAYOUT_TUPLE = 'n',  /* the same, with a tuple of its items before the attributes */
+    LAYOUT_ENUM = 'e',   /* its class's number, and its value */
+    LAYOUT_ARRAY = 'a',  /* a spec, and bytes */
+    LAYOUT_TENSOR = 't',
     REFERENCE = 'r',   /* the place of an earlier value */
     REFERRED_TO = 0x80 /* flag, on the letter of such a value */
 };
@@ -34,7 +34,7 @@ enum {
 
 /* What `packing.py` supplies. */
 typedef struct {
-    PyObject *forms, *form_of, *define, *load, *rebuild_array, *import_torch;
+    PyObject *layouts, *layout_of, *define, *load, *rebuild_array, *import_torch;
 } packing_hooks;
 
 extern packing_hooks hooks;

@@ -89,7 +89,6 @@ PyTypeObject Receiver_Type = {
     .tp_members =
         (PyMemberDef[]){
             {"end", T_OBJECT, offsetof(Receiver, end), READONLY, NULL},
-            {"keeps_packed", T_BOOL, offsetof(Receiver, keeps_packed), 0, NULL},
             {"number", T_ULONGLONG, offsetof(Receiver, number), READONLY, NULL},
             {NULL},
         },

@@ -131,7 +131,7 @@ room sender_has_room(Sender *self, outgoing *messages, End **culprit) {
    others may be read from those blocks. */
 room sender_write(Sender *self, outgoing *messages, End **culprit) {
     uint64_t number = self->count++;
-    Py_ssize_t count = PyTuple_GET_SIZE(self->ends), heir = -1, sockets = 0;
+    Py_ssize_t count = PyTuple_GET_SIZE(self->ends), receiver = -1, sockets = 0;
     *culprit = NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
         End *end = end_at(self, i);
@@ -142,8 +142,8 @@ room sender_write(Sender *self, outgoing *messages, End **culprit) {
             carried_shorten(end, &messages[i]);
         if (!end->transport->shares_memory)
             sockets++, end_take_turn(end, &messages[i]);
-        else if (messages[i].moved && heir < 0)
-            heir = i;
+        else if (messages[i].moved && receiver < 0)
+            receiver = i;
         else if (!end_write(end, &messages[i]))
             *culprit = end;
     }
@@ -153,8 +153,8 @@ room sender_write(Sender *self, outgoing *messages, End **culprit) {
         if (!end_write_in_turn(end, &messages[i]) && !*culprit) *culprit = end;
         sockets--;
     }
-    if (heir >= 0 && !*culprit && !end_write(end_at(self, heir), &messages[heir]))
-        *culprit = end_at(self, heir);
+    if (receiver >= 0 && !*culprit && !end_write(end_at(self, receiver), &messages[receiver]))
+        *culprit = end_at(self, receiver);
     return *culprit ? READER_GONE : ROOM;
 }
 

@@ -1,7 +1,7 @@
 /* Each function returns NULL for malformed input, with or without an exception. */
 #include "packing.h"
 #include "tensor.h"
-#include "watch.h"
+#include "guard.h"
 
 typedef struct {
     const char *start, *next, *end;
@@ -86,21 +86,22 @@ static PyObject *read_items(reader *r, PyObject *made, int count,
     return made;
 }
 
-static PyObject *read_instance(reader *r, const char *letter, char form, int depth) {
+static PyObject *read_instance(reader *r, const char *letter, char layout, int depth) {
     uint8_t number, opening;
     uint16_t count;
     if (!r->classes || !get(r, &number, 1) || number >= PyTuple_GET_SIZE(r->classes)) return NULL;
     PyTypeObject *type = (PyTypeObject *)PyTuple_GET_ITEM(r->classes, number);
     if (!PyType_Check(type) || !type->tp_new) return NULL;
-    PyObject *content = form == FORM_OBJECT ? PyTuple_New(0)
-                                            : read_value(r, form == FORM_ENUM ? depth : depth - 1),
+    PyObject *content = layout == LAYOUT_OBJECT
+                            ? PyTuple_New(0)
+                            : read_value(r, layout == LAYOUT_ENUM ? depth : depth - 1),
              *made = NULL;
-    if (content && form == FORM_ENUM)
+    if (content && layout == LAYOUT_ENUM)
         made = PyObject_CallOneArg((PyObject *)type, content);
     else if (content && PyTuple_CheckExact(content))
         made = type->tp_new(type, content, NULL);
     Py_XDECREF(content);
-    if (!(made = remember(r, letter, made)) || form == FORM_ENUM) return made;
+    if (!(made = remember(r, letter, made)) || layout == LAYOUT_ENUM) return made;
     if (!get(r, &opening, 1) || opening != '{' || !get_count(r, &count))
         return Py_DECREF(made), NULL;
     return read_items(r, made, count, set_attribute, depth);
@@ -121,10 +122,11 @@ static PyObject *copy_tensor(const char *data, int size, PyObject *spec) {
     return PyErr_Occurred() ? NULL : tensor_new(NULL, data, size, spec);
 }
 
-static PyObject *read_memory(reader *r, char form, int size, int depth) {
+static PyObject *read_memory(reader *r, char layout, int size, int depth) {
     const char *data = (r->next += size) - size;
     PyObject *spec = r->is_deferred ? read_value(r, depth) : NULL;
-    if (spec) Py_SETREF(spec, (form == FORM_ARRAY ? copy_array : copy_tensor)(data, size, spec));
+    if (spec)
+        Py_SETREF(spec, (layout == LAYOUT_ARRAY ? copy_array : copy_tensor)(data, size, spec));
     return spec;
 }
 
@@ -151,10 +153,10 @@ static PyObject *read_value(reader *r, int depth) {
         return get(r, &real, 8) ? PyFloat_FromDouble(real) : NULL;
     case REFERENCE:
         return recall(r);
-    case FORM_OBJECT:
-    case FORM_ENUM:
+    case LAYOUT_OBJECT:
+    case LAYOUT_ENUM:
         return read_instance(r, letter, kind, depth);
-    case FORM_TUPLE:
+    case LAYOUT_TUPLE:
         return r->next + 1 < r->end && r->next[1] == '(' ? read_instance(r, letter, kind, depth)
                                                          : NULL;
     }
@@ -173,8 +175,8 @@ static PyObject *read_value(reader *r, int depth) {
         return read_list(r, letter, count, depth);
     case '{':
         return read_items(r, remember(r, letter, PyDict_New()), count, PyDict_SetItem, depth);
-    case FORM_ARRAY:
-    case FORM_TENSOR:
+    case LAYOUT_ARRAY:
+    case LAYOUT_TENSOR:
         return remember(r, letter, read_memory(r, kind, count, depth));
     }
     return NULL;
@@ -209,7 +211,7 @@ PyObject *unpack_plain(const char *data, Py_ssize_t size) {
     return value ? value : malformed();
 }
 
-/* Gives a watch and the classes. */
+/* Gives a guard and the classes. */
 static PyObject *load(const char *definition, size_t size) {
     static memo loaded; /* by all that comes before the pickle */
     size_t head = 1 + (uint8_t)*definition + DEFINITION_ID_SIZE;

@@ -53,14 +53,14 @@ class Block:
         with self.ledger() as ledger:
             order.check(ledger, Access(queue.id, start, end, writes), queue.clock, name)
         if cell := self.shared:  # a wait of this host orders what other processes do next
-            order.when_seen(queue.id, queue.clock[queue.id], lambda: _settle(cell))
+            order.when_seen(queue.id, queue.clock[queue.id], lambda: _release_cell(cell))
 
     def share(self) -> Cell:
         if not self.shared:
             order.forget(self.local_ledger, order.host)
             self.shared = cell = Cell.make(ledger=self.local_ledger, holders={})
             for access, (tick, _) in self.local_ledger.items():
-                order.when_seen(access.stream, tick, lambda: _settle(cell))
+                order.when_seen(access.stream, tick, lambda: _release_cell(cell))
         return self.shared
 
     def is_held_elsewhere(self) -> bool:
@@ -70,7 +70,7 @@ class Block:
             return bool(state["holders"])
 
 
-def _settle(cell: Cell) -> None:
+def _release_cell(cell: Cell) -> None:
     with contextlib.suppress(RuntimeError), cell.edit() as state:  # unless it has been freed
         order.forget(state["ledger"], order.host)
 

@@ -11,13 +11,13 @@ from cgraph import accelerators
 from cgraph.codec import memory
 from cgraph.codec.tensors import DTYPES
 from cgraph.rdt.descriptor import TensorInfo
-from cgraph.rdt.protocol import Shared
+from cgraph.rdt.protocol import ExportedTensor
 from cgraph.rdt.pull import Pull
 from cgraph.rdt.push import Push
 from cgraph.rdt.transports.base import TensorTransport
 
 
-def _view(memory: Tensor, shared: Shared, info: TensorInfo) -> Tensor:
+def _view(memory: Tensor, shared: ExportedTensor, info: TensorInfo) -> Tensor:
     tensor = torch.empty(0, dtype=DTYPES[info.dtype], device=memory.device)
     tensor.set_(memory.untyped_storage(), shared.offset, info.shape, shared.strides)
     torch._C._set_conj(tensor, shared.is_conjugated)
@@ -72,7 +72,7 @@ class Ipc(TensorTransport):
         passing: list[int] = []  # the mappings that end with this pull
         pull.at_end.callback(imports.drop, passing)
         for shared in answers.values():
-            if isinstance(shared, Shared):
+            if isinstance(shared, ExportedTensor):
                 imports.add(shared.storage, shared.export)
                 passing += [shared.storage] * (not shared.is_kept)
         for number, piece in pieces.items():
@@ -100,7 +100,7 @@ class Ipc(TensorTransport):
             push.exports.reclaim()
             return push.answer([self._share(push, push.tensors[i], reader) for i in indices])
 
-    def _share(self, push: Push, tensor: Tensor, reader: str) -> Shared | RuntimeError:
+    def _share(self, push: Push, tensor: Tensor, reader: str) -> ExportedTensor | RuntimeError:
         """A kept mapping delays freeing, so it waits until a second pull shows a long life."""
         memory.check(tensor)
         try:
@@ -112,4 +112,4 @@ class Ipc(TensorTransport):
             readers.add(reader)
             push.passing.add(number)
         view = int(tensor.storage_offset()), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-        return Shared(number, export, number not in push.passing, *view)
+        return ExportedTensor(number, export, number not in push.passing, *view)

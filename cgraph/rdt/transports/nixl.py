@@ -22,7 +22,7 @@ from cgraph.rdt.protocol import Piece
 from cgraph.rdt.pull import Pull
 from cgraph.rdt.push import Push
 from cgraph.rdt.transports.base import TensorTransport
-from cgraph.rdt.transports.nixl_agent import Agent, Agents, place_of
+from cgraph.rdt.transports.nixl_agent import NixlAgent, NixlAgents, place_of
 
 _SHORTEST_RUN = 256  # a slice that is scattered in fewer bytes is quicker to gather at its source
 _LONGEST_RUN = 4 << 20
@@ -31,7 +31,7 @@ _PAUSE_SECONDS = 20e-6
 _LINGER_SECONDS = 0.5  # for NIXL to learn that a peer has gone
 
 
-class Layout(NamedTuple):
+class TensorLocation(NamedTuple):
     """Where a tensor lies."""
 
     place: tuple[str, int]
@@ -39,11 +39,11 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in bytes
 
     @staticmethod
-    def of(tensor: Tensor) -> "Layout | None":
+    def of(tensor: Tensor) -> "TensorLocation | None":
         if tensor.is_conj() or tensor.is_neg():
             return None
         strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
-        return Layout(place_of(tensor), tensor.data_ptr(), strides)
+        return TensorLocation(place_of(tensor), tensor.data_ptr(), strides)
 
     def starts(self, outer: tuple[int, ...]) -> Any:
         found = np.array([self.address])
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
         return found
 
 
-def _runs(piece: Piece, here: Layout, there: Layout) -> Any:
+def _runs(piece: Piece, here: TensorLocation, there: TensorLocation) -> Any:
     """A row for each stretch that is contiguous on both sides: its two addresses, and its size."""
     size, outer = DTYPES[piece.dtype].itemsize, len(piece.shape)
     while outer and (
@@ -77,25 +77,25 @@ def _in_reads(runs: Any) -> Iterator[Any]:
 class Nixl(TensorTransport):
     def expose(self, key: bytes, tensors: list[Tensor]) -> None:
         """Memory is registered only once a reader asks for it."""
-        Agents.get().current()
+        NixlAgents.get().current()
 
     def send(self, push: Push, message: tuple[list[Piece], dict[str, int]]) -> None:
         """Without RDMA a read needs this side's help, which it gives until the reader says `Go`."""
-        (pieces, known), agent = message, Agents.get().current()
+        (pieces, known), agent = message, NixlAgents.get().current()
         with push.reading(), agent.lock:
             for index in {piece.index for piece in pieces}:
                 memory.check(push.tensors[index])
                 agent.register(push.tensors[index])
-            layouts = [Layout.of(piece.cut(push.tensors)) for piece in pieces]
+            layouts = [TensorLocation.of(piece.cut(push.tensors)) for piece in pieces]
             is_known = known.get(name := agent.nixl.name) == agent.version
             peer = name, agent.version, None if is_known else agent.nixl.get_agent_metadata()
         push.answer((layouts, peer))
         try:
             if not push.await_go(agent.progress, _PAUSE_SECONDS):
-                Agents.get().kept.append(push.tensors)  # the reader has left a read unfinished
+                NixlAgents.get().kept.append(push.tensors)  # the reader has left a read unfinished
         except Closed as closed:
             if "silent" in str(closed.args[0]):  # so it may yet go on with its read
-                Agents.get().kept.append(push.tensors)
+                NixlAgents.get().kept.append(push.tensors)
             linger = Deadline(_LINGER_SECONDS)
             while not linger.passed():
                 agent.progress()
@@ -110,8 +110,8 @@ class Nixl(TensorTransport):
         }
         if not pieces:
             return
-        with _holding(Agents.get().turn_at(pull.descriptor.source), pull):
-            agent = Agents.get().current()
+        with _holding(NixlAgents.get().turn_at(pull.descriptor.source), pull):
+            agent = NixlAgents.get().current()
             try:
                 pull.ask(([*pieces.values()], agent.peers.copy()))
                 layouts, peer = pull.hear()
@@ -125,9 +125,9 @@ class Nixl(TensorTransport):
 @dataclass
 class _Reading:
     pull: Pull
-    agent: Agent
+    agent: NixlAgent
     peer: str
-    layouts: dict[int, Layout | None]  # at the producer, by piece
+    layouts: dict[int, TensorLocation | None]  # at the producer, by piece
 
     def run(self, pieces: dict[int, Piece]) -> None:
         pull = self.pull
@@ -158,7 +158,7 @@ class _Reading:
         by_places = defaultdict(list)
         taken: dict[int, Tensor] = {}
         for number, tensor in tensors.items():
-            here, there = Layout.of(tensor), self.layouts[number]
+            here, there = TensorLocation.of(tensor), self.layouts[number]
             if here and there and (runs := _runs(pull.wanted[number], here, there)) is not None:
                 self.agent.register(taken.setdefault(number, tensor))
                 by_places[here.place, there.place].append(runs)
@@ -189,7 +189,7 @@ class _Reading:
                 step, state = nixl.transfer if state == "NEW" else nixl.check_xfer_state, "PROC"
                 state = self._step(step, read)
                 if linger.timeout is None:
-                    self.pull.client.tend()
+                    self.pull.client.poll()
                 os.sched_yield()
             except Closed as closed:
                 errors[:], linger = [closed], Deadline(_LINGER_SECONDS)
@@ -208,7 +208,7 @@ class _Reading:
         errors: list[BaseException] = []
         state = self._see_through(read, errors)
         if state == "PROC":
-            Agents.get().retire(agent, self.peer, (read, tensors))
+            NixlAgents.get().retire(agent, self.peer, (read, tensors))
         else:
             with agent.lock:
                 read.release()

@@ -18,7 +18,7 @@ def place_of(tensor: Any) -> tuple[str, int]:
     return ("DRAM", 0) if tensor.is_cpu else (accelerators.current.nixl_memory, tensor.device.index)
 
 
-class Agent:
+class NixlAgent:
     """Its progress thread would spin for ever, so whoever waits on a read makes the progress."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Agent:
                 self.nixl.remove_remote_agent(peer)
 
 
-class Agents(ProcessLocal):
+class NixlAgents(ProcessLocal):
     """UCX cannot cancel a read, and goes on with it whenever its agent makes progress.
 
     So a reader that has to leave one retires its agent, and whatever the read may touch is kept.
@@ -94,13 +94,13 @@ class Agents(ProcessLocal):
     def __init__(self) -> None:
         self.kept: list[Any] = []
         self._lock = threading.Lock()
-        self._agent: Agent | None = None
+        self._agent: NixlAgent | None = None
         self._turns = weakref.WeakValueDictionary[Any, Any]()
 
-    def current(self) -> Agent:
+    def current(self) -> NixlAgent:
         with self._lock:
             if not self._agent or self._agent.is_retired:
-                self._agent = Agent()
+                self._agent = NixlAgent()
             return self._agent
 
     def turn_at(self, producer: Any) -> Any:
@@ -108,7 +108,7 @@ class Agents(ProcessLocal):
         with self._lock:
             return self._turns.setdefault(producer, threading.Lock())
 
-    def retire(self, agent: Agent, peer: str, tensors: Any) -> None:
+    def retire(self, agent: NixlAgent, peer: str, tensors: Any) -> None:
         with agent.lock, contextlib.suppress(Exception):
             self.kept.append((agent, tensors))
             try:

@@ -1,4 +1,5 @@
-/* Picks an actor's next piece of work. Each lane keeps its own order, and none waits for another.
+/* Picks an actor's next piece of work. Each queue keeps its own order, and none waits for
+ * another.
  */
 #include "channels/native/selector.h"
 #include "program.h"
@@ -11,11 +12,11 @@ typedef struct {
     Receiver *inbox;
     PyObject *programs, *current, *follower, *lead;
     unsigned long long follow_until;
-} Lane;
+} WorkQueue;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *lanes, *chores, *running;
+    PyObject *work_queues, *callbacks, *running;
     End *awaited; /* while it waits on that one alone */
     selector selector;
     bool is_woken, is_idle;
@@ -23,105 +24,107 @@ typedef struct {
 
 typedef enum { RAISED = -1, WAITS, WORKED, ENDED } progress;
 
-extern PyTypeObject Lane_Type;
+extern PyTypeObject WorkQueue_Type;
 
 static bool is_program(PyObject *object) {
     return object && PyObject_TypeCheck(object, &Program_Type) && ((Program *)object)->slots;
 }
 
-static bool should_follow(Lane *lane) {
-    if (!is_program(lane->follower) || !lane->lead ||
-        !PyObject_TypeCheck(lane->lead, &Receiver_Type))
+static bool should_follow(WorkQueue *work_queue) {
+    if (!is_program(work_queue->follower) || !work_queue->lead ||
+        !PyObject_TypeCheck(work_queue->lead, &Receiver_Type))
         return false;
-    unsigned long long number = ((Program *)lane->follower)->number;
-    return number && number < lane->follow_until;
+    unsigned long long number = ((Program *)work_queue->follower)->number;
+    return number && number < work_queue->follow_until;
 }
 
 /* Takes over `first`, which is NULL to go on with an execution. After an exception, `running` stays
  * set. */
-static progress run(Loop *self, Lane *lane, PyObject *first) {
-    Program *program = (Program *)Py_NewRef(lane->current);
-    Py_XSETREF(self->running, Py_NewRef(lane));
+static progress run(Loop *self, WorkQueue *work_queue, PyObject *first) {
+    Program *program = (Program *)Py_NewRef(work_queue->current);
+    Py_XSETREF(self->running, Py_NewRef(work_queue));
     bool fine = program_run(program, first);
     if (fine) Py_CLEAR(self->running);
-    if (fine && !program->awaited) Py_CLEAR(lane->current);
+    if (fine && !program->awaited) Py_CLEAR(work_queue->current);
     Py_DECREF(program);
     return fine ? WORKED : RAISED;
 }
 
-static progress start(Loop *self, Lane *lane, PyObject *program, PyObject *first) {
-    lane->current = Py_NewRef(program);
-    return run(self, lane, first);
+static progress start(Loop *self, WorkQueue *work_queue, PyObject *program, PyObject *first) {
+    work_queue->current = Py_NewRef(program);
+    return run(self, work_queue, first);
 }
 
-static progress read_inbox(Loop *self, Lane *lane) {
-    Receiver *inbox = lane->inbox;
+static progress read_inbox(Loop *self, WorkQueue *work_queue) {
+    Receiver *inbox = work_queue->inbox;
     PyObject *first = receiver_take(inbox);
     if (!first) return end_is_usable(inbox->end) ? WAITS : ENDED;
     PyObject *tag = PyLong_FromUnsignedLong(inbox->tag),
-             *program = tag ? PyDict_GetItem(lane->programs, tag) : NULL;
+             *program = tag ? PyDict_GetItem(work_queue->programs, tag) : NULL;
     Py_XDECREF(tag);
-    /* Its graph may have been torn down, or have run this execution without the ticket. */
+    /* Its graph may have been torn down, or have run this execution without the trigger. */
     if (!is_program(program) || inbox->number < ((Program *)program)->number) {
         Py_DECREF(first);
         return tag ? WORKED : RAISED;
     }
     ((Program *)program)->number = inbox->number;
-    return start(self, lane, program, first);
+    return start(self, work_queue, program, first);
 }
 
-/* If the lane WAITS, `awaited` is the end that it waits on, borrowed. */
-static progress advance(Loop *self, Lane *lane, End **awaited) {
-    if (is_program(lane->current) && ((Program *)lane->current)->awaited) {
-        Program *program = (Program *)lane->current;
+/* If the queue WAITS, `awaited` is the end that it waits on, borrowed. */
+static progress advance(Loop *self, WorkQueue *work_queue, End **awaited) {
+    if (is_program(work_queue->current) && ((Program *)work_queue->current)->awaited) {
+        Program *program = (Program *)work_queue->current;
         *awaited = program->awaited->end;
-        return program->stopped || receiver_is_ready(program->awaited) ? run(self, lane, NULL)
+        return program->stopped || receiver_is_ready(program->awaited) ? run(self, work_queue, NULL)
                                                                        : WAITS;
     }
-    Py_CLEAR(lane->current);
-    if (!end_is_usable(*awaited = lane->inbox->end)) return ENDED;
-    if (!should_follow(lane)) return read_inbox(self, lane);
-    *awaited = ((Receiver *)lane->lead)->end;
-    return receiver_is_ready((Receiver *)lane->lead)
-               ? start(self, lane, lane->follower, Py_NewRef(Py_None))
+    Py_CLEAR(work_queue->current);
+    if (!end_is_usable(*awaited = work_queue->inbox->end)) return ENDED;
+    if (!should_follow(work_queue)) return read_inbox(self, work_queue);
+    *awaited = ((Receiver *)work_queue->lead)->end;
+    return receiver_is_ready((Receiver *)work_queue->lead)
+               ? start(self, work_queue, work_queue->follower, Py_NewRef(Py_None))
                : WAITS;
 }
 
 static bool wait_for_one(Loop *self, End *end) {
-    if (self->is_idle && !end->transport->poke)
+    if (self->is_idle && !end->transport->wake_reader)
         return selector_wait(&self->selector, &end, 1, next_slice(FOREVER));
     self->awaited = end;
-    int status = end_wait(end, end->transport->poke ? FOREVER : now_ns() + UNWAKEABLE_NS, false);
+    int status =
+        end_wait(end, end->transport->wake_reader ? FOREVER : now_ns() + UNWAKEABLE_NS, false);
     self->awaited = NULL;
     self->is_idle = !status;
     return status >= 0;
 }
 
-static bool do_chore(Loop *self) {
-    PyObject *chore = Py_NewRef(PyList_GET_ITEM(self->chores, 0));
-    PyObject *result = PySequence_DelItem(self->chores, 0) ? NULL : PyObject_CallNoArgs(chore);
-    Py_DECREF(chore);
+static bool do_callback(Loop *self) {
+    PyObject *callback = Py_NewRef(PyList_GET_ITEM(self->callbacks, 0));
+    PyObject *result =
+        PySequence_DelItem(self->callbacks, 0) ? NULL : PyObject_CallNoArgs(callback);
+    Py_DECREF(callback);
     Py_XDECREF(result);
     return result;
 }
 
-/* Gives each lane one turn, and waits if none had work. `ends` has room for one from each. */
-static progress go_round(Loop *self, PyObject *lanes, End **ends, PyObject **ended) {
+/* Gives each queue one turn, and waits if none had work. `ends` has room for one from each. */
+static progress go_round(Loop *self, PyObject *work_queues, End **ends, PyObject **ended) {
     progress outcome = WAITS;
     size_t waiting = 0;
-    for (Py_ssize_t i = 0; (outcome == WAITS || outcome == WORKED) && i < PyTuple_GET_SIZE(lanes);
-         i++) {
+    for (Py_ssize_t i = 0;
+         (outcome == WAITS || outcome == WORKED) && i < PyTuple_GET_SIZE(work_queues); i++) {
         progress made =
-            advance(self, (Lane *)(*ended = PyTuple_GET_ITEM(lanes, i)), &ends[waiting]);
+            advance(self, (WorkQueue *)(*ended = PyTuple_GET_ITEM(work_queues, i)), &ends[waiting]);
         if (made == WAITS)
             Py_INCREF(ends[waiting++]);
         else
             outcome = made;
     }
-    if ((outcome == WAITS || outcome == WORKED) && PyList_GET_SIZE(self->chores))
-        outcome = do_chore(self) ? WORKED : RAISED;
+    if ((outcome == WAITS || outcome == WORKED) && PyList_GET_SIZE(self->callbacks))
+        outcome = do_callback(self) ? WORKED : RAISED;
     for (size_t i = 0; outcome != RAISED && outcome != ENDED && i < waiting;) {
-        if (end_is_usable(ends[i++])) continue; /* or a later lane's method has let it close */
+        if (end_is_usable(ends[i++])) continue; /* or a later queue's method has let it close */
         Py_DECREF(ends[--i]);
         ends[i] = ends[--waiting];
         outcome = WORKED;
@@ -131,7 +134,7 @@ static progress go_round(Loop *self, PyObject *lanes, End **ends, PyObject **end
         self->is_idle = false;
         if (waiting)
             fine = selector_wait(&self->selector, ends, waiting,
-                                 0); /* or a busy lane would starve sockets */
+                                 0); /* or a busy queue would starve sockets */
     } else if (outcome == WAITS && !self->is_woken) {
         fine = waiting == 1 ? wait_for_one(self, *ends)
                             : selector_wait(&self->selector, ends, waiting, next_slice(FOREVER));
@@ -146,16 +149,17 @@ static PyObject *loop_serve(Loop *self, PyObject *Py_UNUSED(ignored)) {
     progress outcome = WORKED;
     PyObject *result = NULL;
     while (outcome == WAITS || outcome == WORKED) {
-        if (!PyTuple_GET_SIZE(self->lanes) && !PyList_GET_SIZE(self->chores)) Py_RETURN_NONE;
-        PyObject *lanes = Py_NewRef(self->lanes), *ended = NULL;
-        End *few[8], **ends = PyTuple_GET_SIZE(lanes) <= 8
+        if (!PyTuple_GET_SIZE(self->work_queues) && !PyList_GET_SIZE(self->callbacks))
+            Py_RETURN_NONE;
+        PyObject *work_queues = Py_NewRef(self->work_queues), *ended = NULL;
+        End *few[8], **ends = PyTuple_GET_SIZE(work_queues) <= 8
                                   ? few
-                                  : PyMem_Malloc(PyTuple_GET_SIZE(lanes) * sizeof *ends);
+                                  : PyMem_Malloc(PyTuple_GET_SIZE(work_queues) * sizeof *ends);
         self->is_woken = false;
-        outcome = ends ? go_round(self, lanes, ends, &ended) : (PyErr_NoMemory(), RAISED);
+        outcome = ends ? go_round(self, work_queues, ends, &ended) : (PyErr_NoMemory(), RAISED);
         if (outcome == ENDED) result = Py_NewRef(ended);
         if (ends != few) PyMem_Free(ends);
-        Py_DECREF(lanes);
+        Py_DECREF(work_queues);
     }
     return result;
 }
@@ -165,8 +169,8 @@ static PyObject *loop_wake(Loop *self, PyObject *Py_UNUSED(ignored)) {
     self->is_woken = true;
     if (!end)
         selector_wake(&self->selector);
-    else if (end_is_usable(end) && end->transport->poke)
-        end->transport->poke(end);
+    else if (end_is_usable(end) && end->transport->wake_reader)
+        end->transport->wake_reader(end);
     Py_RETURN_NONE;
 }
 
@@ -175,32 +179,32 @@ static PyObject *loop_close(Loop *self, PyObject *Py_UNUSED(ignored)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *get_lanes(Loop *self, void *Py_UNUSED(closure)) {
-    return Py_NewRef(self->lanes);
+static PyObject *get_work_queues(Loop *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(self->work_queues);
 }
 
-static int set_lanes(Loop *self, PyObject *lanes, void *Py_UNUSED(closure)) {
-    bool fine = lanes && PyTuple_CheckExact(lanes);
-    for (Py_ssize_t i = 0; fine && i < PyTuple_GET_SIZE(lanes); i++)
-        fine = PyObject_TypeCheck(PyTuple_GET_ITEM(lanes, i), &Lane_Type);
-    if (!fine) return PyErr_Format(PyExc_TypeError, "expected a tuple of lanes"), -1;
-    Py_SETREF(self->lanes, Py_NewRef(lanes));
+static int set_work_queues(Loop *self, PyObject *work_queues, void *Py_UNUSED(closure)) {
+    bool fine = work_queues && PyTuple_CheckExact(work_queues);
+    for (Py_ssize_t i = 0; fine && i < PyTuple_GET_SIZE(work_queues); i++)
+        fine = PyObject_TypeCheck(PyTuple_GET_ITEM(work_queues, i), &WorkQueue_Type);
+    if (!fine) return PyErr_Format(PyExc_TypeError, "expected a tuple of queues"), -1;
+    Py_SETREF(self->work_queues, Py_NewRef(work_queues));
     return 0;
 }
 
 static PyObject *loop_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
                           PyObject *Py_UNUSED(keywords)) {
     Loop *self = (Loop *)type->tp_alloc(type, 0);
-    if (self && !(selector_open(&self->selector) && (self->lanes = PyTuple_New(0)) &&
-                  (self->chores = PyList_New(0))))
+    if (self && !(selector_open(&self->selector) && (self->work_queues = PyTuple_New(0)) &&
+                  (self->callbacks = PyList_New(0))))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void loop_dealloc(Loop *self) {
     selector_close(&self->selector);
-    Py_XDECREF(self->lanes);
-    Py_XDECREF(self->chores);
+    Py_XDECREF(self->work_queues);
+    Py_XDECREF(self->callbacks);
     Py_XDECREF(self->running);
     Py_TYPE(self)->tp_free(self);
 }
@@ -217,20 +221,21 @@ PyTypeObject Loop_Type = {
             {NULL},
         },
     .tp_getset =
-        (PyGetSetDef[]){{"lanes", (getter)get_lanes, (setter)set_lanes, NULL, NULL}, {NULL}},
+        (PyGetSetDef[]){
+            {"work_queues", (getter)get_work_queues, (setter)set_work_queues, NULL, NULL}, {NULL}},
     .tp_members =
         (PyMemberDef[]){
-            {"chores", T_OBJECT, offsetof(Loop, chores), READONLY, NULL},
+            {"callbacks", T_OBJECT, offsetof(Loop, callbacks), READONLY, NULL},
             {"running", T_OBJECT, offsetof(Loop, running), 0, NULL},
             {NULL},
         },
 };
 
-static PyObject *lane_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+static PyObject *work_queue_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *inbox, *rest;
-    Lane *self = PyArg_ParseTuple(args, "O!|O", &Receiver_Type, &inbox, &rest)
-                     ? (Lane *)type->tp_alloc(type, 0)
-                     : NULL;
+    WorkQueue *self = PyArg_ParseTuple(args, "O!|O", &Receiver_Type, &inbox, &rest)
+                          ? (WorkQueue *)type->tp_alloc(type, 0)
+                          : NULL;
     if (!self) return NULL;
     self->inbox = (Receiver *)Py_NewRef(inbox);
     self->follow_until = ULLONG_MAX;
@@ -238,7 +243,7 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)self;
 }
 
-static void lane_dealloc(Lane *self) {
+static void work_queue_dealloc(WorkQueue *self) {
     Py_DECREF(self->inbox);
     Py_XDECREF(self->programs);
     Py_XDECREF(self->current);
@@ -247,18 +252,18 @@ static void lane_dealloc(Lane *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-PyTypeObject Lane_Type = {
-    TYPE_HEAD(Lane, Py_TPFLAGS_BASETYPE),
-    .tp_new = lane_new,
-    .tp_dealloc = (destructor)lane_dealloc,
+PyTypeObject WorkQueue_Type = {
+    TYPE_HEAD(WorkQueue, Py_TPFLAGS_BASETYPE),
+    .tp_new = work_queue_new,
+    .tp_dealloc = (destructor)work_queue_dealloc,
     .tp_members =
         (PyMemberDef[]){
-            {"inbox", T_OBJECT, offsetof(Lane, inbox), READONLY, NULL},
-            {"programs", T_OBJECT, offsetof(Lane, programs), READONLY, NULL},
-            {"current", T_OBJECT, offsetof(Lane, current), 0, NULL},
-            {"follower", T_OBJECT, offsetof(Lane, follower), 0, NULL},
-            {"lead", T_OBJECT, offsetof(Lane, lead), 0, NULL},
-            {"follow_until", T_ULONGLONG, offsetof(Lane, follow_until), 0, NULL},
+            {"inbox", T_OBJECT, offsetof(WorkQueue, inbox), READONLY, NULL},
+            {"programs", T_OBJECT, offsetof(WorkQueue, programs), READONLY, NULL},
+            {"current", T_OBJECT, offsetof(WorkQueue, current), 0, NULL},
+            {"follower", T_OBJECT, offsetof(WorkQueue, follower), 0, NULL},
+            {"lead", T_OBJECT, offsetof(WorkQueue, lead), 0, NULL},
+            {"follow_until", T_ULONGLONG, offsetof(WorkQueue, follow_until), 0, NULL},
             {NULL},
         },
 };

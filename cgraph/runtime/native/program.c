@@ -3,10 +3,10 @@
 #include "codec/native/sender.h"
 #include "ticks.h"
 
-enum { GATE_SHUT, GATE_WANTED }; /* places among the flags of process/gate.py */
+enum { LOCK_HELD, LOCK_WANTED }; /* places among the flags of process/actor_lock.py */
 
 struct step {
-    int kind, opens_gate;
+    int kind, releases_lock;
     PyObject *target, *helper; /* borrowed from the program's `spec` */
     Py_ssize_t slot, count, *sources;
     PyObject **arguments; /* one more than the sources, for `self` */
@@ -29,20 +29,20 @@ static bool discard(PyObject *result) {
     return result;
 }
 
-static char *gate_of(Program *self) {
-    return PyByteArray_AS_STRING(self->gate);
+static char *lock_flags(Program *self) {
+    return PyByteArray_AS_STRING(self->lock);
 }
 
-static bool shut_gate(Program *self) {
-    if (self->gate == Py_None) return true;
-    if (gate_of(self)[GATE_WANTED]) return discard(PyObject_CallNoArgs(self->wait_at_gate));
-    return (gate_of(self)[GATE_SHUT] = true);
+static bool acquire_lock(Program *self) {
+    if (self->lock == Py_None) return true;
+    if (lock_flags(self)[LOCK_WANTED]) return discard(PyObject_CallNoArgs(self->wait_for_lock));
+    return (lock_flags(self)[LOCK_HELD] = true);
 }
 
-static bool open_gate(Program *self) {
-    if (self->gate == Py_None) return true;
-    gate_of(self)[GATE_SHUT] = false;
-    return !gate_of(self)[GATE_WANTED] || discard(PyObject_CallNoArgs(self->announce_gate));
+static bool release_lock(Program *self) {
+    if (self->lock == Py_None) return true;
+    lock_flags(self)[LOCK_HELD] = false;
+    return !lock_flags(self)[LOCK_WANTED] || discard(PyObject_CallNoArgs(self->announce_release));
 }
 
 static bool act(Program *self, PyObject *action) {
@@ -89,7 +89,7 @@ static PyObject *invoke(Program *self, PyObject *function, PyObject **arguments,
 }
 
 static bool call(Program *self, step *s) {
-    if (!shut_gate(self)) return false;
+    if (!acquire_lock(self)) return false;
     if (self->stopped) return true;
     PyObject *function = s->target, **arguments = s->arguments + 1;
     for (Py_ssize_t i = 0; i < s->count; i++) {
@@ -145,7 +145,7 @@ bool program_run(Program *self, PyObject *first) {
         if (self->position && reads(s) && !receiver_is_ready((Receiver *)s->target))
             return (self->awaited = (Receiver *)s->target);
         fine = self->position ? run_step(self, s) : accept_value(self, s, first);
-        if (fine && s->opens_gate) fine = open_gate(self);
+        if (fine && s->releases_lock) fine = release_lock(self);
         if (fine && self->recording != Py_None && s->kind != STEP_AWAIT)
             fine =
                 discard(PyObject_CallFunction(self->recording, "nK", self->position, self->number));
@@ -155,7 +155,7 @@ bool program_run(Program *self, PyObject *first) {
     self->number++;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->initial); i++)
         store(self, i, Py_NewRef(PyTuple_GET_ITEM(self->initial, i)));
-    return fine && (!self->stopped || open_gate(self));
+    return fine && (!self->stopped || release_lock(self));
 }
 
 static bool has_slot(Program *self, Py_ssize_t slot) {
@@ -166,7 +166,7 @@ static bool has_slot(Program *self, Py_ssize_t slot) {
 static bool parse_step(Program *self, step *s, PyObject *spec) {
     PyObject *sources;
     if (!PyArg_ParseTuple(spec, "iOOnO!p", &s->kind, &s->helper, &s->target, &s->slot,
-                          &PyTuple_Type, &sources, &s->opens_gate) ||
+                          &PyTuple_Type, &sources, &s->releases_lock) ||
         !has_slot(self, s->slot))
         return false;
     if ((reads(s) || s->kind == STEP_WRITE) &&
@@ -186,13 +186,13 @@ static int program_init(Program *self, PyObject *args, PyObject *Py_UNUSED(keywo
     PyObject *steps;
     if (self->spec) return PyErr_Format(PyExc_TypeError, "a program is made once"), -1;
     if (!PyArg_ParseTuple(args, "O!O!O!OOOO", &PyTuple_Type, &steps, &PyTuple_Type, &self->initial,
-                          &PyType_Type, &self->failure, &self->skip, &self->gate,
-                          &self->wait_at_gate, &self->announce_gate))
+                          &PyType_Type, &self->failure, &self->skip, &self->lock,
+                          &self->wait_for_lock, &self->announce_release))
         return -1;
-    bool has_gate = PyByteArray_Check(self->gate) && PyByteArray_GET_SIZE(self->gate) > GATE_WANTED;
-    if (!PyTuple_GET_SIZE(steps) || !(has_gate || self->gate == Py_None))
+    bool has_lock = PyByteArray_Check(self->lock) && PyByteArray_GET_SIZE(self->lock) > LOCK_WANTED;
+    if (!PyTuple_GET_SIZE(steps) || !(has_lock || self->lock == Py_None))
         return PyErr_Format(PyExc_ValueError,
-                            "a program needs steps, and the gate's flags or None"),
+                            "a program needs steps, and the actor lock's flags or None"),
                -1;
     self->spec = Py_NewRef(args);
     self->recorder = Py_NewRef(Py_None);

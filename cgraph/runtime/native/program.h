@@ -13,7 +13,7 @@ typedef struct step step;
 typedef struct {
     PyObject_HEAD
     PyObject *spec; /* the constructor's arguments, which keeps the next line's alive */
-    PyObject *initial, *failure, *skip, *gate, *wait_at_gate, *announce_gate;
+    PyObject *initial, *failure, *skip, *lock, *wait_for_lock, *announce_release;
     PyObject *slots, *recorder, *recording; /* the last is the recorder as this execution began */
     step *steps;
     Py_ssize_t length, position;

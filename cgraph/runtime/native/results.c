@@ -3,39 +3,82 @@
 #include "codec/native/packing.h"
 #include "ticks.h"
 
-/* Returns whether it was the last of its execution. */
-static bool leave_execution(ResultSlot *slot) {
-    bool is_last = !slot->unfilled || !--*slot->unfilled;
-    if (is_last) PyMem_Free(slot->unfilled);
-    slot->unfilled = NULL;
-    return is_last;
+#define FEWEST_BUCKETS 64
+
+/* Where the table has the first slot of this call, or else where it would go. */
+static ResultSlot **place_of(ResultQueue *self, uint64_t number) {
+    ResultSlot **place = &self->buckets[number & (self->bucket_count - 1)];
+    while (*place && (*place)->number != number)
+        place = &(*place)->next_in_bucket;
+    return place;
+}
+
+/* Without memory for a larger table, the chains only grow longer. */
+static void grow_table(ResultQueue *self) {
+    ResultSlot **larger = PyMem_Calloc(2 * self->bucket_count, sizeof *larger);
+    if (!larger) return;
+    PyMem_Free(self->buckets);
+    self->buckets = larger;
+    self->bucket_count *= 2;
+    for (ResultSlot *slot = self->first; slot; slot = slot->next) {
+        ResultSlot **place = place_of(self, slot->number);
+        slot->next_in_bucket = NULL;
+        if (!*place) *place = slot;
+    }
+}
+
+static void add_to_table(ResultQueue *self, ResultSlot *slot) {
+    ResultSlot **place = place_of(self, slot->number);
+    if (*place) return;
+    *place = slot;
+    if (++self->call_count > self->bucket_count) grow_table(self);
+}
+
+/* `next` is what follows in the queue once the slot has left. */
+static void remove_from_table(ResultQueue *self, ResultSlot *slot, ResultSlot *next) {
+    ResultSlot **place = place_of(self, slot->number);
+    if (*place != slot) return;
+    if (next && next->number == slot->number) {
+        next->next_in_bucket = slot->next_in_bucket;
+        *place = next;
+    } else {
+        *place = slot->next_in_bucket;
+        self->call_count--;
+    }
+}
+
+static void link_between(ResultQueue *self, ResultSlot *previous, ResultSlot *next) {
+    *(previous ? &previous->next : &self->first) = next;
+    *(next ? &next->previous : &self->last) = previous;
 }
 
 void results_expect(ResultQueue *self, ResultSlot *slot, uint64_t number) {
     slot->index = ++self->expected;
     slot->number = number;
     slot->is_first = true;
-    if (self->receiver->end->closed) return;
+    watchers_wake(&slot->watchers); /* so that they go on to watch this link */
+    if (self->error) {
+        slot->error = Py_NewRef(self->error);
+        return;
+    }
     slot->queue = (ResultQueue *)Py_NewRef(self);
-    *(self->first ? &self->last->next : &self->first) = (ResultSlot *)Py_NewRef(slot);
+    link_between(self, self->last, (ResultSlot *)Py_NewRef(slot));
     self->last = slot;
+    if (self->any_order) add_to_table(self, slot);
 }
 
-/* Takes out the slot after `before`, or the first, and puts any `heir` in its place. The caller
-   gets the queue's reference to the slot, and must hold the queue. */
-static ResultSlot *dequeue(ResultQueue *self, ResultSlot *before, ResultSlot *heir) {
-    ResultSlot **place = before ? &before->next : &self->first, *slot = *place;
-    *place = heir ? heir : slot->next;
-    if (self->last == slot) self->last = heir ? heir : before;
-    if (heir) {
-        heir->next = slot->next;
-        heir->number = slot->number;
-        heir->index = slot->index;
-        heir->queue = (ResultQueue *)Py_NewRef(self);
+void results_remove(ResultQueue *self, ResultSlot *slot, ResultSlot *successor) {
+    if (successor) {
+        successor->number = slot->number;
+        successor->index = slot->index;
+        successor->queue = (ResultQueue *)Py_NewRef(self);
+        link_between(self, successor, slot->next);
     }
+    ResultSlot *next = successor ? successor : slot->next;
+    link_between(self, slot->previous, next);
+    if (self->any_order) remove_from_table(self, slot, next);
+    if (slot->watchers.callbacks) self->watched_slots--;
     Py_CLEAR(slot->queue);
-    if (slot->is_watched && PyList_Append(self->to_announce, (PyObject *)slot)) PyErr_Clear();
-    return slot;
 }
 
 static void count_latency(ResultQueue *self, uint64_t latency) {
@@ -46,28 +89,30 @@ static void count_latency(ResultQueue *self, uint64_t latency) {
 }
 
 static void deliver(ResultQueue *self, PyObject *value, uint64_t number, uint32_t tag) {
-    ResultSlot *before = NULL, *slot = self->first, *heir = NULL;
-    while (self->any_order && slot && slot->number != number)
-        slot = (before = slot)->next;
+    ResultSlot *slot = self->any_order ? *place_of(self, number) : self->first, *successor = NULL;
     if (!slot || slot->number != number) return receiver_reject(self->receiver, value);
     bool has_sibling = tag == TAG_FOR_ALL && slot->next && slot->next->number == number;
     if ((slot->weight = tag == TAG_FOR_ALL ? 0 : tag)) {
-        if (!(heir = (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0))) {
+        if (!(successor = slot_new())) {
             end_fail(self->receiver->end, "there is no memory for a message");
             Py_DECREF(value);
             return;
         }
-        slot->following = (ResultSlot *)Py_NewRef(heir);
+        successor->spent = slot->spent += slot->weight;
+        slot->following = (ResultSlot *)Py_NewRef(successor);
     }
-    dequeue(self, before, heir)->value = value;
+    results_remove(self, slot, successor);
+    slot->value = value;
     self->count += slot->is_first;
     self->taken++;
-    if (leave_execution(slot) && self->latencies) count_latency(self, ticks_since(slot->submitted));
-    bool needs_tending = Py_IS_TYPE(value, &Buffer_Type) &&
-                         ((Buffer *)value)->kind & (KIND_HANDLES | KIND_FAILURE | KIND_HELD);
-    if (needs_tending && PyList_Append(self->to_tend, (PyObject *)slot)) PyErr_Clear();
+    if (slot_leave_execution(slot) && self->latencies)
+        count_latency(self, ticks_since(slot->submitted));
+    bool is_notable = Py_IS_TYPE(value, &Buffer_Type) &&
+                      ((Buffer *)value)->kind & (KIND_HANDLES | KIND_FAILURE | KIND_HELD);
+    if (is_notable && PyList_Append(self->notable, (PyObject *)slot)) PyErr_Clear();
     if (has_sibling) deliver(self, Py_NewRef(value), number, tag);
-    Py_CLEAR(slot->needs);
+    watchers_wake(&self->watchers);
+    slot_announce(slot);
     Py_DECREF(slot);
 }
 
@@ -94,6 +139,14 @@ int results_collect(ResultQueue *self, long long count, int64_t deadline) {
     return collect(self, &self->count, count, NULL, deadline);
 }
 
+int results_take(ResultQueue *self, long long taken, int64_t deadline) {
+    return collect(self, &self->taken, taken, NULL, deadline);
+}
+
+int results_await(ResultQueue *self, ResultSlot *slot, int64_t deadline) {
+    return collect(self, NULL, 0, slot, deadline);
+}
+
 static PyObject *collect_by(ResultQueue *self, long long *counter, PyObject *args) {
     long long goal;
     PyObject *timeout;
@@ -112,14 +165,26 @@ static PyObject *queue_take(ResultQueue *self, PyObject *args) {
     return collect_by(self, &self->taken, args);
 }
 
-static PyObject *queue_close(ResultQueue *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *queue_close(ResultQueue *self, PyObject *error) {
     end_close(self->receiver->end);
+    if (!self->error) self->error = Py_NewRef(error);
     while (self->first) {
-        ResultSlot *slot = dequeue(self, NULL, NULL);
-        Py_CLEAR(slot->needs);
+        ResultSlot *slot = self->first;
+        results_remove(self, slot, NULL);
+        slot->error = Py_NewRef(error);
+        slot_announce(slot);
         Py_DECREF(slot);
     }
+    watchers_wake(&self->watchers);
     Py_RETURN_NONE;
+}
+
+static PyObject *queue_slots_of(ResultQueue *self, PyObject *argument) {
+    unsigned long long number = PyLong_AsUnsignedLongLong(argument);
+    PyObject *slots = PyErr_Occurred() ? NULL : PyList_New(0);
+    for (ResultSlot *slot = self->first; slots && slot && slot->number <= number; slot = slot->next)
+        if (slot->number == number && PyList_Append(slots, (PyObject *)slot)) Py_CLEAR(slots);
+    return slots;
 }
 
 static PyObject *queue_end(ResultQueue *self, void *Py_UNUSED(closure)) {
@@ -138,13 +203,18 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     self->receiver = (Receiver *)Py_NewRef(receiver);
     self->any_order = any_order;
     self->latencies = Py_XNewRef(latencies);
-    if (!(self->to_tend = PyList_New(0)) || !(self->to_announce = PyList_New(0))) Py_CLEAR(self);
+    receiver->keeps_packed = true; /* so that no reader's change reaches what is passed on */
+    self->bucket_count = FEWEST_BUCKETS;
+    if (!(self->buckets = PyMem_Calloc(FEWEST_BUCKETS, sizeof *self->buckets))) PyErr_NoMemory();
+    if (!self->buckets || !(self->notable = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void queue_dealloc(ResultQueue *self) {
-    Py_XDECREF(self->to_tend);
-    Py_XDECREF(self->to_announce);
+    watchers_wake(&self->watchers);
+    PyMem_Free(self->buckets);
+    Py_XDECREF(self->error);
+    Py_XDECREF(self->notable);
     Py_XDECREF(self->latencies);
     Py_DECREF(self->receiver);
     PyObject_Free(self);
@@ -158,7 +228,8 @@ PyTypeObject ResultQueue_Type = {
         (PyMethodDef[]){
             {"collect", (PyCFunction)queue_collect, METH_VARARGS, NULL},
             {"take", (PyCFunction)queue_take, METH_VARARGS, NULL},
-            {"close", (PyCFunction)queue_close, METH_NOARGS, NULL},
+            {"close", (PyCFunction)queue_close, METH_O, NULL},
+            {"slots_of", (PyCFunction)queue_slots_of, METH_O, NULL},
             {NULL},
         },
     .tp_getset = (PyGetSetDef[]){{"end", (getter)queue_end, NULL, NULL, NULL}, {NULL}},
@@ -168,77 +239,7 @@ PyTypeObject ResultQueue_Type = {
             {"expected", T_LONGLONG, offsetof(ResultQueue, expected), READONLY, NULL},
             {"taken", T_LONGLONG, offsetof(ResultQueue, taken), READONLY, NULL},
             {"first", T_OBJECT, offsetof(ResultQueue, first), READONLY, NULL},
-            {"to_announce", T_OBJECT, offsetof(ResultQueue, to_announce), READONLY, NULL},
-            {"to_tend", T_OBJECT, offsetof(ResultQueue, to_tend), READONLY, NULL},
-            {NULL},
-        },
-};
-
-static PyObject *slot_wait(ResultSlot *self, PyObject *timeout) {
-    int64_t deadline;
-    if (!parse_deadline(timeout, &deadline)) return NULL;
-    if (self->queue) {
-        ResultQueue *queue = (ResultQueue *)Py_NewRef(self->queue);
-        int status = collect(queue, NULL, 0, self, deadline);
-        Py_DECREF(queue);
-        if (status < 0) return NULL;
-    }
-    return PyBool_FromLong(self->value != NULL);
-}
-
-/* Another slot takes its place, and the result that is still to come. */
-static PyObject *slot_preempt(ResultSlot *self, PyObject *args) {
-    const char *payload;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#", &payload, &size)) return NULL;
-    ResultQueue *queue = self->queue;
-    if (!queue) Py_RETURN_FALSE;
-    PyObject *failure = (PyObject *)buffer_new_copy(payload, size, KIND_FAILURE);
-    ResultSlot *before = NULL,
-               *heir = failure ? (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0) : NULL;
-    if (!heir) return Py_XDECREF(failure), NULL;
-    for (ResultSlot *slot = queue->first; slot != self; slot = slot->next)
-        before = slot;
-    heir->is_first = self->is_first;
-    heir->submitted = self->submitted;
-    heir->unfilled = self->unfilled;
-    heir->needs = self->needs;
-    self->unfilled = NULL;
-    self->needs = NULL;
-    self->value = failure;
-    Py_DECREF(dequeue(queue, before, heir));
-    Py_RETURN_TRUE;
-}
-
-static void slot_dealloc(ResultSlot *self) {
-    leave_execution(self);
-    Py_XDECREF(self->value);
-    Py_XDECREF(self->kept);
-    Py_XDECREF(self->needs);
-    Py_XDECREF(self->following);
-    PyObject_Free(self);
-}
-
-PyTypeObject ResultSlot_Type = {
-    TYPE_HEAD(ResultSlot, 0),
-    .tp_dealloc = (destructor)slot_dealloc,
-    .tp_methods =
-        (PyMethodDef[]){
-            {"wait", (PyCFunction)slot_wait, METH_O, NULL},
-            {"preempt", (PyCFunction)slot_preempt, METH_VARARGS, NULL},
-            {NULL},
-        },
-    .tp_members =
-        (PyMemberDef[]){
-            {"value", T_OBJECT_EX, offsetof(ResultSlot, value), 0, NULL},
-            {"kept", T_OBJECT, offsetof(ResultSlot, kept), 0, NULL},
-            {"needs", T_OBJECT, offsetof(ResultSlot, needs), 0, NULL},
-            {"following", T_OBJECT, offsetof(ResultSlot, following), 0, NULL},
-            {"weight", T_UINT, offsetof(ResultSlot, weight), READONLY, NULL},
-            {"is_watched", T_BOOL, offsetof(ResultSlot, is_watched), 0, NULL},
-            {"queue", T_OBJECT, offsetof(ResultSlot, queue), READONLY, NULL},
-            {"index", T_LONGLONG, offsetof(ResultSlot, index), READONLY, NULL},
-            {"number", T_ULONGLONG, offsetof(ResultSlot, number), READONLY, NULL},
+            {"notable", T_OBJECT, offsetof(ResultQueue, notable), READONLY, NULL},
             {NULL},
         },
 };

@@ -1,10 +1,12 @@
-/* The results that a link has yet to bring, each with a slot, in the order of submission.
+/* Slots for results, and the queue of those that one link has yet to fill.
 
-   A queue and its waiting slots hold each other until the result comes or the queue closes. After
-   that only refs hold a slot, so a result that nobody wants is freed on arrival. */
+   A slot is unsent, then waits in a queue, and is then ready: it has a value or an error. A queue
+   and its waiting slots hold each other. After that only refs hold a slot, so a result that nobody
+   wants is freed on arrival. */
 #pragma once
 
 #include "codec/native/receiver.h"
+#include "poller.h"
 
 /* In a queue that takes any order, a message's tag is 0 for a result, this for a failure that fills
    all of its call's slots, and else the weight of a stream's item. */
@@ -16,35 +18,57 @@
 
 typedef struct ResultSlot {
     PyObject_HEAD
-    PyObject *value, *kept, *needs;
-    struct ResultQueue *queue;    /* NULL once filled or abandoned */
+    PyObject *value, *error, *kept, *needs, *failures;
+    watchers watchers;
+    struct ResultQueue *queue;    /* while it waits in one */
     struct ResultSlot *following; /* for a stream's next message */
-    long long index;
+    long long index;              /* 0 while it is unsent */
     uint64_t number;
-    unsigned weight; /* the tag of its message */
-    char is_watched;
+    unsigned weight;      /* the tag of its message */
+    uint64_t spent;       /* the weights of its stream's items, up to its own */
     bool is_first;        /* of its stream, or no stream's */
     uint64_t submitted;   /* in ticks */
     Py_ssize_t *unfilled; /* the slots of its execution share this count, if there are several */
-    struct ResultSlot *next;
+    struct ResultSlot *previous, *next, *next_in_bucket;
 } ResultSlot;
 
 typedef struct ResultQueue {
     PyObject_HEAD
     Receiver *receiver;
-    ResultSlot *first, *last;
+    ResultSlot *first, *last;  /* in the order of submission, so one call's slots are adjacent */
     long long count, expected; /* slots filled, and made, but for streams' later ones */
     long long taken;           /* messages */
     int any_order;             /* else a message must be for the first slot */
-    PyObject *to_tend;         /* filled slots that hold handles, a failure, or a held result */
-    PyObject *to_announce;     /* filled slots that were watched */
-    PyObject *latencies;       /* a bytearray of BUCKETS 64-bit counts, or NULL */
+    ResultSlot **buckets;      /* with any_order: each call's first slot, by its number */
+    size_t bucket_count, call_count;
+    watchers watchers;    /* of its next message */
+    size_t watched_slots; /* among those that wait */
+    PyObject *error;      /* for its slots, once it has closed */
+    PyObject *notable;    /* filled slots that hold handles, a failure, or a held result */
+    PyObject *latencies;  /* a bytearray of BUCKETS 64-bit counts, or NULL */
 } ResultQueue;
 
 extern PyTypeObject ResultSlot_Type, ResultQueue_Type;
 
+/* slot.c */
+static inline bool slot_is_ready(ResultSlot *slot) {
+    return slot->value || slot->error;
+}
+ResultSlot *slot_new(void);
+bool slot_leave_execution(ResultSlot *slot); /* returns whether it was the last */
+void slot_announce(ResultSlot *slot);        /* once it is ready. It may run finalisers */
+
+/* Gives it an error. If it waits in a queue, a new slot takes its place and its result. */
+bool slot_fail(ResultSlot *slot, PyObject *error, PyObject *kept);
+
+/* results.c */
 void results_expect(ResultQueue *queue, ResultSlot *slot, uint64_t number);
 
-/* Returns 1 once `count` slots are filled, 0 at the deadline or on a dead link, or -1 after a
- * signal. */
-int results_collect(ResultQueue *queue, long long count, int64_t deadline);
+/* Takes a slot out, and puts any `successor` in its place. The caller gets the queue's reference
+   to the slot, and must hold the queue. */
+void results_remove(ResultQueue *queue, ResultSlot *slot, ResultSlot *successor);
+
+/* These return 1 on success, 0 at the deadline or on a dead link, or -1 after a signal. */
+int results_collect(ResultQueue *queue, long long count, int64_t deadline); /* slots in all */
+int results_take(ResultQueue *queue, long long taken, int64_t deadline);    /* messages in all */
+int results_await(ResultQueue *queue, ResultSlot *slot, int64_t deadline);  /* until it has left */

@@ -7,9 +7,9 @@
 typedef struct {
     PyObject_HEAD
     Sender *sender;
-    PyObject *results; /* a queue for each result of an execution */
-    PyObject
-        *unticketed; /* for each message, a set of the graphs that its reader wants no ticket for */
+    PyObject *results;     /* a queue for each result of an execution */
+    PyObject *untriggered; /* for each message, a set of the graphs that its reader wants no trigger
+                              for */
     PyObject *tag;
     Py_ssize_t *sources, arity;
     long long depth;
@@ -17,7 +17,8 @@ typedef struct {
 } Submitter;
 
 static ResultQueue *queue_at(Submitter *self, Py_ssize_t i) {
-    return (ResultQueue *)PyTuple_GET_ITEM(self->results, i);
+    bool is_shared = PyTuple_GET_SIZE(self->results) == 1; /* by all of a call's results */
+    return (ResultQueue *)PyTuple_GET_ITEM(self->results, is_shared ? 0 : i);
 }
 
 /* If this queue holds the next execution back: the count that it must reach first. Else 0. */
@@ -34,42 +35,54 @@ static long long overdue(Submitter *self, ResultQueue *queue) {
 static room submit(Submitter *self, outgoing *messages, PyObject *slots, End **culprit) {
     Sender *sender = self->sender;
     bool held_back = self->stopped;
-    for (Py_ssize_t i = 0; !held_back && i < PyTuple_GET_SIZE(slots); i++)
-        held_back = overdue(self, queue_at(self, i));
+    Py_ssize_t count = PyTuple_GET_SIZE(slots);
+    for (Py_ssize_t i = 0; !held_back && i < count; i++) {
+        ResultSlot *slot = (ResultSlot *)PyTuple_GET_ITEM(slots, i);
+        held_back = overdue(self, queue_at(self, i)) || slot->index || slot_is_ready(slot);
+    }
     if (held_back) return sender->full = NULL, NO_ROOM_YET;
     room found = sender_has_room(sender, messages, culprit);
     if (found != ROOM) return found;
     uint64_t now = ticks();
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(slots); i++) {
+    /* Without memory for this count, each slot's latency counts as an execution's. */
+    Py_ssize_t *unfilled = count > 1 ? PyMem_Malloc(sizeof *unfilled) : NULL;
+    if (unfilled) *unfilled = count;
+    for (Py_ssize_t i = 0; i < count; i++) {
         ResultSlot *slot = (ResultSlot *)PyTuple_GET_ITEM(slots, i);
         slot->submitted = now;
+        slot->unfilled = unfilled;
         results_expect(queue_at(self, i), slot, sender->count);
     }
     for (Py_ssize_t i = 0; sender->count && i < PyTuple_GET_SIZE(sender->ends); i++)
         if (self->sources[i] < 0 &&
-            PySet_Contains(PyTuple_GET_ITEM(self->unticketed, i), self->tag))
+            PySet_Contains(PyTuple_GET_ITEM(self->untriggered, i), self->tag))
             messages[i].parts = NULL;
     return sender_write(sender, messages, culprit);
 }
 
-static PyObject *commit(void *context, outgoing *messages) {
-    Submitter *self = context;
-    /* Collecting and allocating may run finalisers, so they come before the checks. */
-    PyObject *slots = PyTuple_New(PyTuple_GET_SIZE(self->results));
-    Py_ssize_t count = PyTuple_GET_SIZE(self->results), *unfilled = NULL;
+typedef struct {
+    Submitter *submitter;
+    PyObject *slots; /* those that were made beforehand, or NULL */
+} submission;
+
+static PyObject *new_slots(Py_ssize_t count) {
+    PyObject *slots = PyTuple_New(count);
     for (Py_ssize_t i = 0; slots && i < count; i++) {
-        long long late = overdue(self, queue_at(self, i));
-        bool interrupted = late && results_collect(queue_at(self, i), late, 0) < 0;
-        ResultSlot *slot =
-            interrupted ? NULL : (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0);
-        if (slot) PyTuple_SET_ITEM(slots, i, (PyObject *)slot);
-        if (slot && count > 1 && !unfilled && !(unfilled = PyMem_Calloc(1, sizeof *unfilled)))
-            slot = (ResultSlot *)PyErr_NoMemory();
-        if (!slot)
-            Py_CLEAR(slots);
-        else if ((slot->unfilled = unfilled))
-            ++*unfilled;
+        PyTuple_SET_ITEM(slots, i, (PyObject *)slot_new());
+        if (!PyTuple_GET_ITEM(slots, i)) Py_CLEAR(slots);
     }
+    return slots;
+}
+
+static PyObject *commit(void *context, outgoing *messages) {
+    Submitter *self = ((submission *)context)->submitter;
+    /* Collecting and allocating may run finalisers, so they come before the checks. */
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->results); i++) {
+        long long late = overdue(self, queue_at(self, i));
+        if (late && results_collect(queue_at(self, i), late, 0) < 0) return NULL;
+    }
+    PyObject *given = ((submission *)context)->slots,
+             *slots = given ? Py_NewRef(given) : new_slots(PyTuple_GET_SIZE(self->results));
     if (!slots) return NULL;
     End *culprit = NULL;
     room outcome = submit(self, messages, slots, &culprit);
@@ -81,11 +94,19 @@ static PyObject *commit(void *context, outgoing *messages) {
 static PyObject *try_send(Submitter *self, PyObject *const *values, Py_ssize_t count) {
     if (count != self->arity)
         return PyErr_Format(PyExc_TypeError, "expected %zd values", self->arity);
-    return sender_with_plain(self->sender, values, count, self->sources, commit, self);
+    return sender_with_plain(self->sender, values, count, self->sources, commit,
+                             &(submission){self, NULL});
 }
 
-static PyObject *try_write(Submitter *self, PyObject *staged) {
-    return sender_with_staged(self->sender, staged, commit, self);
+static PyObject *try_write(Submitter *self, PyObject *args) {
+    PyObject *staged, *slots;
+    if (!PyArg_ParseTuple(args, "OO!", &staged, &PyTuple_Type, &slots)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(slots), queues = PyTuple_GET_SIZE(self->results);
+    bool fits = count == queues || (queues == 1 && queue_at(self, 0)->any_order);
+    for (Py_ssize_t i = 0; fits && i < count; i++)
+        fits = Py_IS_TYPE(PyTuple_GET_ITEM(slots, i), &ResultSlot_Type);
+    if (!fits) return PyErr_Format(PyExc_TypeError, "expected a slot for each result");
+    return sender_with_staged(self->sender, staged, commit, &(submission){self, slots});
 }
 
 static bool parse_feeds(Submitter *self, PyObject *feeds) {
@@ -93,13 +114,13 @@ static bool parse_feeds(Submitter *self, PyObject *feeds) {
     if (PyList_GET_SIZE(feeds) != count)
         return PyErr_Format(PyExc_ValueError, "one feed for each end");
     if (!(self->sources = PyMem_Calloc(count + 1, sizeof *self->sources))) return PyErr_NoMemory();
-    if (!(self->unticketed = PyTuple_New(count))) return false;
+    if (!(self->untriggered = PyTuple_New(count))) return false;
     for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *unticketed;
+        PyObject *untriggered;
         if (!PyArg_ParseTuple(PyList_GET_ITEM(feeds, i), "nO!", &self->sources[i], &PySet_Type,
-                              &unticketed))
+                              &untriggered))
             return false;
-        PyTuple_SET_ITEM(self->unticketed, i, Py_NewRef(unticketed));
+        PyTuple_SET_ITEM(self->untriggered, i, Py_NewRef(untriggered));
         if (self->sources[i] >= self->arity) return PyErr_Format(PyExc_ValueError, "no such input");
     }
     return true;
@@ -123,7 +144,7 @@ static PyObject *submitter_new(PyTypeObject *type, PyObject *args, PyObject *Py_
 static void submitter_dealloc(Submitter *self) {
     Py_XDECREF(self->sender);
     Py_XDECREF(self->results);
-    Py_XDECREF(self->unticketed);
+    Py_XDECREF(self->untriggered);
     Py_XDECREF(self->tag);
     PyMem_Free(self->sources);
     PyObject_Free(self);
@@ -136,7 +157,7 @@ PyTypeObject Submitter_Type = {
     .tp_methods =
         (PyMethodDef[]){
             {"try_send", (PyCFunction)(void (*)(void))try_send, METH_FASTCALL, NULL},
-            {"try_write", (PyCFunction)try_write, METH_O, NULL},
+            {"try_write", (PyCFunction)try_write, METH_VARARGS, NULL},
             {NULL},
         },
     .tp_members =

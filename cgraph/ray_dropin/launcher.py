@@ -1,0 +1,81 @@
+"""Runs an unedited Ray program, with cgraph in place of Ray's Compiled Graph."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from cgraph.ray_dropin.takeover import install
+
+_USAGE = """usage: python -m cgraph SCRIPT [ARGUMENT ...]
+       python -m cgraph -m MODULE [ARGUMENT ...]"""
+
+
+def _search_first(folder: Path) -> None:
+    """In place of the working directory, which importing Ray has moved from the front."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path.remove(str(Path.cwd()))
+        sys.path.insert(0, str(folder))
+
+
+def _run_module(name: str) -> None:
+    _search_first(Path.cwd())
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def _run_folder(name: str) -> None:
+    _search_first(Path(name).absolute())
+    runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+
+
+def _run_script(script: str) -> None:
+    """`runpy.run_path` would take `__main__` away before the script's threads have ended."""
+    path, namespace = Path(script).absolute(), vars(sys.modules["__main__"])
+    _search_first(path.resolve().parent)
+    namespace["__file__"] = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), namespace)
+
+
+def _is_own(frames: TracebackType) -> bool:
+    spec = frames.tb_frame.f_globals.get("__spec__")
+    return bool(spec and spec.name in ("runpy", "cgraph.__main__", __name__))
+
+
+def _hide_own_frames() -> None:
+    """From a crash's traceback, where they would suggest that cgraph had failed."""
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        while frames and _is_own(frames):
+            frames = frames.tb_next
+        report(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = hook
+
+
+def main() -> None:
+    # Whatever follows the program's name is its own, so argparse must not see it.
+    match sys.argv[1:]:
+        case ["-h" | "--help", *_]:
+            return print(f"{_USAGE}\n\n{__doc__}")
+        case ["-m", name, *arguments]:
+            run: Callable[[str], None] = _run_module
+        case [name, *arguments] if Path(name).is_file():
+            run = _run_script
+        case [name, *arguments] if Path(name).is_dir():
+            run = _run_folder
+        case [name, *_] if not name.startswith("-"):
+            sys.exit(f"cgraph: there is no file {name!r}. For a module, put -m before its name.")
+        case [name, *_] if name != "-m":
+            sys.exit(f"cgraph: {name} is no option. Python's own go before `-m cgraph`.\n{_USAGE}")
+        case _:
+            sys.exit(_USAGE)
+    try:
+        install()
+    except RuntimeError as error:
+        sys.exit(f"cgraph: {error}")
+    sys.argv[:] = [name, *arguments]
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    _hide_own_frames()
+    run(name)

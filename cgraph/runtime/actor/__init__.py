@@ -1,1 +1,0 @@
-"""What runs inside an actor: an agent that obeys the driver, and one loop for all graphs."""

@@ -1,1 +1,0 @@
-"""The side of `submit`. It is a driver whose graph is one call, which each message names."""

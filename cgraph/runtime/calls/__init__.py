@@ -1,0 +1,1 @@
+"""Direct calls: the client in the caller, and the server in the actor."""

@@ -1,0 +1,143 @@
+"""The ref of a generator that was called directly."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from cgraph.channels import Buffer
+from cgraph.codec.failure import CANCELLED
+from cgraph.errors import RayTaskError, cancelled_error
+from cgraph.process.deadline import Deadline
+from cgraph.runtime.futures.events import BRIEF_SECONDS
+from cgraph.runtime.futures.ref import Ref
+from cgraph.runtime.futures.target import Origin
+from cgraph.runtime.native import ResultSlot
+from cgraph.runtime.protocol import HEAVY
+
+_TAKEN = object()  # in place of an item that another reader has taken
+
+
+def _ready_slot(error: object) -> ResultSlot:
+    slot = ResultSlot()
+    slot.fail(error)
+    return slot
+
+
+_ENDED = _ready_slot(StopIteration())
+_CANCELLED = _ready_slot(CANCELLED)
+
+
+class Stream(Ref[Any]):
+    """An iterator over a chain of slots: one for each item, and one for the end or a failure.
+
+    Its `_slot` is the next to be read, so for `cgraph.wait` it is ready when that has come.
+    """
+
+    _slot = _ENDED  # in case Ctrl-C cuts its making short
+
+    def __init__(
+        self, origin: Origin, slot: ResultSlot, grant: Callable[[int, int], None], keeps: object
+    ) -> None:
+        """`grant` tells the generator how much of its credit has been read, in all."""
+        super().__init__(origin, slot, keeps)
+        self._grant = grant
+        self._granted = 0
+        self._item: Ref[Any] | None = None  # the next, while it is being decoded
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Any:
+        while True:
+            if not (self._origin.may_just_wait and self._slot.wait(None)):
+                self._wait(Deadline(None))
+            item = self._take(StopIteration)
+            if item is not _TAKEN:
+                return item
+
+    async def __anext__(self) -> Any:
+        while True:
+            slot = self._slot
+            if slot.spent - slot.weight == self._granted:  # or it could keep the event loop
+                await asyncio.sleep(0)
+            if not slot.wait(BRIEF_SECONDS):
+                await self._wait_async()
+            if self._is_held():
+                with contextlib.suppress(RayTaskError):  # which `_take` will raise
+                    await self._ref_of(self._slot)
+            item = self._take(StopAsyncIteration)
+            if item is not _TAKEN:
+                return item
+
+    def _ref_of(self, slot: ResultSlot) -> Ref[Any]:
+        item = self._item
+        if not item or item._slot is not slot:
+            item = self._item = Ref(self._origin, slot)
+        return item
+
+    def _take(self, stop: type[Exception]) -> Any:
+        """Moves past the next slot, in one step at the end, so Ctrl-C loses no credit or item."""
+        slot = self._slot
+        following = slot.following
+        if not following:
+            return _TAKEN if slot.weight or self._pending() else self._end(slot, stop)
+        item = slot.value
+        ref = self._ref_of(slot) if type(item) is Buffer else None
+        if ref:
+            ref._decode_once(None)
+        if slot.spent - self._granted >= HEAVY:
+            self._grant(slot.number, slot.spent)
+            self._granted = slot.spent
+        if self._slot is not slot:
+            return _TAKEN
+        self._slot, self._item = following, None
+        slot.following = None  # or a traceback that kept this slot would keep all later items
+        return ref._result_for_asyncio() if ref else item
+
+    def _end(self, slot: ResultSlot, stop: type[Exception]) -> object:
+        if self._slot is not slot:
+            return _TAKEN
+        self._slot, self._keeps = _ENDED, None
+        if slot is _CANCELLED:
+            raise cancelled_error(self._origin.name)
+        if slot is not _ENDED:
+            Ref(self._origin, slot)._result_for_asyncio()  # which raises any failure
+        raise stop
+
+    def _cancel(self, waits: bool) -> bool:
+        """Items that have come and are unread are dropped."""
+        slot = self._slot
+        if slot is _ENDED or slot is _CANCELLED:
+            return self._is_cancelled
+        slot.fail(CANCELLED)
+        if slot.is_sent and (slot.weight or slot.error is CANCELLED):
+            self._origin.target.cancel(slot.number, waits)
+        self._is_cancelled = True
+        self._slot, self._keeps, self._item = _CANCELLED, None, None
+        return True
+
+    def close(self) -> None:
+        """Like `cancel`, but reading it then just ends."""
+        self.cancel()
+        self._slot = _ENDED
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._cancel(waits=False)
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TypeError(
+            f"{self._origin.name} is a generator, so its ref is a stream. Read it with `for` or "
+            "`async for`, and pass its items on."
+        )
+
+    get = future = __await__ = __reduce__ = _result = _refuse
+
+    def __repr__(self) -> str:
+        return f"Ref({self._origin.name}, a stream)"

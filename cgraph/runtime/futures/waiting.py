@@ -1,0 +1,194 @@
+"""`get` and `wait`, for our refs and ObjectRefs alike."""
+
+import contextlib
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar, overload
+
+import ray
+
+from cgraph.compat.extras import need_torch
+from cgraph.process.deadline import Deadline, seconds
+from cgraph.rdt.awaiting import in_background
+from cgraph.rdt.request import GetRequest
+from cgraph.runtime.futures import self_calls
+from cgraph.runtime.futures.completions import Completions
+from cgraph.runtime.futures.events import BRIEF_SECONDS
+from cgraph.runtime.futures.ref import Ref
+
+T = TypeVar("T")
+
+_PROMPT_SECONDS = 0.01  # a ref that comes this soon spares a list a look at its later ones
+
+
+@overload
+def get(refs: Ref[T], /, *, timeout: float | None = None) -> T: ...
+@overload
+def get(refs: Sequence[Ref[T]], /, *, timeout: float | None = None) -> list[T]: ...
+@overload
+def get(
+    refs: Any,
+    /,
+    *,
+    timeout: float | None = None,
+    into: Any = None,
+    cast: bool = False,
+    strict: bool = True,
+    **ray_options: Any,
+) -> Any: ...
+def get(
+    refs: Any,
+    /,
+    *,
+    timeout: float | None = None,
+    into: Any = None,
+    cast: bool = False,
+    strict: bool = True,
+    **ray_options: Any,
+) -> Any:
+    """Like `ray.get`. The timeout covers the whole list.
+
+    With `into`, the refs are one value's shards, whose tensors are written into those of `into`,
+    which is returned. `cast` converts floating dtypes, and without `strict` other keys are ignored.
+    """
+    if into is not None:
+        request = GetRequest(seconds("timeout", timeout))
+        return _load_into(refs, into, request, cast, strict, **ray_options)
+    if cast or not strict:
+        raise TypeError("cast= and strict= are for get(refs, into=target).")
+    if isinstance(refs, Ref):
+        return refs.get(timeout)
+    if isinstance(refs, Coroutine):
+        raise ValueError("get() needs a ref. Await execute_async() for one, or call execute().")
+    if not isinstance(refs, list | tuple) or not any(isinstance(ref, Ref) for ref in refs):
+        return GetRequest(seconds("timeout", timeout)).get(refs, **ray_options)
+    return _get_list(refs, timeout, ray_options)
+
+
+def _get_list(refs: Sequence[Any], timeout: float | None, ray_options: dict[str, Any]) -> list[Any]:
+    """Reads the refs in order while they come promptly, and then as they come: any may fail."""
+    deadline = Deadline(seconds("timeout", timeout))
+    request, results = GetRequest(deadline.timeout), []
+    values: dict[object, Any] = {}
+
+    def limit_for(ref: object) -> Deadline:
+        has_default = timeout is None and isinstance(ref, Ref)
+        return Deadline(ref._origin.timeout) if has_default else deadline  # type: ignore[attr-defined]
+
+    def read(ref: object, limit: Deadline) -> Any:
+        return ref._get_by(limit) if isinstance(ref, Ref) else request.get(ref, **ray_options)
+
+    try:
+        for ref in refs:
+            if not isinstance(ref, Ref) or not _comes_promptly(ref, deadline):
+                break
+            results.append(ref._result(deadline))
+        rest = refs[len(results) :]
+        for ref in rest:
+            if not isinstance(ref, Ref | ray.ObjectRef):
+                read(ref, deadline)  # which Ray refuses
+        with contextlib.closing(Completions(dict.fromkeys(rest))) as completions:
+            for ref in rest:
+                limit = limit_for(ref)
+                while ref not in values:
+                    if isinstance(ref, Ref):
+                        ref._check_wait(blocks=True)
+                    for ready in completions.wait(limit) or [ref]:
+                        values[ready] = read(ready, limit)
+                results.append(values[ref])
+    except BaseException:
+        request.pulled.clear()
+        values.clear()
+        refs = rest = ()  # whoever keeps the error keeps this frame
+        ref = ready = None
+        del results
+        raise
+    return results
+
+
+def _comes_promptly(ref: Ref[Any], deadline: Deadline) -> bool:
+    if ref._origin.may_just_wait and ref._slot.wait(0):
+        return True
+    return ref._wait(Deadline(deadline.remaining(_PROMPT_SECONDS)))
+
+
+def _load_into(*arguments: Any, **ray_options: Any) -> Any:
+    need_torch("into=")
+    from cgraph.rdt.loading import load_into
+
+    return load_into(*arguments, **ray_options)
+
+
+async def get_async(
+    refs: Any, /, *, into: T, timeout: float | None = None, cast: bool = False, strict: bool = True
+) -> T:
+    """Like `get` with `into`, while the event loop goes on."""
+    need_torch("into=")
+    request = GetRequest(seconds("timeout", timeout))
+    await in_background(request, lambda: _load_into(refs, into, request, cast, strict))
+    return into
+
+
+def _check(refs: list[Any], num_returns: int, timeout: float | None) -> None:
+    if len(set(refs)) != len(refs):
+        raise ValueError("wait() needs a list of distinct refs.")
+    if not 0 < num_returns <= len(refs):
+        raise ValueError(f"num_returns must be from 1 to {len(refs)}, not {num_returns}.")
+    if timeout is not None and timeout < 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout}.")
+
+
+def _first_ready(refs: list[Any], count: int, fetch_local: bool) -> list[int]:
+    """The places of the first refs that are ready now, up to this many."""
+    of_ray: set[object] = set()
+    if not all(issubclass(kind, Ref) for kind in set(map(type, refs))):
+        rays = [ref for ref in refs if not isinstance(ref, Ref)]
+        of_ray.update(ray.wait(rays, num_returns=len(rays), timeout=0, fetch_local=fetch_local)[0])
+    places = []
+    for place, ref in enumerate(refs):
+        is_ready = not ref._pending() if isinstance(ref, Ref) else ref in of_ray
+        if is_ready:
+            places.append(place)
+            if len(places) == count:
+                break
+    return places
+
+
+def _wait_for_some(refs: list[Any], count: int, deadline: Deadline, fetch_local: bool) -> None:
+    ours = [ref for ref in refs if isinstance(ref, Ref)]
+    if count == len(ours) == len(refs):  # this thread can then read each link itself
+        for ref in ours:
+            ref._wait(deadline)
+        return
+    if sum(bool(ref._self_calls()) for ref in ours) > len(refs) - count:
+        self_calls.check_wait(blocks=True)
+    oldest = next((slot for ref in ours if (slot := ref._pending())), None)
+    has_come = count == 1 and oldest and oldest.wait(deadline.remaining(BRIEF_SECONDS))
+    if has_come and _first_ready(refs, count, fetch_local):
+        return
+    with contextlib.closing(Completions(refs, fetch_local)) as completions:
+        while count > 0 and (ready := completions.wait(deadline)):
+            count -= len(ready)
+
+
+def wait(
+    refs: list[T],
+    /,
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[T], list[T]]:
+    """Like `ray.wait`. A ref that will raise counts as ready."""
+    if not isinstance(refs, list) or not any(isinstance(ref, Ref) for ref in refs):
+        return ray.wait(refs, num_returns=num_returns, timeout=timeout, fetch_local=fetch_local)  # type: ignore[no-any-return]
+    _check(refs, num_returns, timeout)
+    deadline = Deadline(timeout)
+    places = _first_ready(refs, num_returns, fetch_local)
+    if len(places) < num_returns and timeout != 0:
+        _wait_for_some(refs, num_returns, deadline, fetch_local)
+        places = _first_ready(refs, num_returns, fetch_local)
+    others, start = [], 0
+    for place in places:
+        others += refs[start:place]
+        start = place + 1
+    return [refs[place] for place in places], others + refs[start:]

@@ -1,0 +1,1 @@
+"""Compiled graphs, in their driver: loading, recovery, options and inspection."""

@@ -1,0 +1,248 @@
+"""A graph as it runs on its actors, from the end of one load to its teardown."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+import ray
+
+from cgraph.codec.failure import CANCELLED, Failure
+from cgraph.codec.frames import Frame
+from cgraph.codec.sender import Message, Staged
+from cgraph.compiler.graph import Graph
+from cgraph.errors import (
+    ClosedByDeathError,
+    GraphActorDiedError,
+    GraphClosedError,
+    GraphTimeoutError,
+    TornDownError,
+)
+from cgraph.process.deadline import Deadline
+from cgraph.runtime import borrowing, protocol
+from cgraph.runtime.futures.arguments import Arguments
+from cgraph.runtime.futures.events import Awaited, InboxSpace, NextResult
+from cgraph.runtime.futures.failures import Failures
+from cgraph.runtime.futures.results import DRAIN_SECONDS, ResultLink
+from cgraph.runtime.futures.submission import Submission
+from cgraph.runtime.futures.target import Target
+from cgraph.runtime.graph.cancelling import Cancellation
+from cgraph.runtime.graph.inspection import Inspector
+from cgraph.runtime.graph.meter import Meter
+from cgraph.runtime.graph.options import Options
+from cgraph.runtime.graph.outputs import Outputs
+from cgraph.runtime.graph.wiring import Wiring
+from cgraph.runtime.native import ResultSlot
+from cgraph.runtime.session.attachment import Attachment, State, stuck_error
+
+logger = logging.getLogger("cgraph")
+
+
+def _send_nothing(*inputs: object) -> None:
+    """In place of `Submitter.try_send`, for a graph whose every execution needs Python."""
+
+
+class LoadedGraph(Target):
+    """Writes executions to a graph's actors, and follows each until its results have come.
+
+    It holds no reference to its `CompiledGraph`, so that collecting one tears it down.
+    """
+
+    is_own_actor = False
+
+    def __init__(
+        self, attachment: Attachment, graph: Graph, wiring: Wiring, options: Options, meter: Meter
+    ) -> None:
+        self.attachment, self.wiring = attachment, wiring
+        self.failures = Failures("execution", on_fatal=self._break_promise)
+        self.outputs = Outputs(self, graph, wiring.plan.driver, options, self._fail_execution)
+        self.inspector = Inspector(attachment, wiring, self.refusal)
+        self.counts = meter.add_load()
+        self.abandoned = 0  # executions that teardown cut short
+        self.try_send: Callable[..., tuple[ResultSlot, ...] | None] = _send_nothing
+        if self.outputs.may_send_at_once:
+            self.try_send = wiring.submitter.try_send
+
+        self._graph: Graph | None = graph  # until the end, as it keeps the actors alive
+        self._meter, self._fails_fast = meter, options.fail_fast
+        self._selectors = graph.signature.selectors
+        inputs = range(len(self._selectors))
+        self._readers = {v: processes for v, processes in graph.readers().items() if v in inputs}
+        # A trigger's value is -1, so it finds the None at the end.
+        self._devices = [
+            *(graph.hints[v].device if v in graph.hints else None for v in inputs),
+            None,
+        ]
+        wiring.sender.to_gpu = "gpu" in self._devices
+        self._results = [
+            ResultLink(queue, attachment, wiring.plan.links[link].writer, self.failures)
+            for link, queue in wiring.results.items()
+        ]
+        self._cancellations: set[Cancellation] = set()
+        self._remarks: dict[str, object] = {}  # for whoever executes it after its end
+
+    def _name_argument(self, index: int) -> str:
+        return f"Argument {self._selectors[index]!r} of execute()"
+
+    def submission(self, inputs: Sequence[object], keeps: object) -> Submission:
+        """Encodes an execution, and makes its slots and refs. Those keep `keeps` until read."""
+        outputs, sender = self.outputs, self.wiring.sender
+        if self.attachment.is_stopping:
+            raise self.refusal()
+        outputs.check_unread()
+        arguments = Arguments((*inputs, None), self._devices, sender.limit, self._name_argument)
+        if (slow_paths := self.inspector.slow_paths) is not None:
+            for index, value in enumerate(inputs):
+                if reason := sender.why_slow(value, arguments.messages[index]):
+                    slow_paths[self._name_argument(index)] = reason
+        slots = tuple(ResultSlot() for _ in range(outputs.read_count))
+        echoes = {ResultSlot(): value for value in outputs.echoed}
+        refs = outputs.refs((*slots, *echoes), keeps)
+        return Submission(self, "An execution", arguments, slots, refs, echoes)
+
+    def add_remark(self, remark: str) -> bool:
+        """Adds a sentence to its refusals. Returns whether that is new."""
+        mine = object()
+        return self._remarks.setdefault(remark, mine) is mine
+
+    def _break_promise(self, failure: Failure) -> None:
+        """Submitted executions still finish, so that the one at fault raises its own error."""
+        summary = failure.summary()
+        if self.add_remark(summary):  # the actor and the ref both report it
+            print(f"cgraph: {summary} The graph is being torn down.", file=sys.stderr, flush=True)
+        self.attachment.stop()
+
+    def _fail_execution(self, number: int, failure: Failure) -> None:
+        """For `fail_fast`: gives the failure to every slot of the execution that still waits."""
+        slots = [slot for link in self._results for slot in link.queue.slots_of(number)]
+        record = self.failures.record(number, failure) if slots else None
+        for slot in slots:
+            slot.fail(failure, record)
+
+    def update_counts(self) -> None:
+        submitted = self.wiring.sender.count
+        in_flight = 0 if self.attachment.is_over else submitted - self.wiring.finished()
+        self.counts.update(submitted, self.failures.count, in_flight)
+
+    # As the target of submissions.
+
+    def backpressure(self, size: int) -> Awaited | None:
+        wiring = self.wiring
+        must_be_finished = wiring.sender.count - wiring.plan.depth + 1
+        for link, queue in wiring.results.items():
+            needed = must_be_finished * wiring.messages_each(link)
+            if not queue.collect(needed, 0):
+                return NextResult(queue, min(queue.taken, needed - 1))
+        return None
+
+    def lend_handles(self, messages: list[Message]) -> None:
+        key, sessions = self.attachment.key, self.attachment.sessions
+        for value, processes in self._readers.items():
+            message = messages[value]
+            if isinstance(message, Frame) and message.handles and sessions:
+                for process in processes:
+                    borrowing.lend(sessions[process].actor, key, message.handles)
+
+    def stage(self, messages: list[Message]) -> Staged:
+        return self.wiring.sender.stage_each([messages[value] for value in self.wiring.fed_values])
+
+    def write(self, staged: Staged, slots: tuple[ResultSlot, ...], size: int) -> Awaited | None:
+        is_written = self.wiring.submitter.try_write(staged, slots) is not None
+        return None if is_written else InboxSpace(self.wiring.sender)
+
+    def cancel(self, number: int, waits: bool) -> None:
+        graph, sessions = self._graph, self.attachment.sessions
+        if self._fails_fast:
+            self._fail_execution(number, CANCELLED)
+        if graph and not self.attachment.is_over:
+            connections = [session.connection for session in sessions if session.connection]
+            cancellation = Cancellation(graph, connections, self.attachment.tag, number)
+            self._cancellations.add(cancellation)  # first, so that `poll` ends it after Ctrl-C
+            cancellation.start(waits)
+
+    def refusal(self) -> Exception:
+        cause = self.attachment.cause
+        if isinstance(cause, GraphActorDiedError):
+            return ClosedByDeathError(str(cause), cause.actor_id)
+        sentences = ["This graph has been torn down, so compile it again to execute it."]
+        if cause and not isinstance(cause, TornDownError):
+            sentences.append(str(cause))
+        return GraphClosedError(" ".join([*sentences, *self._remarks.copy()]))
+
+    def timeout_error(self, name: str, number: int, deadline: Deadline) -> Exception:
+        text = (
+            f"{name} gave no result for execution {number} within {deadline.timeout:g} s. "
+            f"{self.inspector.explain_wait(deadline)}The graph is still running: get the ref "
+            "again, or use a longer timeout."
+        )
+        if failure := self.failures.first_in(number):
+            text += f" This may be why: in the same execution, {failure.summary()}"
+        return GraphTimeoutError(text)
+
+    # As the user of its attachment.
+
+    def stop_submitting(self) -> None:
+        self.wiring.submitter.stopped = True
+
+    def receive(self, message: object) -> None:
+        match message:
+            case protocol.ExecutionFailed():
+                self.failures.receive_notice(message.number, message.failure)
+                if self._fails_fast:
+                    self.wiring.collect()  # a result that has come has the whole exception
+                    self._fail_execution(message.number, message.failure)
+            case protocol.PromiseBroken():
+                self._break_promise(message.failure)
+
+    def _take_results(self) -> int:
+        """Returns the number of unfinished executions."""
+        budget, finished = Deadline(DRAIN_SECONDS), self.wiring.finished()
+        for link in self._results:
+            for slot in link.poll(budget):
+                if self._fails_fast and slot.has_failed:  # not every failure has a notice
+                    self._fail_execution(slot.number, Failure.received(slot.value))
+        if self.attachment.state is State.RUNNING:  # or else polls are too quick for late notices
+            self.failures.poll(finished)
+        return self.wiring.sender.count - self.wiring.finished()
+
+    def poll(self) -> int:
+        unfinished = self._take_results()
+        if not unfinished:
+            self.inspector.note_idle()
+        self._cancellations -= {each for each in self._cancellations.copy() if each.decide()}
+        if self.counts.is_stale(self.wiring.sender.count):
+            self.counts.ask_actors(self.attachment, self.wiring.finished())
+        self.update_counts()
+        self._meter.export_if_due()
+        for session in self.attachment.sessions:
+            if session.stuck and unfinished:
+                self.attachment.stop(stuck_error(session.stuck))
+        return unfinished
+
+    def fail_unfinished(self) -> None:
+        attachment, unfinished = self.attachment, self._take_results()
+        if attachment.cause:  # ray.shutdown() ends the actors, which is no news
+            level = logging.WARNING if ray.is_initialized() else logging.DEBUG
+            logger.log(level, "A graph was torn down. %s", attachment.cause)
+        else:
+            level = logging.WARNING if unfinished else logging.DEBUG
+            logger.log(level, "A graph was torn down with %d executions unfinished.", unfinished)
+            self.abandoned = unfinished
+            attachment.stop(
+                TornDownError(
+                    "The graph was torn down before this execution finished, and it did not "
+                    f"finish within {attachment.grace:g} s. Get results before calling teardown()."
+                )
+            )
+        for link in self._results:
+            link.queue.close(attachment.error())
+        self._take_results()  # other threads may have collected some with handles since
+        self.counts.ask_actors(attachment, self.wiring.finished())
+
+    def finish(self) -> None:
+        self.failures.close(self.wiring.finished(), self.wiring.sender.count)
+        self.update_counts()
+        self._meter.export_last()
+        self._graph = None
+        self._cancellations.clear()
+        if ray.is_initialized():
+            self.wiring.kept.clear()

@@ -1,0 +1,1 @@
+"""The side of an actor: its agents, its one loop, and the steps of a graph."""

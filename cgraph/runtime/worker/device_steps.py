@@ -1,0 +1,194 @@
+"""The closures of steps on device edges. Importing this imports torch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from cgraph.channels import Buffer, Closed
+from cgraph.codec import layout
+from cgraph.codec.failure import Failure
+from cgraph.codec.frames import Frame
+from cgraph.codec.receiver import check_whole
+from cgraph.codec.sender import Staged
+from cgraph.comm.edge import Arrival, BrokenPromise, Packer, Unpacker
+from cgraph.comm.group import TensorReceiver, TensorSender
+from cgraph.ir import plan
+from cgraph.runtime import protocol
+from cgraph.runtime.worker.actor_graph import Action, ActorGraph, Slots
+from cgraph.runtime.worker.collective_step import CollectiveStep
+
+
+class _Prepared(NamedTuple):
+    headers: dict[int, Staged]  # by link
+    send: Callable[[int], Any] | None  # None for a failure
+
+
+class _Outgoing:
+    """A value on its way to all of its readers in one group, packed once."""
+
+    def __init__(
+        self, sends: list[plan.Send], graph: ActorGraph, method: str, is_last_use: bool
+    ) -> None:
+        """`is_last_use` says that no other step uses the value."""
+        self._slot, self._is_last_use = graph.slot[sends[0].value], is_last_use
+        self._graph, self.last = graph, sends[-1]
+        self._name = f"The result of {graph.name}.{method}"
+        self._where = f"{graph.name}.{method}, sending its result,"
+        self.group = cast(TensorSender, graph.groups[sends[0].group])
+        self._packer = Packer(sends[0], self.group)
+        self.senders = {send.link: graph.links.sender(send.link) for send in sends}
+        self._narrowest = min(self.senders.values(), key=lambda sender: sender.limit)
+        self.prepared: _Prepared | None = None  # until its last send
+
+    def prepare(self, slots: Slots, *, snapshot: bool = False, prompt: bool = False) -> _Prepared:
+        if type(slots[self._slot]) is Failure:
+            return _Prepared(self._stage(slots[self._slot].frame()), None)
+        try:
+            header, tensors, shapes = self._packer.pack(slots[self._slot], prompt)
+            if self._graph.recording and type(header) is Frame:
+                self._graph.recording.note_slow(self._name, header.slow)
+            if self._is_last_use:  # then its tensors may need no copy
+                slots[self._slot] = None
+            if type(header) is not Frame:
+                header = self._narrowest.encode(header)
+            elif snapshot:
+                header = header.snapshot()
+            send = self.group.prepare(tensors, snapshot)
+            staged = self._stage(header)
+        except Closed:
+            raise
+        except BrokenPromise as broken:
+            failure = Failure.capture(ValueError(broken), self._where, fatal=True)
+            self._graph.send(protocol.PromiseBroken(self._graph.tag, failure))
+            return _Prepared(self._stage(failure.frame(unsent=True)), None)
+        except BaseException as error:
+            failure = self._graph.capture(error, self._where)
+            return _Prepared(self._stage(failure.frame(unsent=True)), None)
+        self._packer.sent(shapes)
+        if type(header) is Frame and header.handles:
+            self._graph.lend(header.handles, (*self.senders,))
+        return _Prepared(staged, send)
+
+    def _stage(self, header: Frame | bytes) -> dict[int, Staged]:
+        return {link: sender.stage(header) for link, sender in self.senders.items()}
+
+
+def _rank(graph: ActorGraph, group: int, process: int) -> int:
+    return graph.assignment.groups[group].members.index(process)
+
+
+class _Incoming:
+    """The steps that bring one value in."""
+
+    def __init__(self, step: plan.Receive, graph: ActorGraph) -> None:
+        writer = graph.assignment.links[step.link].writer
+        group = cast(TensorReceiver, graph.groups[step.group])
+        self._graph, self._waits = graph, step.waits
+        self._unpacker = Unpacker(step, group, _rank(graph, step.group, writer))
+        self._receiver, self._slot = graph.links.receiver(step.link), graph.slot[step.value]
+        self._unseen = graph.is_unseen(step.value)
+        self._where = f"{graph.name}, taking a value from {graph.assignment.names[writer]},"
+        self._next: Arrival | Failure | None = None  # the next execution's
+
+    def _parse(self, header: Any) -> Arrival | Failure:
+        if type(header) is Buffer:
+            check_whole(header)  # which ends the graph, as nothing says what tensors follow
+            if header.kind & layout.FAILURE:
+                return Failure.received(header, self._unseen)
+        return self._unpacker.parse(header)
+
+    def prefetch(self, slots: Slots, number: int) -> None:
+        try:
+            self._next = arrival = self._parse(self._receiver.read(0))
+        except TimeoutError:
+            return
+        if self._receiver.number != number + 1:
+            raise RuntimeError(f"Execution {number} was followed by {self._receiver.number}.")
+        if type(arrival) is Arrival and arrival.is_prompt:
+            self._unpacker.start(arrival)
+
+    def receive(self, slots: Slots, number: int) -> None:
+        arrival, self._next = self._next or self._parse(self._receiver.expect(number)), None
+        slots[self._slot] = arrival
+        if self._graph.recording:
+            self._graph.recording.note_arrival()
+        if type(arrival) is Arrival and not arrival.wait:
+            self._unpacker.start(arrival)
+        if self._waits:
+            self.finish(slots, number)
+
+    def finish(self, slots: Slots, number: int) -> None:
+        if type(arrival := slots[self._slot]) is not Arrival:
+            return
+        assert arrival.wait
+        arrival.wait()
+        try:
+            slots[self._slot] = self._unpacker.open(arrival)
+        except BaseException as error:
+            slots[self._slot] = self._graph.capture(error, self._where, self._unseen)
+        if arrival.kind and arrival.kind & layout.HANDLES:
+            self._graph.borrow(arrival.kind, arrival.content)
+
+
+class DeviceSteps:
+    def __init__(
+        self, steps: tuple[plan.Step, ...], graph: ActorGraph, producers: dict[int, str]
+    ) -> None:
+        self._graph = graph
+        self._uses = Counter(value for step in steps for value in plan.uses(step))
+        sends: dict[int, dict[int, list[plan.Send]]] = defaultdict(lambda: defaultdict(list))
+        for step in steps:
+            if isinstance(step, plan.Send):
+                sends[step.value][step.group].append(step)
+        self._outgoing: dict[int, dict[int, _Outgoing]] = defaultdict(dict)  # by value and group
+        for value, by_group in sends.items():
+            self._outgoing[value] = {
+                group: _Outgoing(some, graph, producers[value], len(some) == self._uses[value])
+                for group, some in by_group.items()
+            }
+        self._incoming = {
+            s.value: _Incoming(s, graph) for s in steps if isinstance(s, plan.Receive)
+        }
+
+    def action(self, step: plan.Step) -> Action:
+        match step:
+            case plan.Send():
+                return self._send(step)
+            case plan.Receive():
+                return self._incoming[step.value].receive
+            case plan.Prefetch():
+                return self._incoming[step.value].prefetch
+            case plan.Await():
+                return self._incoming[step.value].finish
+        assert isinstance(step, plan.Collective)
+        return CollectiveStep(step, self._graph, self._uses[step.inputs[0]] == 1).run
+
+    def may_block(self, step: plan.Send) -> bool:
+        return self._outgoing[step.value][step.group].group.blocks
+
+    def snapshot(self, results: tuple[int, ...]) -> Action:
+        """Copies what is to be sent of a call's results, so that they may change before then."""
+        each = [outgoing for value in results for outgoing in self._outgoing[value].values()]
+
+        def snapshot(slots: Slots, number: int) -> None:
+            for outgoing in each:
+                outgoing.prepared = outgoing.prepare(slots, snapshot=True)
+
+        return snapshot
+
+    def _send(self, step: plan.Send) -> Action:
+        graph, link, outgoing = self._graph, step.link, self._outgoing[step.value][step.group]
+        peer = _rank(graph, step.group, graph.assignment.links[link].reader)
+        sender, is_last = outgoing.senders[link], step is outgoing.last
+        may_be_prompt = not step.waits and len(outgoing.senders) == 1  # readers share one header
+
+        def send(slots: Slots, number: int) -> None:
+            prepared = outgoing.prepared or outgoing.prepare(
+                slots, prompt=may_be_prompt and outgoing.group.is_prompt(peer)
+            )
+            outgoing.prepared = None if is_last else prepared
+            sender.write(prepared.headers[link])
+            if prepared.send:
+                prepared.send(peer)
+
+        return send
