@@ -24,6 +24,8 @@ _REF_OPTIONS = ("tensor_transport", "snapshot")
 
 
 class ActorMethod:
+    """One method of an actor, to call with `remote` or `submit`, or to `bind` into a graph."""
+
     def __init__(
         self, actor: Any, enabled: bool, name: str, ray_method: Any, options: dict[str, Any]
     ) -> None:
@@ -43,7 +45,10 @@ class ActorMethod:
         )
 
     def options(self, **options: Any) -> "ActorMethod":
-        """Takes the options of Ray's. `bind` and `submit` heed only `num_returns`."""
+        """Returns this method with options, which are those that Ray takes.
+
+        `bind` and `submit` heed only `num_returns`.
+        """
         if options.get("tensor_transport") is not None:
             parse_transport(options["tensor_transport"])
         return ActorMethod(
@@ -136,7 +141,7 @@ class ActorHandle:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `ray.kill` and others, which ask `isinstance`, take it."""
+        """Poses as Ray's class, so that `ray.kill` and others that ask `isinstance` take it."""
         return type(self) if handles.is_asked_by_serialiser() else type(self.ray_handle)
 
     def __dir__(self) -> list[str]:
@@ -156,6 +161,8 @@ class ActorHandle:
 
 
 class ActorClass:
+    """A class that `cgraph.remote` has decorated. Its `remote()` starts an actor."""
+
     def __init__(self, cls: type, ray_class: Any, options: dict[str, Any] | None = None) -> None:
         if not inspect.isclass(cls):  # a class statement called this as its metaclass
             raise TypeError(
@@ -186,7 +193,8 @@ class ActorClass:
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle:
         enabled = bool(self._options.get("enable_tensor_transport"))
         if prepare := getattr(self._cls, "_cgraph_argument", None):  # what Ray could not pickle
-            args, kwargs = (*map(prepare, args),), {k: prepare(v) for k, v in kwargs.items()}
+            args = tuple(map(prepare, args))
+            kwargs = {name: prepare(value) for name, value in kwargs.items()}
         return ActorHandle(self._creator().remote(*args, **kwargs), enabled)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -197,7 +205,10 @@ class ActorClass:
 
 
 def _for_ray(options: dict[str, Any]) -> dict[str, Any]:
-    """Ray's tensor transport is never switched on: tensors take cgraph's channels."""
+    """Returns the options to pass on to Ray.
+
+    Ray's tensor transport is never switched on: tensors take cgraph's channels.
+    """
     return {name: value for name, value in options.items() if name != "enable_tensor_transport"}
 
 
@@ -250,6 +261,8 @@ def _refuse_function(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class _Remote(Protocol):
+    """The type of the decorator that `remote(**options)` returns."""
+
     @overload
     def __call__(self, target: type, /) -> ActorClass: ...
     @overload

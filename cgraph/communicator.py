@@ -13,7 +13,9 @@ registered: type | None = None
 
 
 class Communicator(ABC):
-    """Has the methods of Ray's class of this name, whose subclasses work as they are.
+    """The base class of a user's own device transport.
+
+    It has the methods of Ray's class of this name, whose subclasses work as they are.
 
     An instance is pickled to each of its actors, where `initialize` is called. A registered class
     is instead called there, on all ranks at once, with `(world_size, comm_id, rank,

@@ -1,4 +1,7 @@
-"""The exported errors are Ray's own classes where Ray has them, so `except` clauses carry over."""
+"""The errors that cgraph raises.
+
+The exported errors are Ray's own classes where Ray has them, so `except` clauses carry over.
+"""
 
 from typing import Any
 
@@ -80,7 +83,10 @@ class GraphActorDiedError(_PlainMessage, ActorDiedError):
 
 
 class ClosedByDeathError(GraphActorDiedError, GraphClosedError):
-    """From `execute`, which may race with a death: either `except` clause catches it."""
+    """An actor's death has closed the graph.
+
+    It comes from `execute`, which may race with a death: either `except` clause catches it.
+    """
 
 
 class CallCancelledError(_PlainMessage, TaskCancelledError):

@@ -1,6 +1,6 @@
 """What `bind` builds, and `compile`.
 
-A node is a user's grip on a record and on the component that lists all connected records. Records
+A node is a user's handle to a record and to the component that lists all connected records. Records
 never point at their component, so there are no reference cycles, and an actor is released as soon
 as the last node goes.
 """
@@ -40,7 +40,10 @@ _open_inputs: ContextVar[tuple["InputNode", ...]] = ContextVar("open_inputs", de
 
 
 class Component:
-    """All connected records. Binding across two components merges them."""
+    """Lists all the records that are connected to one another.
+
+    Binding across two components merges them.
+    """
 
     def __init__(self) -> None:
         self.records: list[Input | Invocation] = []
@@ -62,7 +65,10 @@ class Component:
 
 
 class Node:
-    """Attributes start with an underscore, as every other name selects from an InputNode."""
+    """The base class of a graph's nodes.
+
+    Attributes start with an underscore, as every other name selects from an InputNode.
+    """
 
     _component: Component
     _values: tuple[Value, ...]
@@ -85,7 +91,7 @@ class Node:
 
 
 class ValueNode(Node):
-    """One value of each execution."""
+    """A node that stands for one value of each execution."""
 
     def __init__(self, component: Component, value: Value) -> None:
         self._component = component

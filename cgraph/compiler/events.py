@@ -18,7 +18,10 @@ class PlanError(ValueError):
 
 @dataclass(frozen=True)
 class Events:
-    """Steps that must happen together are one event, named by one of their positions."""
+    """The graph of which steps wait for which.
+
+    Steps that must happen together are one event, named by one of their positions.
+    """
 
     order: nx.MultiDiGraph  # an edge of program order has its process as its key
     event_of: dict[Position, Position]
@@ -37,7 +40,10 @@ def _agree(write: Step, read: Step) -> bool:
 def _pair_messages(
     plan: Plan, positions: list[Position]
 ) -> dict[int, list[tuple[Position, Position]]]:
-    """The nth message written to a link is the nth one read from it."""
+    """Pairs each write with its read, for each link.
+
+    The nth message written to a link is the nth one read from it.
+    """
     written, read = defaultdict(list), defaultdict(list)
     for position in positions:
         step = step_at(plan, position)
@@ -47,7 +53,8 @@ def _pair_messages(
             read[step.link].append((position, step.value))
     pairs = {}
     for number in {*written, *read}:
-        link, both = plan.links[number], list(zip(written[number], read[number], strict=False))
+        link = plan.links[number]
+        both = list(zip(written[number], read[number], strict=False))
         if len(written[number]) != len(read[number]) or not all(
             (w[0], r[0], sent) == (link.writer, link.reader, wanted)
             and _agree(step_at(plan, w), step_at(plan, r))
@@ -59,17 +66,21 @@ def _pair_messages(
 
 
 def _match_collectives(plan: Plan, positions: list[Position]) -> list[tuple[Position, ...]]:
-    """A host group's nth collective is the nth on each of its ranks."""
+    """Groups the ranks' steps of each collective.
+
+    A host group's nth collective is the nth on each of its ranks.
+    """
     found: dict[int, dict[int, list[Position]]] = defaultdict(lambda: defaultdict(list))
     what = {}
     for position in positions:
-        if isinstance(step := step_at(plan, position), Collective):
+        step = step_at(plan, position)
+        if isinstance(step, Collective):
             found[step.host_group][position[0]].append(position)
             what[position] = step.method, step.op, step.root, step.site, len(step.inputs)
     matched: list[tuple[Position, ...]] = []
     for host_group, by_process in found.items():
         sequences = {tuple(what[position] for position in mine) for mine in by_process.values()}
-        if len(sequences) > 1 or by_process.keys() != {*plan.host_groups[host_group].members}:
+        if len(sequences) > 1 or by_process.keys() != set(plan.host_groups[host_group].members):
             raise PlanError(
                 f"The ranks of host group {host_group} do not run the same collectives."
             )

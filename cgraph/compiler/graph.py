@@ -15,7 +15,7 @@ from cgraph.ir.dag import Dag, Hint, Input, Invocation, Selector, Value
 
 @dataclass(frozen=True)
 class Signature:
-    """What `execute` takes."""
+    """Describes the arguments that `execute` takes."""
 
     selectors: tuple[int | str, ...]  # the position or keyword of each input value
     positions: range  # how many positional arguments it may get
@@ -23,6 +23,8 @@ class Signature:
 
 @dataclass(frozen=True)
 class Operation:
+    """One method call, or one rank of a collective, with the actor that runs it."""
+
     actor: int
     step: plan.Call | plan.Collective
     collective: dag.Collective | None = None
@@ -38,6 +40,8 @@ class Bound:
 
 @dataclass(frozen=True)
 class Graph:
+    """A DAG with its actors, operations and values numbered, as the later passes read it."""
+
     actors: tuple[Any, ...]  # Ray handles
     names: tuple[str, ...]
     signature: Signature  # its selectors are the values 0, 1 and so on
@@ -85,7 +89,10 @@ class Graph:
 
 
 def _signature(inputs: list[Input], used: dict[Selector, str]) -> Signature:
-    """`used` gives a site that uses each selector."""
+    """Works out what `execute` takes from the inputs that the graph uses.
+
+    `used` gives a site that uses each selector.
+    """
     if len(inputs) > 1:
         sites = " and ".join(record.site for record in inputs)
         raise ValueError(
@@ -135,7 +142,8 @@ def build(source: Dag, name_actor: Callable[[Any], str]) -> Graph:
     def number(leaf: Hole[Value] | Constant) -> Template[int]:
         if isinstance(leaf, Hole):
             return Hole(numbers[leaf.value.origin, leaf.value.key])
-        constants[constant := next(fresh)] = Bound(leaf.value, len(operations))
+        constant = next(fresh)
+        constants[constant] = Bound(leaf.value, len(operations))
         return Hole(constant)
 
     for index, call in enumerate(invocations):

@@ -33,21 +33,26 @@ class Lowering:
         return link
 
     def write(self, writer: int, readers: list[int], value: int) -> None:
-        """`readers` are in the order in which they need the value."""
+        """Sends a value to its readers over host links, directly or by a relay.
+
+        `readers` are in the order in which they need the value.
+        """
         links, beyond = [], []
         first_on: dict[str, int] = {}
         for reader in readers:
             node = self._places[reader].node
             direct = value == TRIGGER or reader == DRIVER or node == self._places[writer].node
-            if direct or (relay := first_on.setdefault(node, reader)) == reader:
+            relay = reader if direct else first_on.setdefault(node, reader)
+            if relay == reader:
                 links.append(self.post(writer, reader, value))
             else:
                 self._relay[reader, value] = relay
                 self._relays_to[relay, value].append(reader)
                 beyond.append(reader)
         if links:
-            device = hint.device if (hint := self._hints.get(value)) else None
-            self.steps[writer].append(Write(value, (*links,), device, (*beyond,)))
+            hint = self._hints.get(value)
+            device = hint.device if hint else None
+            self.steps[writer].append(Write(value, tuple(links), device, tuple(beyond)))
 
     def transfer(self, writer: int, reader: int, value: int, group: int) -> None:
         self.fetch_all(writer, reader)
@@ -60,7 +65,8 @@ class Lowering:
         self._present.add((reader, self._unread[link].popleft()))
 
     def fetch(self, writer: int, reader: int, value: int) -> None:
-        if (relay := self._relay.get((reader, value))) is not None:
+        relay = self._relay.get((reader, value))
+        if relay is not None:
             self.fetch(writer, relay, value)
             writer = relay
         while (reader, value) not in self._present:

@@ -51,7 +51,8 @@ def _hoist(program: Program, process: int, events: Events, ranking: Ranking) -> 
     for place, step in enumerate(program.steps):
         if not isinstance(step, Receive):
             continue
-        if (start := _previous_call(program, order, place, step.link)) is not None:
+        start = _previous_call(program, order, place, step.link)
+        if start is not None:
             passed = order[start:place]
             reorder(start, [place, *passed])
             call, transfer = events.event_of[process, passed[0]], events.event_of[process, place]
@@ -90,7 +91,10 @@ def _is_feed_forward(plan: Plan) -> bool:
 
 
 def _with_prefetches(program: list[Step], plan: Plan) -> list[Step]:
-    """Only a link's first message follows this execution's last."""
+    """Adds steps that start the next execution's NCCL receives early.
+
+    Only a link's first message follows this execution's last.
+    """
     firsts: dict[int, Step] = {}
     for step in program:
         if isinstance(step, Read | Receive):

@@ -11,6 +11,8 @@ from cgraph.ir.plan import DRIVER, DeviceGroup
 
 @dataclass(frozen=True)
 class Place:
+    """Where a process runs: its node, its GPUs, and the device transports that work there."""
+
     node: str  # Ray's node id
     gpus: tuple[str, ...] = ()  # as Ray assigned them
     nccl_problem: str | None = None  # why NCCL won't work there
@@ -32,6 +34,8 @@ def on_one_gpu(first: Place, second: Place) -> bool:
 
 @dataclass(frozen=True)
 class Preferences:
+    """The options of `compile` that affect the plan."""
+
     default_communicator: Any = "create"  # or an instance, or None
     communicator_class: type | None = None  # what "create" creates, in place of NCCL
     overlap: bool = False
@@ -39,6 +43,8 @@ class Preferences:
 
 @dataclass(frozen=True)
 class Placement:
+    """The transports chosen for a graph: the group, if any, of each edge and collective."""
+
     places: tuple[Place, ...]  # by process: the driver's comes last, where DRIVER indexes
     groups: tuple[DeviceGroup, ...]
     group_of: dict[tuple[int, int], int]  # by value and reader, for edges that use a group
@@ -51,7 +57,10 @@ class Placement:
 
 
 class _DeviceGroups:
-    """Edges share a group, unless that would put two ranks on one GPU, which NCCL refuses."""
+    """Assigns device edges and collectives to groups.
+
+    Edges share a group, unless that would put two ranks on one GPU, which NCCL refuses.
+    """
 
     def __init__(self, graph: Graph, places: tuple[Place, ...], preferences: Preferences) -> None:
         self._graph, self._places, self._preferences = graph, places, preferences
@@ -67,9 +76,8 @@ class _DeviceGroups:
         """Whether a collective that names no transport gets a group."""
         default = self._preferences.default_communicator
         if default is not None and not isinstance(default, str):
-            return {self._process.get(actor) for actor in default.get_actor_handles()} == {
-                *processes
-            }
+            members = {self._process.get(actor) for actor in default.get_actor_handles()}
+            return members == set(processes)
         places = [self._places[process] for process in processes]
         usable = self._preferences.communicator_class or not any(p.nccl_problem for p in places)
         return bool(
@@ -132,11 +140,9 @@ class _DeviceGroups:
             key: tuple[str, int | None, Any] = (*self._created(processes, what), which)
             members = processes
         else:
-            key, members = (
-                ("instance", self._index(transport), ()),
-                self._members_of(transport, what),
-            )
-            if not {*processes} <= {*members} or (collective and len(processes) < len(members)):
+            key = ("instance", self._index(transport), ())
+            members = self._members_of(transport, what)
+            if not set(processes) <= set(members) or (collective and len(processes) < len(members)):
                 raise ValueError(f"The actors of {what} do not match those of its communicator.")
         return self._add(key, members, None if collective else processes)
 
@@ -161,7 +167,7 @@ class _DeviceGroups:
             rank = {process: index for index, process in enumerate(self._members[number])}
             pairs = tuple((rank[writer], rank[reader]) for writer, reader in self._pairs[number])
             groups.append(
-                DeviceGroup(kind, communicator, (*rank,), pairs, number in self._collectives)
+                DeviceGroup(kind, communicator, tuple(rank), pairs, number in self._collectives)
             )
         return tuple(groups)
 
@@ -210,5 +216,10 @@ def place(
                 group = groups.join(collective.transport, members, True, what)
             host_group_of[collective] = host_groups.setdefault((members, group), len(host_groups))
     return Placement(
-        places, groups.finish(), group_of, (*host_groups,), host_group_of, (*groups.communicators,)
+        places,
+        groups.finish(),
+        group_of,
+        tuple(host_groups),
+        host_group_of,
+        tuple(groups.communicators),
     )

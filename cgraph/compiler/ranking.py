@@ -9,6 +9,8 @@ import networkx as nx
 
 
 class Ranking:
+    """Keeps a graph's nodes in topological order while its edges change."""
+
     def __init__(self, graph: nx.DiGraph) -> None:
         self._graph = graph
         self._rank = {node: rank for rank, node in enumerate(nx.topological_sort(graph))}
@@ -24,7 +26,10 @@ class Ranking:
         return sorted(found, key=self._rank.__getitem__)
 
     def put_before(self, first: Hashable, second: Hashable) -> bool:
-        """For a new edge that goes against the order. Returns False if it closes a cycle."""
+        """Restores the order after a new edge that goes against it.
+
+        Returns False if the edge closes a cycle.
+        """
         between = range(self._rank[second], self._rank[first] + 1)
         later = self._reach(second, self._graph.successors, between)
         if later[-1] == first:

@@ -56,7 +56,8 @@ def _with_drops(steps: list[Step], constants: set[int]) -> tuple[Step, ...]:
     needed, more_work = constants | {TRIGGER}, False
     for step in reversed(steps):
         touched = dict.fromkeys((*plan.uses(step), *plan.defines(step)))
-        if more_work and (last := tuple(value for value in touched if value not in needed)):
+        last = tuple(value for value in touched if value not in needed)
+        if more_work and last:
             backwards.append(Drop(last))
         backwards.append(step)
         needed.update(touched)
@@ -77,7 +78,10 @@ def _host_group_links(placement: Placement, lowering: Lowering) -> Iterator[plan
 
 
 def _ipc_links(placement: Placement, lowering: Lowering, depth: int) -> Iterator[plan.Link]:
-    """One says which buffer is full, and one which is free again."""
+    """Yields two links for each IPC group.
+
+    One says which buffer is full, and one which is free again.
+    """
     for number, group in enumerate(placement.groups):
         if group.kind == "ipc":
             writer, reader = group.members

@@ -9,6 +9,8 @@ from cgraph.ir.plan import DRIVER, Call, Collective, Plan, Read, Receive
 
 @dataclass(frozen=True)
 class Edge:
+    """The path of one value from the process that makes it to another that reads it."""
+
     value: int
     writer: int
     reader: int
@@ -28,9 +30,11 @@ def edges(plan: Plan) -> Iterator[Edge]:
     for process in (*range(len(plan.actors)), DRIVER):
         for step in plan.program(process).steps:
             if isinstance(step, Read | Receive) and step.value >= 0:
-                link, receive = plan.links[step.link], step if isinstance(step, Receive) else None
+                link = plan.links[step.link]
+                receive = step if isinstance(step, Receive) else None
                 transport = group_transport(plan, receive.group) if receive else link.transport
-                if (writer := owners.get(step.value, DRIVER)) == link.writer:
+                writer = owners.get(step.value, DRIVER)
+                if writer == link.writer:
                     yield Edge(step.value, writer, process, step.link, transport, receive, None)
                 else:
                     yield Edge(step.value, writer, process, step.link, "tcp", None, link.writer)

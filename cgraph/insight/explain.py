@@ -39,7 +39,10 @@ def _advice(
 def explain(
     plan: Plan, places: tuple[Place, ...], hints: dict[int, str], unshared: Collection[int]
 ) -> str:
-    """`places` is by process. `unshared` has the links that should be rings, but are not."""
+    """Describes a plan's programs, edges and slow paths as text.
+
+    `places` is by process. `unshared` has the links that should be rings, but are not.
+    """
     lines, made_by = [*map(str, plan.actors), "", "Edges:"], producers(plan)
     for edge in edges(plan):
         source = f".{made_by[edge.value].method}" if edge.value in made_by else ""

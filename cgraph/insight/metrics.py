@@ -19,6 +19,8 @@ class Metrics:
 
 
 class PrometheusExport:
+    """Publishes one graph's `Metrics` through Ray's counters and gauges."""
+
     def __init__(self, graph_id: str) -> None:
         self._tags, self._last = {"graph": graph_id}, Metrics(0, 0, 0, {}, {})
         keys = ("graph",)

@@ -18,6 +18,8 @@ _COLOURS = {"tcp": "#d95f02", "nccl": "#1b9e77", "ipc": "#66a61e", "communicator
 
 @dataclass(frozen=True)
 class _Arrow:
+    """A line between two nodes of a drawing: a value's edge, or a tie between two ranks."""
+
     source: str
     target: str
     transport: str  # empty within an actor
@@ -27,6 +29,8 @@ class _Arrow:
 
 @dataclass(frozen=True)
 class Drawing:
+    """The nodes, groups and arrows of a plan's picture, in no particular format."""
+
     labels: dict[str, str]  # by node
     groups: list[tuple[str, list[str]]]  # each actor's name and nodes
     arrows: list[_Arrow]
@@ -39,9 +43,11 @@ class Drawing:
 def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing:
     labels = {f"n{value}": f"input[{key!r}]" for value, key in enumerate(selectors)}
     node_of = {value: f"n{value}" for value in range(len(selectors))}
-    members, ranks = defaultdict(list), defaultdict(lambda: defaultdict(list))  # type: ignore[var-annotated]
+    members: dict[int, list[str]] = defaultdict(list)
+    ranks: dict[int, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for process, step in calls(plan):
-        labels[node := f"n{step.results[0]}"] = step.method
+        node = f"n{step.results[0]}"
+        labels[node] = step.method
         node_of |= dict.fromkeys(step.results, node)
         members[process].append(node)
         if isinstance(step, Collective):
@@ -49,9 +55,10 @@ def draw(plan: Plan, selectors: tuple[int | str, ...], details: bool) -> Drawing
     crossing = {(edge.value, edge.reader): edge for edge in edges(plan)}
 
     def arrow(value: int, process: int, target: str) -> _Arrow:
-        if not (edge := crossing.get((value, process))):
+        edge = crossing.get((value, process))
+        if not edge:
             return _Arrow(node_of[value], target, "", "")
-        detail = f", link {edge.link}, holds {plan.links[edge.link].capacity}" * details
+        detail = f", link {edge.link}, holds {plan.links[edge.link].capacity}" if details else ""
         return _Arrow(node_of[value], target, edge.transport, edge.transport + detail)
 
     arrows = [
@@ -98,7 +105,7 @@ def as_dot(drawing: Drawing) -> str:
         lines += [*(f"    {node} [{label(drawing.labels[node])}];" for node in members), "  }"]
     for arrow in drawing.arrows:
         colour = _COLOURS.get(arrow.transport, "#333333" if arrow.transport else "#999999")
-        joint = ", dir=none, style=dashed, constraint=false" * arrow.joins_ranks
+        joint = ", dir=none, style=dashed, constraint=false" if arrow.joins_ranks else ""
         lines.append(
             f"  {arrow.source} -> {arrow.target} "
             f'[{label(" " + arrow.label)}, color="{colour}"{joint}];'
@@ -118,9 +125,9 @@ def as_mermaid(drawing: Drawing) -> str:
         lines.append(f"  subgraph actor{index} [{quoted(name)}]")
         lines += [*(f"    {node}[{quoted(drawing.labels[node])}]" for node in members), "  end"]
     for arrow in drawing.arrows:
-        line = ("-.-" if arrow.joins_ranks else "-->") + f"|{quoted(arrow.label)}|" * bool(
-            arrow.label
-        )
+        line = "-.-" if arrow.joins_ranks else "-->"
+        if arrow.label:
+            line += f"|{quoted(arrow.label)}|"
         lines.append(f"  {arrow.source} {line} {arrow.target}")
     return "\n".join(lines)
 

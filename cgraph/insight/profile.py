@@ -10,6 +10,8 @@ KINDS = ("compute", "transfer", "wait")
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of time that one actor spent computing, transferring or waiting."""
+
     actor: str
     kind: str
     name: str
@@ -20,7 +22,7 @@ class Span:
 
 @dataclass(repr=False)
 class Profile:
-    """Filled in when its `with` block ends."""
+    """A record of where each actor's time went. It is filled in when its `with` block ends."""
 
     actors: tuple[str, ...]
     seconds: float = 0
@@ -70,8 +72,7 @@ class Profile:
         if busiest := self.bottleneck():
             busy = 1 - shares[busiest]["wait"]
             hint = " It too mostly waits, so look at the driver, or keep more executions in flight."
-            lines.append(
-                f"The bottleneck is {busiest}, busy {busy:.0%} of the time." + hint * (busy < 0.5)
-            )
+            summary = f"The bottleneck is {busiest}, busy {busy:.0%} of the time."
+            lines.append(summary + hint if busy < 0.5 else summary)
         lines += [f"{value} took a slow path: {why}." for value, why in self.slow_paths.items()]
         return "\n".join([*lines, *self.missing])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ActorStatus:
+    """What one actor is doing, and for how long."""
+
     name: str
     state: str  # "running", "waiting", "idle", "elsewhere" (in another graph) or "silent"
     detail: str = ""
@@ -16,15 +18,17 @@ class ActorStatus:
         if self.state == "silent":
             return f"{self.name} does not answer: it may be holding the GIL, or be stopped"
         state = "busy in another graph" if self.state == "elsewhere" else self.state
-        execution = f" in execution {self.execution}" * (self.execution is not None)
+        execution = "" if self.execution is None else f" in execution {self.execution}"
         doing = f"{state} {self.detail}".strip()
         time = f"{self.seconds:.1f} s" if self.seconds >= 0.25 else "under half a second"
-        blocking = ", and an ordinary call is waiting for that to end" * self.blocks_a_call
+        blocking = ", and an ordinary call is waiting for that to end" if self.blocks_a_call else ""
         return f"{self.name} is {doing}{execution}, for {time}{blocking}"
 
 
 @dataclass(frozen=True)
 class ChannelStatus:
+    """How full one link is."""
+
     name: str
     transport: str
     unread: int | None  # None if one of its ends did not answer
@@ -37,6 +41,8 @@ class ChannelStatus:
 
 @dataclass(frozen=True, repr=False)
 class Status:
+    """A snapshot of a graph's progress, actors and links, as `status()` returns it."""
+
     submitted: int
     finished: int
     actors: tuple[ActorStatus, ...]

@@ -13,17 +13,24 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Hole(Generic[T]):
+    """A place in an argument that one of the graph's values fills in each execution."""
+
     value: T
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
+    """An argument, or a part of one, that is the same in every execution."""
+
     value: Any
 
 
 @dataclass(frozen=True)
 class Container(Generic[T]):
-    """Made afresh for each execution, by calling the first item with the rest."""
+    """A list, tuple, dict or dataclass that has holes inside.
+
+    It is made afresh for each execution, by calling the first item with the rest.
+    """
 
     items: tuple["Template[T]", ...]
 
@@ -51,7 +58,10 @@ def _fill_dict(empty: dict[Any, Any], keys: tuple[Any, ...], *items: Any) -> Any
 
 
 def _fill_dataclass(kind: type, names: tuple[str, ...], *items: Any) -> Any:
-    """Skips __init__: __post_init__ has run once, on the original."""
+    """Makes a dataclass instance with these fields.
+
+    It skips __init__, as __post_init__ has run once, on the original.
+    """
     made: Any = object.__new__(kind)
     for name, item in zip(names, items, strict=True):
         object.__setattr__(made, name, item)
@@ -69,7 +79,7 @@ def _contents(value: Any) -> dict[Any, Any] | Sequence[Any] | None:
     return None
 
 
-def _recipe(value: Any, contents: Any) -> tuple[Any, ...]:
+def _constructor(value: Any, contents: Any) -> tuple[Any, ...]:
     """A function, and the leading arguments with which it rebuilds `value` around new items."""
     if isinstance(value, tuple):
         return _make_tuple, type(value)
@@ -83,12 +93,16 @@ def _recipe(value: Any, contents: Any) -> tuple[Any, ...]:
 def _search(
     value: Any, as_hole: Callable[[Any], Hole[T] | None], skipped: set[int]
 ) -> Template[T] | None:
-    """`skipped` has the containers without holes, and those being searched, which ends cycles."""
+    """Returns the template of a value, or None if it has no holes.
+
+    `skipped` has the containers without holes, and those being searched, which ends cycles.
+    """
     if type(value) in _ATOMS or id(value) in skipped:
         return None
     if hole := as_hole(value):
         return hole
-    if not (contents := _contents(value)):
+    contents = _contents(value)
+    if not contents:
         return None
     skipped.add(id(value))
     items = list(contents.values() if isinstance(contents, dict) else contents)
@@ -97,7 +111,7 @@ def _search(
         return None
     skipped.remove(id(value))
     filled = [template or Constant(item) for template, item in zip(found, items, strict=True)]
-    return Container((*map(Constant, _recipe(value, contents)), *filled))
+    return Container((*map(Constant, _constructor(value, contents)), *filled))
 
 
 def parse(argument: Any, as_hole: Callable[[Any], Hole[T] | None]) -> Template[T]:

@@ -38,7 +38,10 @@ def is_rays_communicator(candidate: Any) -> bool:
 
 
 def leaves_edges_to_host(transport: Any) -> bool:
-    """Ray never asks these to send, so its CPUCommunicator cannot."""
+    """Whether this is a CPU communicator of Ray's, whose edges go over host links.
+
+    Ray never asks these to send, so its CPUCommunicator cannot.
+    """
     return is_rays_communicator(transport) and transport.get_transport_name() == "cpu"
 
 
@@ -56,7 +59,7 @@ def parse_transport(transport: Any) -> Any:
 
 @dataclass(frozen=True)
 class Hint:
-    """How a value's tensors should cross."""
+    """Records how a value's tensors should cross, as `with_tensor_transport` asked."""
 
     transport: Any  # "auto", "shm", "nccl" or a communicator
     device: str | None  # "cpu", "gpu", or None to keep the sender's kind
@@ -66,7 +69,10 @@ class Hint:
 
     @staticmethod
     def parse(transport: Any, device: Any, static: bool, direct: bool, gpu: str = "gpu") -> "Hint":
-        """`gpu` is torch's name for this process's kind of device."""
+        """Checks the arguments of `with_tensor_transport`.
+
+        `gpu` is torch's name for this process's kind of device.
+        """
         devices = {"default": None, "cpu": "cpu", "gpu": "gpu", "cuda": "gpu", gpu: "gpu"}
         if not isinstance(device, str) or device not in devices:
             raise ValueError(
@@ -79,6 +85,8 @@ class Hint:
 
 @dataclass(eq=False, repr=False)
 class Value:
+    """One value of each execution: an input, or one result of an invocation."""
+
     origin: "Input | Invocation"
     key: Selector  # for an invocation, which of its results
     hint: Hint | None = None
@@ -86,6 +94,8 @@ class Value:
 
 @dataclass(eq=False)
 class Input:
+    """The record of an `InputNode`, which stands for the arguments of `execute`."""
+
     site: str
     positions: int = 0  # one more than the highest position ever selected
 
@@ -101,7 +111,7 @@ class Input:
 
 @dataclass(frozen=True, eq=False)
 class Collective:
-    """What the ranks of one collective share."""
+    """The settings that the ranks of one collective share."""
 
     op: ReduceOp
     root: int
@@ -110,6 +120,8 @@ class Collective:
 
 @dataclass(eq=False, repr=False)
 class Invocation:
+    """The record of one bound method call, or of one rank of a collective."""
+
     actor: Any  # a Ray handle
     method: str
     args: tuple[Template[Value], ...]
@@ -129,6 +141,8 @@ class Invocation:
 
 @dataclass(frozen=True)
 class Dag:
+    """The compiler's input: the connected records, and the values that are outputs."""
+
     records: Sequence[Input | Invocation]  # all that are connected to the outputs
     outputs: tuple[Value, ...]
     returns_list: bool
@@ -137,7 +151,10 @@ class Dag:
 def ranks_of_collective(
     kind: str, by_rank: Sequence[Sequence[Any]], op: ReduceOp, root: int, transport: Any
 ) -> list[Invocation]:
-    """Each rank brings one or more values, and gets a result for each."""
+    """Checks a collective's inputs, and makes an invocation for each rank.
+
+    Each rank brings one or more values, and gets a result for each.
+    """
     site = caller_site()
     call = f"{kind}.bind() at {site}"
     actors: list[Any] = []
@@ -153,8 +170,9 @@ def ranks_of_collective(
         raise ValueError(f"{call}: expected unique actors, but one of them has several ranks.")
     if root not in range(len(actors)):
         raise ValueError(f"{call}: there is no rank {root!r} among {len(actors)}.")
-    shared, order = Collective(op, root, parse_transport(transport or "auto")), next(_bind_order)
+    shared = Collective(op, root, parse_transport(transport or "auto"))
+    order = next(_bind_order)
     return [
-        Invocation(actor, kind, (*map(Hole, inputs),), {}, len(inputs), site, shared, order)
+        Invocation(actor, kind, tuple(map(Hole, inputs)), {}, len(inputs), site, shared, order)
         for actor, inputs in zip(actors, by_rank, strict=True)
     ]

@@ -49,7 +49,7 @@ class DeviceGroup:
     def peers(self, rank: int) -> set[int]:
         """The ranks that take part in an operation with this one."""
         ends = (end for pair in self.pairs if rank in pair for end in pair)
-        return {*(range(len(self.members)) if self.collectives else ends)} - {rank}
+        return set(range(len(self.members)) if self.collectives else ends) - {rank}
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,21 @@ class HostGroup:
 
 @dataclass(frozen=True)
 class Read:
+    """A step that takes the next value from a link."""
+
     link: int
     value: int
     relays: tuple[int, ...] = ()  # links that take it on, unopened, to other actors of this node
 
     def __str__(self) -> str:
-        onward = f", relay to link {', '.join(map(str, self.relays))}" * bool(self.relays)
+        onward = f", relay to link {', '.join(map(str, self.relays))}" if self.relays else ""
         return f"{_name(self.value)} = read link {self.link}{onward}"
 
 
 @dataclass(frozen=True)
 class Write:
+    """A step that puts a value on one or more links."""
+
     value: int
     links: tuple[int, ...]
     device: str | None = None  # where its tensors arrive
@@ -84,6 +88,8 @@ class Write:
 
 @dataclass(frozen=True)
 class Call:
+    """A step that calls one of the actor's methods."""
+
     method: str
     args: tuple[Template[int], ...]  # constants are values too, so every leaf is a hole
     kwargs: tuple[tuple[str, Template[int]], ...]
@@ -114,7 +120,9 @@ class Transfer:
     waits: bool = True  # else the graph has overlap, and a receive has an Await
 
     def _show(self, verb: str) -> str:
-        flags = "static " * self.static_shape + "direct " * self.direct_return
+        flags = "static " if self.static_shape else ""
+        if self.direct_return:
+            flags += "direct "
         start = "" if self.waits else "start to "
         return (
             f"{start}{verb} {flags}{_name(self.value)} by group {self.group} and link {self.link}"
@@ -122,11 +130,15 @@ class Transfer:
 
 
 class Send(Transfer):
+    """A step that sends a value through a device group."""
+
     def __str__(self) -> str:
         return self._show("send")
 
 
 class Receive(Transfer):
+    """A step that receives a value through a device group."""
+
     def __str__(self) -> str:
         return self._show("receive")
 
@@ -154,7 +166,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Collective:
-    """One rank's part."""
+    """A step that runs one rank's part of a collective."""
 
     method: str
     inputs: tuple[int, ...]
@@ -185,6 +197,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Drop:
+    """A step that frees values after their last use."""
+
     values: tuple[int, ...]
 
     def __str__(self) -> str:
@@ -218,7 +232,7 @@ def defines(step: Step) -> tuple[int, ...]:
 
 
 def messages_written(step: Step) -> tuple[tuple[int, int], ...]:
-    """The link and the value of each."""
+    """Returns the link and the value of each message that a step writes."""
     match step:
         case Write():
             return tuple((link, step.value) for link in step.links)
@@ -254,6 +268,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Plan:
+    """The compiler's output: a program for each process, and the links and groups between them."""
+
     driver: Program
     actors: tuple[Program, ...]
     links: tuple[Link, ...]

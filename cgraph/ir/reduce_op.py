@@ -5,7 +5,10 @@ from typing import Any
 
 
 class ReduceOp(Enum):
-    """The values are NCCL's. A member equals Ray's member of the same name."""
+    """The operation with which a collective combines values.
+
+    The values are NCCL's. A member equals Ray's member of the same name.
+    """
 
     SUM = 0
     PRODUCT = 1

@@ -20,14 +20,17 @@ def branches(size: int) -> dict[int, list[range]]:
 
 
 def radix(size: int) -> int:
-    """In which any distance between two ranks has two digits. An alltoall makes a hop for each."""
+    """Returns a base in which any distance between two ranks has two digits.
+
+    An alltoall makes a hop for each.
+    """
     return isqrt(size - 1) + 1
 
 
 def pairs(size: int, for_alltoall: bool = False) -> list[tuple[int, int]]:
     """The writer and the reader of each link."""
     if size <= MOST_IN_A_MESH:
-        return [*permutations(range(size), 2)]
+        return list(permutations(range(size), 2))
     base = radix(size)
     hops = [*range(1, base), *range(base, size, base)] if for_alltoall else [1]
     edges = [(rank, tree[0]) for rank, trees in branches(size).items() for tree in trees]

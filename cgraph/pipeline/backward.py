@@ -15,10 +15,14 @@ _WHOLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
 
 def _reachable(starts: Iterable[Any], edges: dict[Any, list[Any]], stop: Any = ()) -> set[Any]:
-    """It includes the nodes of `stop` that it meets, and goes no further from those."""
+    """Returns the nodes that `edges` lead to from `starts`.
+
+    It includes the nodes of `stop` that it meets, and goes no further from those.
+    """
     found, stack = set(), list(starts)
     while stack:
-        if (node := stack.pop()) not in found:
+        node = stack.pop()
+        if node not in found:
             found.add(node)
             if node not in stop:
                 stack += edges[node]
@@ -30,7 +34,8 @@ def _users(roots: Iterable[Any]) -> dict[Any, list[Any]]:
     users: dict[Any, list[Any]] = {root: [] for root in roots}
     stack = list(users)
     while stack:
-        for node, _ in (user := stack.pop()).next_functions:
+        user = stack.pop()
+        for node, _ in user.next_functions:
             if node in users:
                 users[node].append(user)
             elif node is not None:
@@ -68,7 +73,8 @@ def _plan(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Any
     path = _reachable(users.keys() & {get_gradient_edge(x).node for x in inputs}, users)
     now, later = [], defaultdict(list)
     for node in users:
-        if (leaf := getattr(node, "variable", None)) is None or node.next_functions:
+        leaf = getattr(node, "variable", None)
+        if leaf is None or node.next_functions:
             continue
         if leaf.ndim > 1 and node not in path:
             above = _reachable([node], users, path)
@@ -83,7 +89,10 @@ def _plan(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[list[Any
 
 
 def _replay(kept: list[Any], gradients: Any) -> Any:
-    """The second run gets what the first did, so that tensors' hooks have effect only once."""
+    """Keeps a node's gradients on its first run, as a pre-hook.
+
+    The second run gets what the first did, so that tensors' hooks have effect only once.
+    """
     if not kept:
         kept.append(gradients)
     return kept[0]
@@ -93,7 +102,7 @@ def _finish(forks: list[tuple[Any, list[Any], list[Tensor]]]) -> None:
     for node, kept, weights in forks:
         gradients = kept[0] if kept else ()
         if given := {GradientEdge(node, i): g for i, g in enumerate(gradients) if g is not None}:
-            torch.autograd.backward([*given], [*given.values()], inputs=weights)
+            torch.autograd.backward(list(given), list(given.values()), inputs=weights)
 
 
 def start(

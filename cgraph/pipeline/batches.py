@@ -30,6 +30,8 @@ class RowList(list[Any]):
 
 
 class Microbatch(NamedTuple):
+    """The inputs or targets of one microbatch, and their number of rows."""
+
     value: Any  # it may hold markers, which `unwrap` takes out
     rows: int
 
@@ -56,7 +58,7 @@ def _mark_sequence(sequence: Any, rows: int, where: str) -> Any:
                 f"{where} is a list of {len(sequence)} items, in a batch of {rows} rows. {_REMEDY}"
             )
         return None
-    holds_whole_batches = bool(counts) and {*counts} == {rows}
+    holds_whole_batches = bool(counts) and set(counts) == {rows}
     if is_list and not holds_whole_batches:
         return RowList(sequence)
     if is_list or not any(map(_has_rows, trees.leaves(sequence))):
@@ -84,8 +86,10 @@ def _mark(value: Any, rows: int, where: str) -> Any:
         raise TypeError(
             f"{where} is a {type(value).__name__}, which cgraph cannot cut by rows. {_REMEDY}"
         )
-    if isinstance(value, list | tuple) and (marked := _mark_sequence(value, rows, where)):
-        return marked
+    if isinstance(value, list | tuple):
+        marked = _mark_sequence(value, rows, where)
+        if marked:
+            return marked
     return trees.rebuild(value, {k: _mark(v, rows, f"{where}[{k!r}]") for k, v in items.items()})
 
 
@@ -102,12 +106,18 @@ def _count_rows(batch: Any) -> int:
 
 
 def _as_arguments(batch: Any) -> Any:
-    """A DataLoader gives its tensors in a list, which stands for a tuple."""
+    """Turns a list that holds tensors into a tuple.
+
+    A DataLoader gives its tensors in a list, which stands for a tuple.
+    """
     return tuple(batch) if type(batch) is list and _row_counts(batch) else batch
 
 
 def _mark_cut_item(item: Any, rows: int) -> Any:
-    """The user has cut it, so nothing is refused. The marks serve only to join it again."""
+    """Marks one item of a `Microbatches`.
+
+    The user has cut it, so nothing is refused. The marks serve only to join it again.
+    """
     try:
         return _mark(item, rows, "")
     except (TypeError, ValueError):
@@ -148,7 +158,10 @@ def mark(batch: Any, sizes: list[int], name: str) -> Any:
 
 
 def move(value: Any, device: torch.device) -> Any:
-    """The host does not wait for a copy to a GPU."""
+    """Moves a tensor to a device, and returns any other value as it is.
+
+    The host does not wait for a copy to a GPU.
+    """
     if not isinstance(value, Tensor) or value.device == device:
         return value
     if value.is_cpu and device.type == accelerators.current.kind and value.layout is torch.strided:
@@ -226,7 +239,7 @@ def join(microbatches: Sequence[Microbatch]) -> Microbatch:
 
 
 def copied(microbatch: Microbatch) -> Microbatch:
-    """With tensors of its own, as a loss may change its targets in place."""
+    """Returns a microbatch with tensors of its own, as a loss may change its targets in place."""
 
     def copy(leaf: Any) -> Any:
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf

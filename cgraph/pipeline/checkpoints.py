@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cgraph.nodes import InputNode, ValueNode
 from cgraph.pipeline import snapshots
 from cgraph.pipeline.layout import StageLayout, call, run_once
 from cgraph.pipeline.stage import Stage
@@ -45,7 +46,7 @@ def _own_state(stage: Stage) -> dict[str, Any]:
 
 
 def save(layout: StageLayout) -> dict[str, Any]:
-    def bind(_: Any) -> list[Any]:
+    def bind(_: InputNode) -> list[ValueNode]:
         nodes = [call(actor, _shared_state) for actor in layout.replicas[0]]
         nodes += [call(actor, _own_state) for replica in layout.replicas for actor in replica]
         return [node.with_tensor_transport("shm", device="cpu") for node in nodes]
@@ -56,9 +57,9 @@ def save(layout: StageLayout) -> dict[str, Any]:
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A lazy parameter takes any."""
+    """Returns the shape of each entry, or `...` if any will do, as for a lazy parameter."""
     return {
-        name: [*item.shape]
+        name: list(item.shape)
         if torch.is_tensor(item) and not torch.nn.parameter.is_lazy(item)
         else ...
         for name, item in state.items()
@@ -66,9 +67,12 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_1(stage: Stage, shared: dict[str, Any]) -> dict[str, Any]:
-    """Its loss keeps the state that it has, and the optimiser starts afresh on its parameters."""
+    """Upgrades a stage's state from a version 1 checkpoint.
+
+    Its loss keeps the state that it has, and the optimiser starts afresh on its parameters.
+    """
     shared = {**shared, "loss": _loss_state(stage)}
-    added = {*stage._trained().loss_parameters().values()}
+    added = set(stage._trained().loss_parameters().values())
     if not added or not stage.optimizer:
         return shared
     if shared["optimizer"] is None:  # the module has no parameters
@@ -157,7 +161,7 @@ def load(layout: StageLayout, state: Any) -> None:
             f"The checkpoint was saved between updates, so it needs its {len(own)} replicas."
         )
 
-    def bind(inp: Any) -> list[Any]:
+    def bind(inp: InputNode) -> list[ValueNode]:
         def arguments(replica: int, stage: int) -> list[Any]:
             return [inp[stage], inp[(replica + 1) * count + stage] if replica < len(own) else None]
 

@@ -163,7 +163,7 @@ class Check:
             targets = targets._replace(value=widen(targets.value))
             weighted = self._loss.of_a_microbatch(output, targets, self._update.estimate)
         leaves = outputs.differentiable(copies)
-        parameters = [*self._update.trained.loss_parameters().values()] if leaves else []
+        parameters = list(self._update.trained.loss_parameters().values()) if leaves else []
         if leaves and weighted.loss.requires_grad:
             # The loss may also reach into the model's own graph, which must stay as it is.
             is_whole = any(map(backward.runs_only_whole, backward.nodes_behind([weighted.loss])))

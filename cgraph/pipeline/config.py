@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class StageConfig:
-    """It comes with each execution, so an actor may be in several pipelines."""
+    """A stage's settings for one pipeline, and its place among the replicas.
+
+    It comes with each execution, so an actor may be in several pipelines.
+    """
 
     replica: int = 0
     replicas: int = 1
@@ -21,6 +24,8 @@ class StageConfig:
 
 @dataclass(frozen=True)
 class Weight:
+    """Describes one parameter, so that the driver can compare stages and tie weights."""
+
     name: str  # the first, if it has several
     form: tuple[tuple[int, ...], str, bool]  # its shape, its dtype, and whether it is trained
     fingerprint: Hashable  # None if equal ones would prove nothing
@@ -29,7 +34,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class TracedWiring:
-    """Of a part that torch split, by the names in the whole model's graph."""
+    """The inputs, outputs and weights of a part that torch split.
+
+    They go by their names in the whole model's graph.
+    """
 
     takes: frozenset[str]
     makes: frozenset[str]
@@ -38,6 +46,8 @@ class TracedWiring:
 
 @dataclass(frozen=True)
 class Description:
+    """What a stage tells the driver about its module when a pipeline is built."""
+
     is_on_cpu: bool = True
     prefixes: tuple[str, ...] = ("",)  # of the names in each chunk
     weights: dict[str, Weight] = field(default_factory=dict)

@@ -32,6 +32,8 @@ def _objective(actor: ActorHandle, method: str, *arguments: Any) -> ValueNode:
 
 @dataclass(frozen=True)
 class GraphBuilder:
+    """Binds the stages' methods into the graph of a training step or of an evaluation."""
+
     layout: StageLayout
     schedule: Schedule
     config: StageConfig  # what all stages have in common
@@ -85,7 +87,10 @@ class GraphBuilder:
         return [made[actor, Pass(kind, i, chunk)] for i in range(self.schedule.microbatches)]
 
     def _loss_of_the_batch(self, made: Made) -> None:
-        """The first replica's last stage computes it, from the outputs of all."""
+        """Binds a loss over the whole batch.
+
+        The first replica's last stage computes it, from the outputs of all.
+        """
         lasts = [actors[-1] for actors in self.layout.replicas]
         leader = lasts[0]
         given = [
@@ -97,7 +102,7 @@ class GraphBuilder:
         results = leader._run_objective.options(num_returns=len(lasts)).bind(
             "loss_of_the_batch", *given
         )
-        for actor, gradients in zip(lasts, results if lasts[1:] else [results], strict=True):
+        for actor, gradients in zip(lasts, results if len(lasts) > 1 else [results], strict=True):
             sent = self._sent(gradients, leader, actor)
             made[actor, None] = _objective(actor, "take_output_gradients", sent)
 
@@ -113,7 +118,8 @@ class GraphBuilder:
 
     def _passes(self, inp: InputNode, evaluates: bool) -> tuple[After, Made]:
         schedule = self.schedule.forward_only() if evaluates else self.schedule
-        order, after = [*schedule.in_bind_order()], self._begin(inp, evaluates)
+        order = list(schedule.in_bind_order())
+        after = self._begin(inp, evaluates)
         made: Made = {}
         if self.layout.reduction == "batch":
             self._bind_passes([each for each in order if each[1].kind == FORWARD], after, made)
@@ -125,7 +131,7 @@ class GraphBuilder:
         return after, made
 
     def _sum_gradients(self, after: After) -> None:
-        """Over tied copies, and then over replicas."""
+        """Binds the sums of gradients: over tied copies, and then over replicas."""
         for actors in self.layout.replicas:
             for tie in self.ties:
                 owner, holder = actors[tie.owner], actors[tie.holder]
@@ -143,7 +149,10 @@ class GraphBuilder:
                 after[actor] = [_update(actor, "take_from_replicas", total)]
 
     def _decide(self, after: After) -> ValueNode:
-        """Without clipping, the loss is read while earlier stages are still at work."""
+        """Binds the stages' reports, and the `UpdateDecision` that is made from them.
+
+        Without clipping, the loss is read while earlier stages are still at work.
+        """
         first, *others = self.layout.replicas
         leader, clips = first[-1], self.config.clip_grad_norm is not None
         reporters = [*(first if clips else [leader]), *(actors[-1] for actors in others)]
@@ -151,7 +160,10 @@ class GraphBuilder:
         return _update(leader, "decide", *reports)
 
     def _roll_back(self) -> None:
-        """These depend on nothing, so they run after a failure too."""
+        """Binds each stage's roll-back call.
+
+        These depend on nothing, so they run after a failure too.
+        """
         for actor in self._actors():
             actor._roll_back.bind()
 

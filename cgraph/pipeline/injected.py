@@ -34,11 +34,11 @@ class Counts(NamedTuple):
 
     @staticmethod
     def now() -> "Counts":
-        """All that have been made so far."""
+        """Counts all the nodes and hooks that have been made so far."""
         return Counts(torch._C._autograd._get_sequence_nr(), RemovableHandle.next_id)
 
     def of_the_pass(self, weights: Sequence[Tensor]) -> "Counts":
-        """Those that have been made since, and the hooks on these weights."""
+        """Counts the nodes and hooks made since this count, and the hooks on these weights."""
         now, on_weights = Counts.now(), sum(bool(weight._backward_hooks) for weight in weights)
         return Counts(now.nodes - self.nodes, now.hooks - self.hooks + on_weights)
 
@@ -58,7 +58,10 @@ def _takes_a_term(node: Any) -> bool:
 
 
 def _is_nonzero(gradient: Tensor) -> bool:
-    """An infinite activation times zero is NaN, which is no term."""
+    """Whether a gradient has a finite element other than zero.
+
+    An infinite activation times zero is NaN, which is no term.
+    """
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     return bool(values.nan_to_num(0, 0, 0).any())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cgraph.actors import ActorHandle, adopt
-from cgraph.nodes import InputNode, MultiOutputNode, compile
+from cgraph.nodes import InputNode, MultiOutputNode, ValueNode, compile
 from cgraph.pipeline import parts
 from cgraph.pipeline.config import Description
 from cgraph.pipeline.stage import Stage
@@ -32,13 +32,16 @@ def check(stages: Sequence[Any]) -> Replicas:
     return replicas
 
 
-def call(actor: ActorHandle, function: Callable[..., Any], *arguments: Any) -> Any:
+def call(actor: ActorHandle, function: Callable[..., Any], *arguments: Any) -> ValueNode:
     """Binds a function of the stage."""
     return actor.__ray_call__.bind(function, *arguments)
 
 
-def run_once(bind: Callable[[InputNode], list[Any]], *inputs: Any) -> list[Any]:
-    """As a graph, this comes after the steps in flight, and needs no room in the object store."""
+def run_once(bind: Callable[[InputNode], list[ValueNode]], *inputs: Any) -> list[Any]:
+    """Compiles a graph, executes it once, and returns its outputs.
+
+    As a graph, this comes after the steps in flight, and needs no room in the object store.
+    """
     with InputNode() as inp:
         outputs = bind(inp)
     with compile(MultiOutputNode(outputs), _max_inflight_executions=1) as graph:
@@ -58,12 +61,14 @@ def _drop_accumulated(stage: Stage) -> None:
     stage._set_accumulated(Accumulated())
 
 
-def _outline(description: Description) -> dict[str, Any]:
+def _weight_metadata(description: Description) -> dict[str, tuple[tuple[int, ...], str, bool]]:
     return {name: weight.form for name, weight in description.weights.items()}
 
 
 @dataclass(frozen=True)
 class StageLayout:
+    """A pipeline's actors, by replica and stage, with the description that each gave."""
+
     replicas: Replicas
     descriptions: dict[ActorHandle, Description]
 
@@ -71,12 +76,14 @@ class StageLayout:
     def describe(replicas: Replicas) -> "StageLayout":
         actors = [actor for replica in replicas for actor in replica]
         found = run_once(lambda _: [call(actor, _describe) for actor in actors])
-        if len(counts := {len(description.prefixes) for description in found}) > 1:
+        counts = {len(description.prefixes) for description in found}
+        if len(counts) > 1:
             raise ValueError(f"All stages need the same number of chunks, not {sorted(counts)}.")
         layout = StageLayout(replicas, dict(zip(actors, found, strict=True)))
         for number, replica in enumerate(replicas):
             for stage, actor in enumerate(replica):
-                first, mine = _outline(layout.stages[stage]), _outline(layout.descriptions[actor])
+                first = _weight_metadata(layout.stages[stage])
+                mine = _weight_metadata(layout.descriptions[actor])
                 if odd := sorted(n for n in {*first, *mine} if first.get(n) != mine.get(n)):
                     raise ValueError(
                         f"Stage {stage} must have the same weights in every replica, but {odd[0]} "
@@ -85,10 +92,13 @@ class StageLayout:
         return layout
 
     def drop_partial_gradients(self) -> None:
-        """Steps that an earlier pipeline accumulated count only if all their shares are here."""
+        """Drops accumulated gradients that this pipeline cannot complete, with a warning.
+
+        Steps that an earlier pipeline accumulated count only if all their shares are here.
+        """
         kept = {actor: each.accumulated for actor, each in self.descriptions.items()}
         steps = max(steps for steps, _ in kept.values())
-        if steps and {*kept.values()} != {(steps, len(self.replicas))}:
+        if steps and set(kept.values()) != {(steps, len(self.replicas))}:
             run_once(lambda _: [call(a, _drop_accumulated) for a in kept if kept[a][0]])
             warnings.warn(
                 f"The gradients of {steps} accumulated steps are dropped, as the stages or "

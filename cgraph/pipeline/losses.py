@@ -56,13 +56,16 @@ class Estimate(NamedTuple):
 
 
 def _wide(value: Tensor) -> Tensor:
-    """A half-precision sum would overflow, or stop growing."""
+    """Casts a half-precision tensor to float32.
+
+    A half-precision sum would overflow, or stop growing.
+    """
     return value.float() if value.element_size() < 4 else value
 
 
 def _scalar(value: Any, what: str) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
-        found = f"the shape {[*value.shape]}" if isinstance(value, Tensor) else f"{value!r}"[:80]
+        found = f"the shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r}"[:80]
         raise TypeError(f"The {what} must be a tensor of one element, not {found}.")
     return value.reshape(()) if value.ndim else value
 
@@ -76,7 +79,10 @@ def _number(value: Any, what: str) -> Any:
 
 
 def _times(value: Any, scale: Any) -> Any:
-    """0 if the scale is, as a mean over no labels is NaN."""
+    """Multiplies a value by a scale.
+
+    It gives 0 if the scale is 0, as a mean over no labels is NaN.
+    """
     if isinstance(scale, Tensor):
         return (value * scale).where(scale != 0, 0)
     return value * scale if scale else 0.0
@@ -140,14 +146,15 @@ class Loss:
         if isinstance(function, type) and issubclass(function, torch.nn.Module):
             raise TypeError(f"The loss is a class. Make one, as in {function.__name__}().")
         self._function: Callable[[Any, Any], Any] = function
-        self.reduction, self._tracer = reduction, LossTracer()
+        self.reduction = reduction
+        self._tracer = LossTracer()
         self.is_pair_checked = False  # once is enough to tell a weight from a metric
         self._needs_no_tracing: set[Hashable] = set()  # kinds of inputs
 
     def trace_part(self, run_part: Callable[[], Any], inputs: Any) -> Any:
         """Runs the last part, which may compute the loss itself if its inputs have targets.
 
-        Watching slows each operation, so it stops once such inputs have led to no loss.
+        Tracing slows each operation, so it stops once such inputs have led to no loss.
         """
         self._tracer.seen = []
         self._tracer.follow_rows(None)
@@ -163,7 +170,7 @@ class Loss:
         return output
 
     def of_the_batch(self, output: Any, targets: Any) -> WeightedLoss:
-        """For `reduction="batch"`."""
+        """Computes the loss once over the whole batch, for `reduction="batch"`."""
         result, metrics = _without_metrics(self._function(output, batches.unwrap(targets)))
         if isinstance(result, tuple):
             raise TypeError(
@@ -218,12 +225,12 @@ def add(totals: Stats, stats: Mapping[str, Any]) -> None:
 
 
 def read(several: Sequence[Stats], device: torch.device) -> dict[str, float]:
-    """Adds them up, with one wait for the device."""
+    """Adds up several `Stats` as Python numbers, with one wait for the device."""
     totals: Stats = {}
     for stats in several:
         add(totals, {name: batches.move(value, device) for name, value in stats.items()})
     if tensors := {name: x.double() for name, x in totals.items() if isinstance(x, Tensor)}:
-        totals |= zip(tensors, torch.stack([*tensors.values()]).tolist(), strict=True)
+        totals |= zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True)
     if totals.get("certain") and totals.get("checked"):
         raise ValueError(f"The loss is computed in different ways for this batch's rows. {REMEDY}")
     if totals.get("detached"):
@@ -232,7 +239,7 @@ def read(several: Sequence[Stats], device: torch.device) -> dict[str, float]:
 
 
 def mean(totals: Mapping[str, float], name: str = "loss") -> float:
-    """As in torch, a mean over no labels is NaN."""
+    """Divides one of the totals by the total weight. As in torch, a mean over no labels is NaN."""
     weight = totals.get("weight", 1)
     return totals.get(name, 0.0) / weight if weight else float("nan")
 

@@ -49,9 +49,10 @@ class Objective:
         return self._loss.trace_part(run, inputs) if self._loss and self.is_by_microbatch else run()
 
     def _count_weight(self, output: Any, first: losses.WeightedLoss) -> float:
-        """The whole batch's, from its targets, with the first output in place of each one's own.
+        """Counts the whole batch's weight from its targets.
 
-        It may be wrong, as when the model has the labels. The update checks it.
+        The first output takes the place of each microbatch's own. So the count may be wrong, as
+        when the model has the labels. The update checks it.
         """
         assert self._loss
         rows, weights = self._my_targets[0].rows, []
@@ -128,7 +129,7 @@ class Objective:
             targets = batches.join(self._targets.of_all_replicas(self._update.device))
             with self._pass_modes():
                 rows = [size for size in self._targets.sizes if size]
-                joined = outputs.for_a_loss([*itertools.chain(*copies)], rows, shares_equal=True)
+                joined = outputs.for_a_loss(list(itertools.chain(*copies)), rows, shares_equal=True)
                 weighted = self._loss.of_the_batch(joined, targets.value)
                 self._note(weighted, targets.rows)
             if weighted.loss.requires_grad:

@@ -53,7 +53,10 @@ def for_a_loss(outputs: Sequence[Any], rows: Sequence[int], shares_equal: bool) 
 
 
 def for_the_user(outputs: Sequence[Any]) -> Any:
-    """What `evaluate` returns. Scalars are stacked, and other values that differ are listed."""
+    """Joins outputs into what `evaluate` returns.
+
+    Scalars are stacked, and other values that differ are listed.
+    """
 
     def join(first: Any, *rest: Any) -> Any:
         if isinstance(first, Tensor):
@@ -93,7 +96,7 @@ def gradients_of(output: Any) -> tuple[Tensor | None, ...]:
 
 
 def widened(output: Any) -> Any:
-    """With float32 in place of half precision."""
+    """Returns an output with float32 in place of half precision."""
 
     def widen(leaf: Any) -> Any:
         is_half = isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.element_size() < 4

@@ -10,7 +10,11 @@ from cgraph.pipeline import trees
 
 
 def _filler(tensors: Sequence[Tensor]) -> int:
-    """0, or a negative label such as -100 if they have one. Any other might be no valid index."""
+    """Picks the value to pad with.
+
+    That is 0, or a negative label such as -100 if the tensors have one. Any other might be no valid
+    index.
+    """
     if tensors[0].dtype is not torch.int64:
         return 0
     return min([0, *(int(tensor.min()) for tensor in tensors if tensor.numel())])
@@ -21,7 +25,7 @@ def _padded_like(tensor: Any, others: Sequence[Any], at_start: bool) -> Any:
         return tensor
     sizes = zip(*(each.shape[1:] for each in [tensor, *others]), strict=True)
     shape = [*tensor.shape[:1], *map(max, sizes)]
-    if shape == [*tensor.shape]:
+    if shape == list(tensor.shape):
         return tensor
     padded = tensor.new_full(shape, _filler([tensor, *others]))
     window = padded

@@ -30,12 +30,15 @@ def make(module: Any) -> nn.Module:
 
 def chunks(module: nn.Module) -> list[nn.Module]:
     is_list = isinstance(module, nn.ModuleList) and type(module).forward is nn.ModuleList.forward
-    return [*module] if is_list else [module]  # type: ignore[misc]
+    return list(module) if is_list else [module]  # type: ignore[call-overload]
 
 
 def modules(*roots: nn.Module) -> list[nn.Module]:
-    """Parents first. Every step begins with this, and torch's own walk takes thrice as long."""
-    found, seen = [*roots], {*roots}
+    """Lists these modules and all beneath them, parents first.
+
+    Every step begins with this, and torch's own walk takes thrice as long.
+    """
+    found, seen = list(roots), set(roots)
     for module in found:
         for child in module._modules.values():
             if child is not None and child not in seen:
@@ -45,7 +48,7 @@ def modules(*roots: nn.Module) -> list[nn.Module]:
 
 
 def parameters(*roots: nn.Module) -> list[nn.Parameter]:
-    """Each of them once, in no particular order."""
+    """Lists each parameter of these modules once, in no particular order."""
     found = {id(each): each for module in modules(*roots) for each in module._parameters.values()}
     return [each for each in found.values() if each is not None]
 
@@ -83,7 +86,10 @@ def receive(value: Any, device: torch.device, copies: bool = False) -> tuple[Any
 
 
 def _fingerprint(parameter: Tensor) -> Hashable:
-    """Constants, such as a norm's first ones and zeros, are equal without being one weight."""
+    """Samples a trained parameter, to find equal weights on other stages.
+
+    Constants, such as a norm's first ones and zeros, are equal without being one weight.
+    """
     if not parameter.requires_grad or parameter.is_meta or parameter.layout is not torch.strided:
         return None
     flat = parameter.detach().reshape(-1)

@@ -3,7 +3,7 @@
 That gives the weight to try for a microbatch. If the function only reshapes its arguments for one
 of torch's losses, the weight is certain. Otherwise `checks.py` measures whether it is right.
 
-Each operation runs as it was called. A checkpoint runs it again unwatched, and must find the same.
+Each operation runs as it was called. A checkpoint runs it again untraced, and must find the same.
 """
 
 import inspect
@@ -25,7 +25,7 @@ _KINDS = ("none", "mean", "sum")  # traced operations take an index
 def _parameters(*names: str) -> dict[Any, list[str]]:
     """Those of torch's functions that this release has, and the names of their parameters."""
     functions = [getattr(functional, name) for name in names if hasattr(functional, name)]
-    return {function: [*inspect.signature(function).parameters] for function in functions}
+    return {function: list(inspect.signature(function).parameters) for function in functions}
 
 
 _LABELLED = _parameters("cross_entropy", "nll_loss", "linear_cross_entropy") | {
@@ -52,7 +52,10 @@ class Reduction(NamedTuple):
     total: Tensor | None = None  # with smoothing, even labels of no weight add to the sum
 
     def guard_gradients(self) -> None:
-        """Makes them 0 for a mean over no labels. Its last node may be a compiled graph."""
+        """Makes the gradients 0 for a mean over no labels.
+
+        Its last node may be a compiled graph.
+        """
         if self.may_divide_by_zero and self.result is not None and self.result.grad_fn:
             weight = self.weight
             self.result.grad_fn.register_hook(
@@ -112,7 +115,10 @@ def _keeps_rows_apart(func: Any, args: Any, result: Any, rows: int) -> bool:
 
 
 class LossTracer(TorchFunctionMode):
-    """While it is entered, it sees every operation of torch's."""
+    """Records calls of torch's losses, and whether other operations mix the rows.
+
+    While it is entered, it sees every operation of torch's.
+    """
 
     def __init__(self) -> None:
         super().__init__()

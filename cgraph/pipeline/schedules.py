@@ -12,6 +12,8 @@ _WITH_CHUNKS = ("interleaved", "zero_bubble")
 
 
 class Pass(NamedTuple):
+    """One unit of a stage's work: a pass of one microbatch through one chunk."""
+
     kind: str  # WEIGHTS is what a split backward pass leaves for later
     microbatch: int
     chunk: int = 0
@@ -19,6 +21,8 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The passes of a training step, in the order in which each stage runs them."""
+
     passes: tuple[tuple[Pass, ...], ...]  # of each stage
     microbatches: int
     chunks: int
@@ -33,10 +37,11 @@ class Schedule:
 
     def in_bind_order(self) -> Iterator[tuple[int, Pass]]:
         """Keeps each stage's order, and puts every pass after its source."""
-        queues = [*map(deque, self.passes)]
+        queues = [deque(order) for order in self.passes]
         done: set[tuple[int, Pass] | None] = {None}
         while waiting := [(stage, queue[0]) for stage, queue in enumerate(queues) if queue]:
-            if not (ready := [each for each in waiting if self.source(*each) in done]):
+            ready = [each for each in waiting if self.source(*each) in done]
+            if not ready:
                 raise ValueError(f"Deadlock: each of {waiting} waits for another.\n{self}")
             for stage, step in ready:
                 done.add((stage, queues[stage].popleft()))
@@ -47,27 +52,37 @@ class Schedule:
         return Schedule(tuple(kept), self.microbatches, self.chunks)
 
     def forwards_first(self) -> "Schedule":
-        """For a loss over the whole batch, which no backward pass can come before."""
+        """Moves all forward passes to the front.
+
+        No backward pass can come before a loss over the whole batch.
+        """
         orders = (sorted(order, key=lambda step: step.kind != FORWARD) for order in self.passes)
         return Schedule(tuple(map(tuple, orders)), self.microbatches, self.chunks)
 
     def __str__(self) -> str:
         def word(step: Pass) -> str:
-            return f"{step.kind[0].upper()}{step.microbatch}" + f".{step.chunk}" * (self.chunks > 1)
+            chunk = f".{step.chunk}" if self.chunks > 1 else ""
+            return f"{step.kind[0].upper()}{step.microbatch}{chunk}"
 
         lines = (" ".join(map(word, order)) for order in self.passes)
         return "\n".join(f"stage {stage}: {line}" for stage, line in enumerate(lines))
 
 
 def _groups(stages: int, microbatches: int) -> list[range]:
-    """A group goes through one chunk before the next. It must be long enough to fill the ring."""
+    """Divides the microbatches into groups.
+
+    A group goes through one chunk before the next. It must be long enough to fill the ring.
+    """
     count = max(1, microbatches // stages)
     bounds = [-(-index * microbatches // count) for index in range(count + 1)]
     return [range(*pair) for pair in pairwise(bounds)]
 
 
 def _order(name: str, stage: int, stages: int, microbatches: int, chunks: int) -> Iterator[Pass]:
-    """GPipe runs every forward pass first. The others run only enough to fill the pipeline."""
+    """Yields one stage's passes in order.
+
+    GPipe runs every forward pass first. The others run only enough to fill the pipeline.
+    """
     groups = _groups(stages, microbatches)
     forwards = [Pass(FORWARD, i, c) for group in groups for c in range(chunks) for i in group]
     backwards = [Pass(BACKWARD, i, chunks - 1 - c) for _, i, c in forwards]

@@ -12,10 +12,10 @@ from cgraph.pipeline import parts
 
 def _generators(device: torch.device) -> dict[str, tuple[Any, dict[str, Any]]]:
     found: dict[str, tuple[Any, dict[str, Any]]] = {"cpu": (torch, {})}
-    if device.type != "cpu" and hasattr(
-        module := getattr(torch, device.type, None), "get_rng_state"
-    ):
-        found[device.type] = module, {"device": device}
+    if device.type != "cpu":
+        module = getattr(torch, device.type, None)
+        if hasattr(module, "get_rng_state"):
+            found[device.type] = module, {"device": device}
     return found
 
 
@@ -25,7 +25,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    """A checkpoint may be from another kind of device."""
+    """Restores what `random_state` returned. A checkpoint may be from another kind of device."""
     for name, (module, which) in _generators(device).items():
         if name in state:
             module.set_rng_state(state[name].to("cpu", copy=True), **which)
@@ -34,7 +34,10 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 class ModuleSnapshot:
-    """Of buffers, such as BatchNorm's, of random state, and of training or eval mode."""
+    """Saves what a forward pass can change, so that `restore` can undo it.
+
+    That is buffers, such as BatchNorm's, random state, and training or eval mode.
+    """
 
     def __init__(self, device: torch.device, *modules: nn.Module) -> None:
         self._device, self._random = device, random_state(device)
@@ -49,7 +52,7 @@ class ModuleSnapshot:
         }
 
     def buffers_of(self, root: nn.Module) -> dict[str, Tensor]:
-        """As they were, by their names in its state dict."""
+        """Returns a module's buffers as they were, by their names in its state dict."""
         return {
             f"{prefix}.{name}".lstrip("."): self._copies[buffer]
             for prefix, module in root.named_modules(remove_duplicate=False)

@@ -44,10 +44,10 @@ class Progress(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """From a forward pass, for its backward one."""
+    """The tensors that a forward pass keeps for its backward one."""
 
-    inputs: list[Any]
-    outputs: list[Any]
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
     seed: torch.Tensor | None  # the gradient to start from, if the output is the loss
 
 
@@ -63,13 +63,14 @@ def _refuse_gradient(gradient: torch.Tensor) -> None:
     )
 
 
-def _make_optimizer(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
+def _make_optimizer(make: Callable[[Any], Any], parameters: list[torch.nn.Parameter]) -> Any:
     if not callable(make):
         raise TypeError(
             "optimizer must be a function from the parameters to an optimiser, such as "
             f"functools.partial(torch.optim.AdamW, lr=1e-4), not a {type(make).__name__}."
         )
-    mine, optimizer = {*parameters}, make(parameters)
+    mine = set(parameters)
+    optimizer = make(parameters)
     held = [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
     if held and mine.isdisjoint(held):  # no error, as it may keep master copies
         warnings.warn(
@@ -131,7 +132,7 @@ class Stage:
         self._needs_checkpoint = False
         self._progress = Progress()
         self._autocast_dtype = autocast
-        self._traced: dict[Any, traced.TracedPart] = {}  # by module
+        self._traced: dict[torch.nn.Module, traced.TracedPart] = {}  # by module
         self._detectors: dict[int, injected.Detector] = defaultdict(injected.Detector)  # by chunk
         self._assigned_config = StageConfig()
         self._step_update = updates.Update(
@@ -145,7 +146,10 @@ class Stage:
 
     @staticmethod
     def _cgraph_argument(value: Any) -> Any:
-        """`remote()` asks this of each argument."""
+        """Wraps a module that torch split, so that it can be pickled.
+
+        `remote()` asks this of each argument.
+        """
         if "torch.distributed.pipelining" not in sys.modules:
             return value
         if type(value) in (list, tuple):
@@ -278,7 +282,9 @@ class Stage:
         self._step_update.set_grad_scale(share)
         return share
 
-    def _run_part(self, chunk: int, given: Any, copies: bool = False) -> tuple[Any, list[Any]]:
+    def _run_part(
+        self, chunk: int, given: Any, copies: bool = False
+    ) -> tuple[Any, list[torch.Tensor]]:
         """Returns the chunk's output, and the leaves that get the gradients of its input."""
         is_batch = chunk == 0 and self._inputs is not None
         value, leaves = parts.receive(given, self._device, copies)
@@ -294,7 +300,9 @@ class Stage:
         is_last = chunk == self._last_chunk
         return outputs.differentiable(output) if is_last else parts.differentiable(output)
 
-    def _run_part_for_injected_terms(self, chunk: int, given: Any) -> tuple[Any, list[Any]]:
+    def _run_part_for_injected_terms(
+        self, chunk: int, given: Any
+    ) -> tuple[Any, list[torch.Tensor]]:
         """As `_run_part`, but it runs the part twice if it must be probed for a term."""
         detector, module = self._detectors[chunk], self._module_chunks[chunk]
         # Nothing has run before chunk 0, so the step's own snapshot serves for that.
@@ -387,7 +395,10 @@ class Stage:
         """Runs only if every microbatch has been through every stage and back."""
 
     def _apply_decision(self, finished: None, decision: updates.UpdateDecision) -> None:
-        """From here on the step cannot be undone, so a failure may leave the stages at odds."""
+        """Readies the gradients for the optimiser, or accumulates them.
+
+        From here on the step cannot be undone, so a failure may leave the stages at odds.
+        """
         self._needs_checkpoint = True
         update = self._step_update
         update.apply_decision(decision)

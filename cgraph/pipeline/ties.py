@@ -12,7 +12,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import networkx as nx
+from torch import Tensor
 
+from cgraph.nodes import InputNode, ValueNode
 from cgraph.pipeline.config import Description
 from cgraph.pipeline.layout import StageLayout, call, run_once
 from cgraph.pipeline.stage import Stage
@@ -72,11 +74,11 @@ def _warn_of_lookalikes(stages: list[Description], ties: list[list[Place]]) -> N
     suspects = []
     for places in alike.values():
         holders = {stage for stage, _ in places}
-        covered = any(holders <= {stage for stage, _ in places & {*tie}} for tie in ties)
+        covered = any(holders <= {stage for stage, _ in places & set(tie)} for tie in ties)
         if len(holders) > 1 and not covered:
             suspects.append(dict(sorted(places, reverse=True)[::-1]))
     if suspects:
-        more = f", and {len(suspects) - _SHOWN} more" * (len(suspects) > _SHOWN)
+        more = f", and {len(suspects) - _SHOWN} more" if len(suspects) > _SHOWN else ""
         warnings.warn(
             "Some weights are equal on different stages. If they are meant to be one shared "
             f"weight, they will drift apart unless you pass tied={suspects[:_SHOWN]}{more}.",
@@ -105,7 +107,8 @@ def find(layout: StageLayout, tied: Any) -> list[TiedWeights]:
     for (owner, original), *copies in ties:
         form = stages[owner].weights[original].form
         for holder, copy in copies:
-            if (other := stages[holder].weights[copy].form) != form:
+            other = stages[holder].weights[copy].form
+            if other != form:
                 raise ValueError(
                     f"Tied weights need one shape, dtype and requires_grad, but {original} of "
                     f"stage {owner} has {form}, and {copy} of stage {holder} has {other}."
@@ -116,25 +119,28 @@ def find(layout: StageLayout, tied: Any) -> list[TiedWeights]:
     return [TiedWeights(*pair, *zip(*both, strict=True)) for pair, both in names.items()]
 
 
-def _tensors(stage: Stage, names: Sequence[str] | None, *after: None) -> list[Any]:
+def _tensors(stage: Stage, names: Sequence[str] | None, *after: None) -> list[Tensor]:
     trained = stage._trained()
     if names is None:
         return [each.detach() for each in (*trained.parameters(), *trained.all_buffers())]
     return [trained.get_parameter(name).detach() for name in names]
 
 
-def _overwrite(stage: Stage, names: Sequence[str] | None, sources: list[Any]) -> None:
+def _overwrite(stage: Stage, names: Sequence[str] | None, sources: list[Tensor]) -> None:
     for mine, source in zip(_tensors(stage, names), sources, strict=True):
         if 0 not in mine.stride():  # an expanded buffer is constant
             mine.copy_(source)
 
 
 def make_equal(layout: StageLayout, links: list[TiedWeights]) -> None:
-    """Copies start as their owner, and replicas as the first, as each may have made its own."""
+    """Gives tied copies and replicas the same starting weights.
+
+    Copies start as their owner, and replicas as the first, as each may have made its own.
+    """
     first, *others = layout.replicas
 
-    def bind(_: Any) -> list[Any]:
-        def read(stage: int, names: Sequence[str] | None) -> Any:
+    def bind(_: InputNode) -> list[ValueNode]:
+        def read(stage: int, names: Sequence[str] | None) -> ValueNode:
             return call(first[stage], _tensors, names).with_tensor_transport("shm", device="cpu")
 
         done = [

@@ -56,7 +56,10 @@ def _returned(module: Any) -> list[fx.Node]:
 
 
 def _name(module: Any, node: fx.Node) -> str:
-    """A submodule's result has the name of the operation inside that made it."""
+    """Returns a value's name in the whole model's graph.
+
+    A submodule's result has the name of the operation inside that made it.
+    """
     call: Any = node.args[0] if node.target is operator.getitem else node
     if call.op != "call_module":
         return str(node.meta[_NAME])
@@ -66,7 +69,10 @@ def _name(module: Any, node: fx.Node) -> str:
 
 
 class _EvalMode(TorchFunctionMode):
-    """Tracing has written training mode into each operation."""
+    """Switches a traced part's operations to eval mode.
+
+    Tracing has written training mode into each operation.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = [each.name for each in func._schema.arguments] if hasattr(func, "_schema") else []
@@ -83,6 +89,8 @@ class _EvalMode(TorchFunctionMode):
 
 
 class TracedPart:
+    """Runs one part that torch split, taking and giving values by their names."""
+
     def __init__(self, module: Any, device: torch.device) -> None:
         _mark(module)
         self._module = module
@@ -94,7 +102,10 @@ class TracedPart:
 
     @staticmethod
     def _move(module: Any, device: torch.device) -> None:
-        """Tracing has also written in the device, and made constants that `to` leaves behind."""
+        """Moves a traced graph to a device.
+
+        Tracing has also written in the device, and made constants that `to` leaves behind.
+        """
 
         def here(value: Any) -> Any:
             return device if isinstance(value, torch.device) else value
@@ -119,13 +130,16 @@ class TracedPart:
 
     def name_inputs(self, inputs: tuple[Any, ...], passed_on: frozenset[str]) -> dict[str, Any]:
         needed = passed_on.difference(self._makes).union(self._takes)
-        names = self._module.meta[_ARGUMENTS] or [*needed]
+        names = self._module.meta[_ARGUMENTS] or list(needed)
         if len(inputs) != len(names) or (len(names) > 1 and not self._module.meta[_ARGUMENTS]):
             raise TypeError(f"Give this model its inputs as a mapping, with {sorted(needed)}.")
         return dict(zip(names, inputs, strict=True))
 
     def __call__(self, values: dict[str, Any], passed_on: frozenset[str] | None) -> Any:
-        """The last part passes nothing on, and gives its own result."""
+        """Runs the part, and returns the values that later parts need.
+
+        The last part passes nothing on, and gives its own result.
+        """
         if missing := {*self._takes, *(passed_on or ())} - {*values, *self._makes}:
             raise TypeError(f"The model was traced with {sorted(missing)}, which the batch lacks.")
         with contextlib.nullcontext() if self._module.training else _EvalMode():
@@ -138,6 +152,8 @@ class TracedPart:
 
 @dataclass(frozen=True)
 class _OperatorUse:
+    """Stands for an fx node, by its name, in the pickled arguments of another."""
+
     name: str
 
 
@@ -178,6 +194,8 @@ def _graph_module(state: dict[str, Any]) -> fx.GraphModule:
 
 
 class _PartPickler(cloudpickle.CloudPickler):
+    """Pickles the fx graphs and operators of a part that torch split."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _operation, (f"{value.namespace}.{value.name()}",)
@@ -187,7 +205,7 @@ class _PartPickler(cloudpickle.CloudPickler):
             notes = {_ARGUMENTS: value.meta[_ARGUMENTS]} if _ARGUMENTS in value.meta else {}
             return _graph_module, (vars(value) | {"meta": notes, "shape_env": None},)
         if isinstance(value, fx.Graph):
-            return _graph, ([*map(self._node, value.nodes)],)
+            return _graph, ([self._node(node) for node in value.nodes],)
         return super().reducer_override(value)
 
     @staticmethod
@@ -200,7 +218,10 @@ class _PartPickler(cloudpickle.CloudPickler):
 
 
 class Packed:
-    """Arrives as the module. torch itself cannot pickle its parts."""
+    """Wraps a module that torch split, and is unpickled as that module.
+
+    torch itself cannot pickle its parts.
+    """
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -208,5 +229,6 @@ class Packed:
     def __reduce__(self) -> tuple[Any, ...]:
         for each in filter(is_part, self._module.modules()):
             _mark(each)
-        _PartPickler(file := io.BytesIO()).dump(self._module)
+        file = io.BytesIO()
+        _PartPickler(file).dump(self._module)
         return pickle.loads, (file.getvalue(),)

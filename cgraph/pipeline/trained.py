@@ -15,10 +15,10 @@ class Trained:
         self.roots = [module] if loss is None else [module, loss]
 
     def loss_parameters(self) -> dict[str, nn.Parameter]:
-        """Those that take gradients, and that the module does not have too."""
+        """Returns the loss's parameters that take gradients, and that the module lacks."""
         named = self.loss.named_parameters() if self.loss is not None else ()
         own = {f"{LOSS_PREFIX}{name}": each for name, each in named if each.requires_grad}
-        shared = {*self.module.parameters()} if own else ()
+        shared = set(self.module.parameters()) if own else ()
         return {name: each for name, each in own.items() if each not in shared}
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -41,7 +41,7 @@ class Trained:
         return [buffer for root in self.roots for buffer in root.buffers()]
 
     def persistent_buffers(self) -> dict[str, Tensor]:
-        """Those that a state dict holds."""
+        """Returns the buffers that a state dict holds."""
         return {
             f"{index}.{prefix}.{name}": buffer
             for index, root in enumerate(self.roots)

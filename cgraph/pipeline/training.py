@@ -23,7 +23,10 @@ def _progress_of(stage: Stage) -> Progress:
 
 
 class Pipeline:
-    """`graph.execute(inputs, targets)` submits a step without waiting for its loss."""
+    """Trains and evaluates a model that is split over stages. `build` makes one.
+
+    `graph.execute(inputs, targets)` submits a step without waiting for its loss.
+    """
 
     def __init__(self, graph: CompiledGraph) -> None:
         self.graph = graph
@@ -67,7 +70,7 @@ class Pipeline:
 
     def progress(self) -> Progress:
         """Waits for the steps in flight, and counts all that these stages have made."""
-        actors = [*self._between_steps("progress()").layout.descriptions]
+        actors = list(self._between_steps("progress()").layout.descriptions)
         progress: Progress = layout.run_once(
             lambda _: [layout.call(actor, _progress_of) for actor in actors]
         )[0]
@@ -75,7 +78,8 @@ class Pipeline:
 
     def evaluate(self, inputs: Any, targets: Any = None) -> Any:
         """The loss, or without targets the outputs, in eval mode. It changes nothing."""
-        batch, self.metrics = self._checked(inputs, targets), {}
+        batch = self._checked(inputs, targets)
+        self.metrics = {}
         with self._lock:
             builder = self._between_steps("evaluate()")
             if not self._evaluation or self._evaluation.is_teardown:
@@ -93,7 +97,7 @@ class Pipeline:
         return checkpoints.save(self._between_steps("state_dict()").layout)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """If it does not fit one stage, none is changed."""
+        """Loads what `state_dict` gave. If it does not fit one stage, none is changed."""
         builder = self._between_steps("load_state_dict()")
         checkpoints.load(builder.layout, state_dict)
 
@@ -122,7 +126,9 @@ def build(
     rows_together: int = 1,
     **options: Any,
 ) -> Pipeline:
-    """`stages` are actors of `Stage` or a subclass, first to last, or a list of such replicas.
+    """Compiles a training step over these stages, and returns the pipeline that runs it.
+
+    `stages` are actors of `Stage` or a subclass, first to last, or a list of such replicas.
 
     `options` are `compile`'s.
     """
@@ -135,7 +141,8 @@ def build(
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}.")
-    if (schedule := str(schedule).lower()) not in schedules.NAMES:
+    schedule = str(schedule).lower()
+    if schedule not in schedules.NAMES:
         raise ValueError(f"schedule must be one of {schedules.NAMES}, not {schedule!r}.")
     limit: Any = clip_grad_norm
     if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):

@@ -19,7 +19,7 @@ from cgraph.pipeline.trained import Trained
 
 
 class UpdateDecision(NamedTuple):
-    """What one stage decides for all."""
+    """The outcome of a step, such as its gradients' scale, which one stage decides for all."""
 
     loss: float
     weight: float  # of all the steps since the last update
@@ -35,7 +35,10 @@ class UpdateDecision(NamedTuple):
 
 @dataclass
 class Accumulated:
-    """Of the steps since the last update. It is apart from `.grad`, where a step may yet fail."""
+    """The gradients and weight of the steps since the last update.
+
+    They are kept apart from `.grad`, where a step may yet fail.
+    """
 
     steps: int = 0
     weight: float = 0.0
@@ -45,12 +48,17 @@ class Accumulated:
 
 
 def _sum(mine: Tensor | None, other: Tensor) -> Tensor:
-    """It may change `mine`."""
-    return other if mine is None else other + mine if mine.is_sparse else mine.add_(other)
+    """Adds two gradients. It may change `mine`."""
+    if mine is None:
+        return other
+    return other + mine if mine.is_sparse else mine.add_(other)
 
 
 def _shaped_like(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """Fused optimisers need the parameter's own strides."""
+    """Gives a gradient its parameter's device and strides.
+
+    Fused optimisers need the parameter's own strides.
+    """
     gradient = batches.move(gradient, parameter.device)
     fits = gradient.is_sparse or gradient.stride() == parameter.stride()
     return gradient if fits else torch.empty_like(parameter).copy_(gradient)
@@ -66,7 +74,8 @@ class Update:
         self, trained: Trained, config: StageConfig, accumulated: Accumulated, device: torch.device
     ) -> None:
         self.trained, self.config, self.device = trained, config, device
-        self.accumulated, self.parameters = accumulated, parts.parameters(*trained.roots)
+        self.accumulated = accumulated
+        self.parameters = parts.parameters(*trained.roots)
         self.is_due = accumulated.steps + 1 >= config.accumulate
         self.estimate = Estimate(1, 1)  # only a last stage knows of labels
         self.stats: Stats = {}
@@ -78,7 +87,9 @@ class Update:
         return [gradient for gradient in gradients if gradient is not None]
 
     def _multiply_gradients(self, factor: float) -> None:
-        if not math.isclose(factor, 1) and (gradients := self._gradients()):
+        if math.isclose(factor, 1):
+            return
+        if gradients := self._gradients():
             torch._foreach_mul_(gradients, factor)
 
     def set_grad_scale(self, scale: float) -> None:
@@ -100,7 +111,10 @@ class Update:
                 parameter.grad = _shaped_like(parameter, gradient.clone())
 
     def give_tied_gradients(self, names: Sequence[str], *after: None) -> list[Tensor | None]:
-        """With no gradient left, this copy is neither counted in the norm nor stepped."""
+        """Takes the gradients off tied copies, and returns them for their owner.
+
+        With no gradient left, this copy is neither counted in the norm nor stepped.
+        """
         self.set_grad_scale(1)
         given = []
         for parameter in map(self.trained.get_parameter, names if self.is_due else ()):
@@ -108,7 +122,9 @@ class Update:
             parameter.grad = None
         return given
 
-    def add_tied_gradients(self, names: Sequence[str], given: list[Any], *after: None) -> None:
+    def add_tied_gradients(
+        self, names: Sequence[str], given: list[Tensor | None], *after: None
+    ) -> None:
         self.set_grad_scale(1)
         for name, gradient in zip(names, given, strict=False):
             if gradient is not None:
@@ -147,7 +163,10 @@ class Update:
         }
 
     def take_from_replicas(self, sums: dict[str, Any]) -> None:
-        """A parameter that no replica used keeps no gradient, so that the optimiser skips it."""
+        """Stores the gradients and buffers that the allreduce has summed.
+
+        A parameter that no replica used keeps no gradient, so that the optimiser skips it.
+        """
         for (name, gradient), uses in zip(sums["gradients"].items(), sums["uses"], strict=False):
             parameter = self.trained.get_parameter(name)
             parameter.grad = _shaped_like(parameter, gradient) if uses else None
@@ -160,7 +179,8 @@ class Update:
         measures = (
             self.is_due and self.config.clip_grad_norm is not None and not self.config.replica
         )
-        if measures and (gradients := self._gradients()):
+        gradients = self._gradients() if measures else []
+        if gradients:
             self.set_grad_scale(1)
             norms = torch._foreach_norm(
                 [each.coalesce().values() if each.is_sparse else each for each in gradients]
@@ -170,7 +190,10 @@ class Update:
         return self.stats
 
     def _check_injected_terms(self, totals: dict[str, float]) -> None:
-        """They count by rows, which is right only if the step's weight is its share of the rows."""
+        """Raises unless the terms that layers inject are weighted correctly.
+
+        They count by rows, which is right only if the step's weight is its share of the rows.
+        """
         if "weight" in totals:
             is_right = math.isclose(totals["weight"], totals["rows"], rel_tol=1e-6)
         else:
@@ -188,10 +211,12 @@ class Update:
         totals = losses.read(reports, self.device)
         if totals.get("injected"):
             self._check_injected_terms(totals)
-        weight, scale, norm = self.accumulated.weight + totals.get("weight", 0), 1.0, None
+        weight = self.accumulated.weight + totals.get("weight", 0)
+        scale, norm = 1.0, None
         if "weight" in totals:
             scale = 1 / weight if weight else 0
-        if self.is_due and (limit := self.config.clip_grad_norm) is not None:
+        limit = self.config.clip_grad_norm
+        if self.is_due and limit is not None:
             norm = math.sqrt(totals.get("squares", 0)) * abs(scale)
             scale *= min(1, limit / (norm + 1e-6))  # as in `clip_grad_norm_`
         metrics = losses.metrics(totals)
@@ -200,7 +225,10 @@ class Update:
         )
 
     def apply_decision(self, decision: UpdateDecision) -> None:
-        """Every microbatch has been through every stage of every replica, and back."""
+        """Scales the gradients for the optimiser, or else accumulates or drops them.
+
+        By now every microbatch has been through every stage of every replica, and back.
+        """
         self.decision = decision
         if not self.is_due:
             self._accumulate(decision)

@@ -61,7 +61,10 @@ class ActorGraph(Workload):
         }
 
     def withhold(self, inbox: End) -> None:
-        """For an inbox that may outlive it. Blocks that a killed reader had would stay there."""
+        """Stops handing on the blocks of an inbox that may outlive this graph.
+
+        Blocks that a killed reader had would stay there.
+        """
         self.withheld = (inbox,)
 
     def record_with(self, recording: Recording | None) -> None:
@@ -69,7 +72,8 @@ class ActorGraph(Workload):
 
     def capture(self, error: BaseException, where: str, unseen: bool = False) -> Failure:
         """Fails the present execution, and tells the driver at once."""
-        failure, program = Failure.capture(error, where, unseen), self.group_calls.program()
+        failure = Failure.capture(error, where, unseen)
+        program = self.group_calls.program()
         room = min(_MOST_IN_A_NOTICE, links.size_limit() // 2)
         with contextlib.suppress(MemoryError):
             brief = failure if len(failure.payload) <= room else failure.abridged(error)

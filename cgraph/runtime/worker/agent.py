@@ -39,7 +39,8 @@ class Agents(ProcessLocal):
 
 def attach(instance: Any, request: AttachRequest) -> AttachReply | Busy:
     """The first step of compiling or calling, run by `__ray_call__`. It never waits."""
-    place, agents = _place(request), Agents.get()  # first, as importing torch may take long
+    place = _place(request)  # first, as importing torch may take long
+    agents = Agents.get()
     with agents.lock:
         agents.all = [agent for agent in agents.all if not agent.is_gone()]
         for agent in agents.all:
@@ -55,7 +56,8 @@ def attach(instance: Any, request: AttachRequest) -> AttachReply | Busy:
 
 def withdraw(instance: Any, key: protocol.Key) -> None:
     """Undoes `attach`, for a load that failed before it could say so on the connection."""
-    agents, (driver, tag) = Agents.get(), key
+    agents = Agents.get()
+    driver, tag = key
     with agents.lock:
         for agent in agents.all:
             if agent.driver == driver:
@@ -68,7 +70,8 @@ def identify(instance: Any) -> int:
 
 
 def _place(request: AttachRequest) -> Place:
-    context, problem = ray.get_runtime_context(), None
+    context = ray.get_runtime_context()
+    problem = None
     gpus = tuple(context.get_accelerator_ids().get("GPU", ()))
     can_share = False
     if gpus and request.spec.uses_devices:
@@ -221,14 +224,16 @@ class Agent:
         return current.current_call() if current and current.workload.is_unloaded() else None
 
     def _stuck_call(self) -> str | None:
-        current, overdue = self.work_queue.running() if self.work_queue else None, self._overdue
+        current = self.work_queue.running() if self.work_queue else None
+        overdue = self._overdue
         if overdue and current and current.workload is overdue[0]:
             return current.current_call() if overdue[1].passed() else None
         self._overdue = None
         return None
 
     def _watch_for_stuck_call(self) -> None:
-        if (stuck := self._stuck_call()) != self._stuck:
+        stuck = self._stuck_call()
+        if stuck != self._stuck:
             self._stuck = stuck
             self._connection.send(protocol.Stuck(stuck))
 

@@ -24,7 +24,10 @@ class Allocator(ProcessLocal):
 
     @contextlib.contextmanager
     def serving(self, running: Callable[[], Key | None]) -> Iterator[None]:
-        """`running` gives the workload that the loop is in."""
+        """Makes `empty` use the pool of the running workload, inside this block.
+
+        `running` gives the workload that the loop is in.
+        """
         self._running = running
         try:
             yield
@@ -72,13 +75,16 @@ def empty(shape: int | Sequence[int], dtype: Any = None) -> Any:
     need_torch("cgraph.empty")
     tensors, sizes = values.tensor_codec(), _as_shape(shape)
     torch = tensors.torch
-    if not isinstance(dtype := torch.get_default_dtype() if dtype is None else dtype, torch.dtype):
+    if dtype is None:
+        dtype = torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype):
         raise TypeError(
             f"empty() takes a torch dtype, not {dtype!r}. For an array, call .numpy() on it."
         )
     size = prod(sizes) * dtype.itemsize
     try:
-        if size >= HANDOVER_BYTES and (pool := Allocator.get().pool()):
+        pool = Allocator.get().pool() if size >= HANDOVER_BYTES else None
+        if pool:
             return tensors.over(pool.loan(size), dtype, sizes)
     except (Closed, OSError, OverflowError):
         pass  # ordinary memory serves too, or torch says why it can't

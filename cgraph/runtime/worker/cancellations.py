@@ -12,7 +12,7 @@ _LOOK_SECONDS = 0.05
 
 
 class Cancellations:
-    """For each execution that is being cancelled, the calls that must still run."""
+    """Tracks the calls that must still run in each execution that is being cancelled."""
 
     def __init__(self) -> None:
         self._must_run: dict[int, SafeFuture[frozenset[int]]] = {}  # calls, by their first result

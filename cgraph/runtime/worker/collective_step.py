@@ -22,7 +22,7 @@ def _is_on_a_gpu(value: Any) -> bool:
 
 
 def _describe(meta: Meta | None) -> str:
-    return f"{meta[0]} {[*meta[1]]} ({meta[2]})" if meta else "no tensor"
+    return f"{meta[0]} {list(meta[1])} ({meta[2]})" if meta else "no tensor"
 
 
 def _host_group(number: int, graph: ActorGraph) -> HostGroup:
@@ -39,19 +39,19 @@ def _host_group(number: int, graph: ActorGraph) -> HostGroup:
 
 
 class CollectiveStep:
+    """Runs this actor's rank of one collective, in each execution."""
+
     def __init__(self, step: plan.Collective, graph: ActorGraph, is_last_use: bool) -> None:
         """`is_last_use` says that no other step uses the first input."""
         self._graph, self._method, self._is_last_use = graph, step.method, is_last_use
         self._sources, self._targets = graph.slots(step.inputs), graph.slots(step.results)
-        spec, host = (
-            graph.assignment.host_groups[step.host_group],
-            _host_group(step.host_group, graph),
-        )
+        spec = graph.assignment.host_groups[step.host_group]
+        host = _host_group(step.host_group, graph)
         self._names = [graph.assignment.names[member] for member in spec.members]
         self._may_be_absent = step.method == "broadcast" and host.rank != step.root
         where, unseen = step.describe(graph.name), graph.is_unseen(*step.results)
         self._capture = lambda error: graph.capture(error, where, unseen)
-        operation = Operation(step.method, step.op, step.root, (*range(host.size),))
+        operation = Operation(step.method, step.op, step.root, tuple(range(host.size)))
         devices, ranks = None, operation.ranks
         if spec.group is not None:
             devices = cast(Group, graph.groups[spec.group])
@@ -98,7 +98,8 @@ class CollectiveStep:
             return [self._capture(error)] * len(self._targets)
 
     def _contribute(self, slots: Slots) -> tuple[Contribution | Failure | None, Nesting | None]:
-        inputs, nesting = [*map(slots.__getitem__, self._sources)], None
+        inputs = list(map(slots.__getitem__, self._sources))
+        nesting = None
         paths: tuple[str, ...] = ()
         try:
             if len(inputs) > 1 or type(inputs[0]) is not Tensor:
@@ -130,7 +131,10 @@ class CollectiveStep:
         return mine
 
     def _explain(self, disagreement: Disagreement) -> ValueError:
-        """Of many tensors, it names the first that differs."""
+        """Makes the error for ranks whose tensors do not match.
+
+        Of many tensors, it names the first that differs.
+        """
         tables = {
             self._names[rank]: dict(zip(paths or prefixes(len(metas)), metas, strict=True))
             for rank, (paths, metas) in disagreement.proposals.items()

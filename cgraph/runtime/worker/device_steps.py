@@ -19,6 +19,8 @@ from cgraph.runtime.worker.collective_step import CollectiveStep
 
 
 class _Prepared(NamedTuple):
+    """A packed value that is ready to go: its headers, and the function that sends its tensors."""
+
     headers: dict[int, Staged]  # by link
     send: Callable[[int], Any] | None  # None for a failure
 
@@ -66,7 +68,7 @@ class _Outgoing:
             return _Prepared(self._stage(failure.frame(unsent=True)), None)
         self._packer.sent(shapes)
         if type(header) is Frame and header.handles:
-            self._graph.lend(header.handles, (*self.senders,))
+            self._graph.lend(header.handles, tuple(self.senders))
         return _Prepared(staged, send)
 
     def _stage(self, header: Frame | bytes) -> dict[int, Staged]:
@@ -108,7 +110,8 @@ class _Incoming:
             self._unpacker.start(arrival)
 
     def receive(self, slots: Slots, number: int) -> None:
-        arrival, self._next = self._next or self._parse(self._receiver.expect(number)), None
+        arrival = self._next or self._parse(self._receiver.expect(number))
+        self._next = None
         slots[self._slot] = arrival
         if self._graph.recording:
             self._graph.recording.note_arrival()
@@ -118,7 +121,8 @@ class _Incoming:
             self.finish(slots, number)
 
     def finish(self, slots: Slots, number: int) -> None:
-        if type(arrival := slots[self._slot]) is not Arrival:
+        arrival = slots[self._slot]
+        if type(arrival) is not Arrival:
             return
         assert arrival.wait
         arrival.wait()
@@ -131,6 +135,8 @@ class _Incoming:
 
 
 class DeviceSteps:
+    """Makes the actions for a program's device transfers and collectives."""
+
     def __init__(
         self, steps: tuple[plan.Step, ...], graph: ActorGraph, producers: dict[int, str]
     ) -> None:

@@ -76,7 +76,10 @@ class GraphProgram(LoopProgram):
             return function(*arguments)
 
     def record(self, on: bool) -> Any:
-        """Takes effect from the next execution. Returns the rows and slow paths until now."""
+        """Turns recording on or off, from the next execution.
+
+        Returns the rows and slow paths until now.
+        """
         former = self.graph.recording
         recording = Recording(self._indices) if on else None
         self.graph.record_with(recording)

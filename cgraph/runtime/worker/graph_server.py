@@ -17,7 +17,7 @@ from cgraph.runtime.worker.server import AgentContext, WorkloadServer
 
 
 class GraphServer(WorkloadServer):
-    """Takes an `Assignment` to a program in the loop."""
+    """Loads an `Assignment` as a program in the loop, and handles the driver's messages for it."""
 
     def __init__(
         self, context: AgentContext, request: protocol.AttachRequest, load: protocol.Load
@@ -35,7 +35,10 @@ class GraphServer(WorkloadServer):
         super().__init__(context, self.graph)
 
     def load(self) -> Flat | None:
-        """With device groups, it replies with the ids of those that it leads, and joins later."""
+        """Connects the graph's links and adds its program.
+
+        With device groups, it replies with the ids of those that it leads, and joins later.
+        """
         graph, assignment, service = self.graph, self.graph.assignment, self.context.service
         network = cluster.network_here(assignment.network)
         graph.links.dial(service.secret, graph.tag, network)

@@ -23,14 +23,19 @@ class GroupCalls:
         self.program = weakref.ref(program)
 
     def note_call(self) -> Execution | None:
-        if not (program := self.program()):
+        program = self.program()
+        if not program:
             return None
         self._callers.add(program.position)
         return self._name, program.number
 
     def note_failure(self) -> None:
-        """A method that has run through, and never called, spares the rest of its execution."""
-        position, number = (program := self.program()).position, program.number
+        """Notes that the current method has failed or was skipped.
+
+        Its groups are told at once, unless the method has run through before and never called one.
+        """
+        program = self.program()
+        position, number = program.position, program.number
         self._failures[position] += 1
         if position in self._callers or self._failures[position] > number:
             Registry.get().report_failure(self._name, number)
@@ -38,6 +43,14 @@ class GroupCalls:
             self._unreported = number
 
     def poll(self) -> None:
-        """It may have been about to call for the first time."""
-        if (program := self.program()) and program.number > (number := self._unreported) >= 0:
+        """Reports a failure that was held back, once its execution is over.
+
+        The method may have been about to call a group for the first time.
+        """
+        program = self.program()
+        if not program:
+            return
+        current = program.number
+        number = self._unreported
+        if current > number >= 0:
             Registry.get().report_failure(self._name, number)

@@ -21,15 +21,20 @@ def make_ids(graph: ActorGraph) -> dict[int, Any]:
     return ids
 
 
-def _join_ipc(graph: ActorGraph, number: int, rank: int, abort_signal: AbortSignal) -> Any:
+def _join_ipc(
+    graph: ActorGraph, number: int, rank: int, abort_signal: AbortSignal
+) -> ipc.IpcSender | ipc.IpcReceiver:
     me = graph.assignment.process
     links = {k.writer == me: n for n, k in graph.assignment.links.items() if k.group == number}
-    side = (ipc.IpcSender, ipc.IpcReceiver)[rank]
+    side = ipc.IpcSender if rank == 0 else ipc.IpcReceiver
     return side(graph.links.sender(links[True]), graph.links.receiver(links[False]), abort_signal)
 
 
 def join_groups(graph: ActorGraph, ids: dict[int, Any]) -> None:
-    """Every actor joins its groups in the same order, since joining waits for the others."""
+    """Replaces each abort signal in `graph.groups` with the joined group.
+
+    Every actor joins its groups in the same order, since joining waits for the others.
+    """
     assignment, overlap = graph.assignment, graph.assignment.overlap
     for number, spec in sorted(assignment.groups.items()):
         rank = spec.members.index(assignment.process)

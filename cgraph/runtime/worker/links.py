@@ -12,6 +12,8 @@ from cgraph.runtime.protocol import Assignment
 
 
 class Links:
+    """Opens and holds one actor's ends of a graph's links."""
+
     def __init__(self, assignment: Assignment, inbox: Receiver) -> None:
         self._assignment = assignment
         from_driver = [number for number, link in assignment.links.items() if link.writer == DRIVER]
@@ -20,7 +22,10 @@ class Links:
         self.ends: dict[int, End] = dict.fromkeys(from_driver, inbox.end)  # by link
 
     def dial(self, secret: bytes, tag: int, network: Network) -> None:
-        """Opens those to other actors. This needs only their listeners, so it waits for no one."""
+        """Opens the links to other actors.
+
+        This needs only their listeners, so it waits for no one.
+        """
         assignment = self._assignment
         for number, link in assignment.links.items():
             if link.writer == assignment.process and link.reader != DRIVER:
@@ -46,9 +51,9 @@ class Links:
         return Sender([self.ends[number] for number in numbers], limit)
 
     def receiver(self, number: int) -> Receiver:
-        """A link has one, whichever steps read it."""
+        """Returns a link's one receiver, whichever steps read it."""
         return self._receivers.setdefault(number, Receiver(self.ends[number]))
 
     def own(self) -> dict[int, End]:
-        """All but the inbox, which the actor's graphs share."""
+        """Returns all ends but the inbox, which the actor's graphs share."""
         return {number: end for number, end in self.ends.copy().items() if end is not self._inbox}

@@ -7,7 +7,6 @@ first graph needs no triggers until more work comes, if a message from another a
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from cgraph.codec.receiver import Receiver
 from cgraph.comm.executions import Execution, find_execution
@@ -35,7 +34,8 @@ class Loops(ProcessLocal):
         return work_queue
 
     def runs_this_thread(self) -> bool:
-        return bool((loop := self.loop) and loop.thread is threading.current_thread())
+        loop = self.loop
+        return bool(loop and loop.thread is threading.current_thread())
 
 
 class WorkQueue(native.WorkQueue):
@@ -89,9 +89,10 @@ class Loop(native.Loop):
         self.thread = self.thread or spawn("loop", self._serve)
         self.wake()
 
-    def post(self, callback: Callable[[], Any]) -> None:
-        """Has the loop's thread do it, between two methods. It must raise nothing."""
-        with (loops := Loops.get()).lock:
+    def post(self, callback: Callable[[], object]) -> None:
+        """Has the loop's thread run a callback, between two methods. It must raise nothing."""
+        loops = Loops.get()
+        with loops.lock:
             if loops.loop is self:
                 self.callbacks.append(callback)
         self.wake()
@@ -123,13 +124,15 @@ class Loop(native.Loop):
             ActorLock.get().release()
             self._abandon(error)
             return True
-        with (loops := Loops.get()).lock:
+        loops = Loops.get()
+        with loops.lock:
             self.work_queues = tuple(
                 work_queue for work_queue in self.work_queues if work_queue is not ended
             )
             programs = ended.programs.copy().values() if ended else ()
             self.callbacks.extend(program.clean_up for program in programs if program.clean_up)
-            if not (goes_on := bool(self.work_queues or self.callbacks)):
+            goes_on = bool(self.work_queues or self.callbacks)
+            if not goes_on:
                 loops.loop = None
                 self.close()
         if ended:

@@ -14,12 +14,17 @@ from cgraph.runtime.worker.thread_state import ThreadState
 
 
 class _ConcurrencyLimit(ProcessLocal):
+    """The semaphore that keeps an async actor's direct calls within `max_concurrency`."""
+
     def __init__(self) -> None:
         self.semaphore = asyncio.Semaphore(handles.max_concurrency())
 
 
 class Methods:
-    """Made inside a Ray call, so that it sees the thread state of the actor's ordinary calls."""
+    """Finds an actor's methods, and the thread state that the loop must call them in.
+
+    It is made inside a Ray call, so that it sees the thread state of the actor's ordinary calls.
+    """
 
     def __init__(self, instance: Any) -> None:
         self._instance = instance
@@ -53,11 +58,13 @@ class Methods:
         member = inspect.getattr_static(owner, name)
         method: Callable[..., Any] = member.__get__(instance, type(instance))
         group = getattr(method, "__ray_concurrency_group__", None)
-        return method, (
-            self._event_loop and (group and handles.event_loop(group))
-        ) or self._event_loop
+        if self._event_loop and group:
+            return method, handles.event_loop(group) or self._event_loop
+        return method, self._event_loop
 
-    def turn_on(self, event_loop: asyncio.AbstractEventLoop) -> Any:
+    def turn_on(
+        self, event_loop: asyncio.AbstractEventLoop
+    ) -> contextlib.AbstractAsyncContextManager[None]:
         """An async context manager, which keeps all direct calls within `max_concurrency`."""
         if self._turns and event_loop is self._event_loop:
             return self._turns.semaphore

@@ -13,8 +13,12 @@ _UNDER_NSIGHT = "NSYS_PROFILING_SESSION_ID" in os.environ
 
 
 def look_for_profilers() -> None:
-    """Call it again and again, as any method may be the one that imports torch."""
-    if switch := ({"nsight": True}, "nsight") if _UNDER_NSIGHT else extras.profiler_switch():
+    """Has the loop intercept calls whenever a profiler is on.
+
+    Call it again and again, as any method may be the one that imports torch.
+    """
+    switch = ({"nsight": True}, "nsight") if _UNDER_NSIGHT else extras.profiler_switch()
+    if switch:
         native.intercept_calls_while(*switch)
 
 

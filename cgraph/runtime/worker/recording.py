@@ -8,6 +8,8 @@ MOST_STEPS = 1_000_000
 
 
 class Recording:
+    """Collects the times of a program's steps, and its slow paths, for a profile."""
+
     def __init__(self, indices: list[int]) -> None:
         """`indices` gives the step at each position of the native program."""
         self.rows = array("q")

@@ -1,7 +1,6 @@
 """The agent's answers to `status`."""
 
 from time import monotonic, monotonic_ns
-from typing import Any
 
 from cgraph.insight.status import ActorStatus
 from cgraph.ir import plan
@@ -37,7 +36,7 @@ class Reporter:
 
     def __init__(self, work_queue: WorkQueue) -> None:
         self._work_queue = work_queue
-        self._seen: Any = None
+        self._seen: object = None
         self._since = 0.0
 
     def _program(self) -> LoopProgram | None:

@@ -28,7 +28,7 @@ class AgentContext:
 class WorkloadServer(ABC):
     """Loads one workload into the loop, and handles the driver's messages for it.
 
-    A subclass is made from a `AgentContext`, the `AttachRequest` and the `Load`.
+    A subclass is made from an `AgentContext`, the `AttachRequest` and the `Load`.
     """
 
     def __init__(self, context: AgentContext, workload: Workload) -> None:

@@ -58,8 +58,10 @@ def _report(step: plan.Report, graph: ActorGraph) -> Action:
 
     def report(slots: Slots, number: int) -> None:
         for source in sources:
-            if type(value := slots[source]) is Failure and value.unseen:
-                return sender.send(value)
+            value = slots[source]
+            if type(value) is Failure and value.unseen:
+                sender.send(value)
+                return
         while not sender.try_send(None):  # a report is a failure unless it is plain
             sender.wait_room(None)
 
@@ -69,7 +71,9 @@ def _report(step: plan.Report, graph: ActorGraph) -> Action:
 def _lock_plan(
     steps: tuple[plan.Step, ...], may_block: Callable[[plan.Send], bool]
 ) -> tuple[set[int], set[int]]:
-    """The actor lock is held until a call's results are written and sent, for a true snapshot.
+    """Decides where the actor lock is released, and which calls copy their results.
+
+    The actor lock is held until a call's results are written and sent, for a true snapshot.
 
     It must not be held through a wait, so a call whose sends come after one copies its results
     instead. Returns the indices of the steps that release the lock, and of those calls.
@@ -120,7 +124,8 @@ def build(graph: ActorGraph) -> dict[int, Sequence[Op]]:
                 return [Op(native.STEP_READ, messages.reader(step, graph), receiver, slot)]
             case plan.Write():
                 sender, slot = graph.links.sender(*step.links), graph.slot[step.value]
-                call, sender.to_gpu = producers[step.value], step.device == "gpu"
+                call = producers[step.value]
+                sender.to_gpu = step.device == "gpu"
                 last_used = tuple(v for v in (step.value, *plan.uses(call)) if last_use[v] <= index)
                 write = messages.writer(step, graph, sender, call.method, graph.slots(last_used))
                 return [Op(native.STEP_WRITE, write, sender, slot)]

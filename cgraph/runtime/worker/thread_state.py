@@ -19,7 +19,8 @@ def _autocasts(torch: Any, kind: str) -> bool:
 def _torch_modes(torch: Any) -> Iterator[Callable[[], Any]]:
     yield partial(torch.inference_mode, torch.is_inference_mode_enabled())
     yield partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    if (default := torch.get_default_device()).type != "cpu":
+    default = torch.get_default_device()
+    if default.type != "cpu":
         follows = default == accelerators.current.chosen_device()  # torch has added the index
         yield partial(torch.device, default.type if follows else default)
     for kind in ("cpu", accelerators.current.kind):
@@ -31,6 +32,8 @@ def _torch_modes(torch: Any) -> Iterator[Callable[[], Any]]:
 
 
 class _Modes(NamedTuple):
+    """A thread's inference mode, grad mode and autocast settings in torch."""
+
     inference: bool  # which only a guard can set
     grad: bool
     autocasts: dict[str, Any]  # the dtype for each kind of device, or None
@@ -49,7 +52,8 @@ class _Modes(NamedTuple):
         )
 
     def write(self, torch: Any) -> None:
-        if (found := _Modes.read(torch)) == self:
+        found = _Modes.read(torch)
+        if found == self:
             return
         torch.set_grad_enabled(self.grad)
         for kind, dtype in self.autocasts.items():
@@ -70,7 +74,7 @@ class ThreadState:
         torch = sys.modules.get("torch")
         self._variables = contextvars.copy_context()
         self._gpu = accelerators.current.chosen_device() if torch else None
-        self._modes = [*_torch_modes(torch)] if torch else []
+        self._modes = list(_torch_modes(torch)) if torch else []
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -103,5 +103,5 @@ class Workload(ABC):
             ActorLock.get().release()
 
     def borrow(self, kind: int, frame: object) -> None:
-        """For a frame with handles, once it has been decoded."""
+        """Holds the handles of a frame for this workload, once the frame has been decoded."""
         Borrowed.get().hold(self.key, values.decode_handles(kind, frame))
