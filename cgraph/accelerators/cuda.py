@@ -1,14 +1,19 @@
 """All that cgraph asks of a GPU, answered for CUDA."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cgraph.compat.extras import need_torch_release
+
+if TYPE_CHECKING:
+    import torch
 
 MOCK_VARIABLE = "CGRAPH_MOCK_NCCL"
 
@@ -23,14 +28,18 @@ def _nothing() -> None:
 
 
 class Accelerator:
-    """CUDA. Another kind needs a module like `torch.cuda`, and its own last seven methods."""
+    """The operations that cgraph needs from a GPU, implemented for CUDA.
+
+    A subclass for another kind of device needs a module like `torch.cuda`, and overrides the last
+    seven methods.
+    """
 
     kind = "cuda"
     nixl_memory = "VRAM"
 
     def __init__(self) -> None:
         self._uuids: dict[int, str] = {}
-        self._streams: dict[tuple[Any, int], Any] = {}
+        self._streams: dict[tuple[torch.device, int], Any] = {}
 
     @property
     def module(self) -> Any:
@@ -50,10 +59,10 @@ class Accelerator:
         except ImportError:
             return False
 
-    def holds(self, tensor: Any) -> bool:
+    def holds(self, tensor: torch.Tensor) -> bool:
         return bool(tensor.device.type == self.kind)
 
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         import torch
 
         if not self.is_available():
@@ -63,15 +72,15 @@ class Accelerator:
             )
         return torch.device(self.kind, self.module.current_device())
 
-    def chosen_device(self) -> Any:
+    def chosen_device(self) -> torch.device | None:
         """This thread's device, or None if the process has not used one yet."""
         return self.device() if self.module.is_initialized() else None
 
-    def use(self, device: Any) -> None:
+    def use(self, device: torch.device) -> None:
         """Makes the device current, which every new thread must do for itself."""
         self.module.set_device(device)
 
-    def current_stream(self, device: Any) -> Any:
+    def current_stream(self, device: torch.device) -> Any:
         return self.module.current_stream(device)
 
     def on_stream(self, stream: Any) -> AbstractContextManager[Any]:
@@ -79,8 +88,11 @@ class Accelerator:
         return context
 
     def as_this_thread(self) -> AbstractContextManager[Any]:
-        """For another thread to enter. It then has this one's device and stream."""
-        stream = (device := self.chosen_device()) and self.current_stream(device)
+        """Returns a context manager that gives another thread this one's device and stream."""
+        device = self.chosen_device()
+        if device is None:
+            return contextlib.nullcontext()
+        stream = self.current_stream(device)
 
         @contextlib.contextmanager
         def entered() -> Iterator[None]:
@@ -88,20 +100,24 @@ class Accelerator:
             with self.on_stream(stream):
                 yield
 
-        return entered() if device else contextlib.nullcontext()
+        return entered()
 
-    def _own_stream(self, device: Any, priority: int) -> Any:
+    def _own_stream(self, device: torch.device, priority: int) -> Any:
         # torch hands out each priority's 32 streams in turn, so only a priority keeps two apart.
-        if (key := (device, priority)) not in self._streams:
+        key = (device, priority)
+        if key not in self._streams:
             self._streams.setdefault(key, self.module.Stream(device, priority=priority))
         return self._streams[key]
 
-    def group_stream(self, device: Any, wants_own: bool) -> Any:
+    def group_stream(self, device: torch.device, wants_own: bool) -> Any:
         """The stream for a group's transfers, or None for whichever is current."""
         return self.transfer_stream(device) if wants_own else None
 
     def after_transfers(self, kernels: Callable[[], object]) -> Callable[[], object]:
-        """Has these follow the transfers just queued. Returns what to call once those are done."""
+        """Runs `kernels` after the transfers just queued.
+
+        Returns a function to call once those transfers are done.
+        """
         kernels()  # their stream keeps the order
         return _nothing
 
@@ -113,19 +129,19 @@ class Accelerator:
         """Whether an actor should use a device only if Ray has given it one."""
         return True
 
-    def transfer_stream(self, device: Any) -> Any:
-        """For graphs' transfers, which may wait long for their peers."""
+    def transfer_stream(self, device: torch.device) -> Any:
+        """Returns the stream for graphs' transfers, which may wait long for their peers."""
         return self._own_stream(device, -1)
 
     @contextlib.contextmanager
-    def aside(self, devices: Iterable[Any]) -> Iterator[None]:
+    def aside(self, devices: Iterable[torch.device]) -> Iterator[None]:
         """Moves this thread to streams that never wait for a graph's transfers."""
         with contextlib.ExitStack() as stack:
             for device in devices:
                 stack.enter_context(self.on_stream(self._own_stream(device, -2)))
             yield
 
-    def record_stream(self, tensor: Any, stream: Any) -> None:
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
         """Keeps the tensor's memory from reuse, once freed, until this stream is done with it."""
         tensor.record_stream(stream)
 
@@ -135,11 +151,11 @@ class Accelerator:
             self._uuids[index] = str(self.module.get_device_properties(index).uuid)
         return self._uuids[index]
 
-    def gpu_of(self, tensor: Any) -> str | None:
+    def gpu_of(self, tensor: torch.Tensor) -> str | None:
         """Names a tensor's GPU in a way that all processes agree on, as they don't on indices."""
         return self._uuid(tensor.device.index) if self.holds(tensor) else None
 
-    def find_gpu(self, name: str) -> Any:
+    def find_gpu(self, name: str) -> torch.device | None:
         """The device by which this process knows that GPU, or None."""
         import torch
 
@@ -150,44 +166,48 @@ class Accelerator:
         """Frees the exported memory that neither this process nor its readers hold any more."""
         self.module.ipc_collect()
 
-    def is_torchs_own(self, storage: Any) -> bool:
-        """False for borrowed memory, such as CuPy's or a CUDA graph's, which others may write."""
+    def is_torchs_own(self, storage: torch.UntypedStorage) -> bool:
+        """Whether torch allocated this storage.
+
+        False for borrowed memory, such as CuPy's or a CUDA graph's, which others may write.
+        """
         return bool(storage.resizable())
 
     def ignore_captures(self) -> None:
-        """For a background thread, whose calls would spoil another's capture of a CUDA graph."""
+        """Keeps this background thread's calls from spoiling another's capture of a CUDA graph."""
         relaxed = ctypes.c_int(2)
         with contextlib.suppress(OSError):  # ROCm poses as CUDA, without its driver
             _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
 
-    def pinned(self, size: int) -> Any:
+    def pinned(self, size: int) -> torch.Tensor:
         """Bytes of host memory that the device can copy to and from by itself."""
         import torch
 
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def export(self, memory: Any) -> Any:
+    def export(self, memory: torch.Tensor) -> Any:
         """Shares a storage's bytes with one other process, which pins them until it lets go."""
         from torch.multiprocessing.reductions import reduce_tensor
 
         return reduce_tensor(memory)[1]
 
-    def open_export(self, export: Any, device: Any) -> Any:
+    def open_export(self, export: Any, device: torch.device) -> Any:
         from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
         arguments = (*export[:6], device.index, *export[7:])  # in place of the producer's index
         return rebuild_cuda_tensor(*arguments)
 
     def withdraw(self, export: Any) -> None:
-        """Lets go on behalf of a reader that never will."""
+        """Releases an export on behalf of a reader that never will."""
         import torch
 
         storage: Any = torch.UntypedStorage
         storage._release_ipc_counter_cuda(export[11], export[12])
 
     def nccl(self) -> Any:
-        """`cupy.cuda.nccl`. Raises RuntimeError, saying what to install."""
-        advice, major = f"To test without a GPU, set {MOCK_VARIABLE}=sim.", "12"
+        """Returns `cupy.cuda.nccl`, or raises a RuntimeError that says what to install."""
+        advice = f"To test without a GPU, set {MOCK_VARIABLE}=sim."
+        major = "12"
         try:
             import torch  # first, so that CuPy shares its copy of libnccl
 

@@ -17,9 +17,9 @@ SIZE_LIMIT_VARIABLE = "CGRAPH_MAX_MESSAGE_BYTES"
 SPARE_SECONDS = 1.0  # how long a pool keeps a block that nobody uses
 
 _CAPACITY = struct.Struct("<Q")
-_BEATS = 5  # signs of life in each timeout
+_HEARTBEATS = 5  # in each timeout
 _RING_BUDGET = 256 << 10
-_LOOK_MILLISECONDS = 100
+_POLL_MILLISECONDS = 100
 
 
 def size_limit() -> int:
@@ -35,7 +35,8 @@ def inline_limit(messages: int) -> int:
 
 def ring_capacity(messages: int) -> int:
     """The bytes that hold this many messages, each within `inline_limit(messages)`."""
-    return messages * -(-(inline_limit(messages) + HEADER_SIZE) // RING_ALIGN) * RING_ALIGN
+    record = inline_limit(messages) + HEADER_SIZE
+    return messages * math.ceil(record / RING_ALIGN) * RING_ALIGN
 
 
 def is_local(connection: socket.socket) -> bool:
@@ -57,19 +58,24 @@ def offer(connection: socket.socket, *, reads: bool, messages: int, timeout: flo
         return RingEnd(fd, capacity, reads, connection.detach())
 
 
+def _never() -> bool:
+    return False
+
+
 def accept(
     connection: socket.socket,
     *,
     reads: bool,
     timeout: float = 0,
-    give_up: Callable[[], bool] = bool,
+    give_up: Callable[[], bool] = _never,
 ) -> End:
     """Opens the other side of an `offer`, which Ctrl-C may have cut short."""
     if not is_local(connection):
         return open_stream(connection, timeout, reads=reads, writes=not reads)
     with connection:
-        (poller := select.poll()).register(connection, select.POLLIN)
-        while not poller.poll(_LOOK_MILLISECONDS):
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        while not poller.poll(_POLL_MILLISECONDS):
             if give_up():
                 raise ConnectionAbortedError("the peer never shared its memory")
         data, fds, flags, _ = socket.recv_fds(connection, _CAPACITY.size, 1)
@@ -83,7 +89,7 @@ def accept(
 
 def keep_alive(connection: socket.socket, timeout: float) -> None:
     """Has the kernel notice a lost node, even while the process there is busy."""
-    period = max(int(timeout / _BEATS), 1)
+    period = max(int(timeout / _HEARTBEATS), 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, period)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, period)
@@ -100,21 +106,29 @@ def open_stream(
         # Heartbeats would need the relay, and so the GIL. The kernel's probes need neither.
         if timeout:
             keep_alive(connection, timeout)
-        connection, timeout = tls.tunnel(connection), 0
-    heartbeat, patience = writes * timeout / _BEATS, reads * timeout
-    return StreamEnd(connection.detach(), size_limit(), heartbeat, patience, reads and writes)
+        connection = tls.tunnel(connection)
+        timeout = 0
+    heartbeat = timeout / _HEARTBEATS if writes else 0.0
+    read_timeout = timeout if reads else 0.0
+    return StreamEnd(connection.detach(), size_limit(), heartbeat, read_timeout, reads and writes)
 
 
 def poll(end: End) -> bool:
-    """Call a few times a second. Returns True if it has just found the link silent."""
+    """Frees a link's unused memory, and returns True if it has just found the link silent.
+
+    Call it a few times a second.
+    """
     end.trim(SPARE_SECONDS)
     return end.check_silence()
 
 
-def flush(end: End, patience: float = math.inf) -> None:
-    """Waits until closing would drop nothing, or the reader has taken nothing for so long."""
-    left, moved_at = end.backlog(), time.monotonic()
-    while left and time.monotonic() - moved_at < patience:
+def flush(end: End, timeout: float = math.inf) -> None:
+    """Waits until closing would drop nothing, or the reader has taken nothing for `timeout`."""
+    left = end.backlog()
+    moved_at = time.monotonic()
+    while left and time.monotonic() - moved_at < timeout:
         time.sleep(0.001)
-        if left != (left := end.backlog()):
+        previous = left
+        left = end.backlog()
+        if left != previous:
             moved_at = time.monotonic()

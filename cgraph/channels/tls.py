@@ -33,6 +33,7 @@ def _load(certificate: str, key: str, authority: str, server: bool) -> ssl.SSLCo
 
 
 def context(server: bool) -> ssl.SSLContext | None:
+    """Returns the TLS context for one side of a connection, or None if Ray uses no TLS."""
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
         return None
     if missing := [name for name in _FILES if name not in os.environ]:
@@ -41,26 +42,34 @@ def context(server: bool) -> ssl.SSLContext | None:
 
 
 class _Direction:
+    """Copies bytes one way between two non-blocking sockets."""
+
     def __init__(self, source: socket.socket, target: socket.socket) -> None:
         self.source, self.target = source, target
-        self.held = memoryview(b"")
+        self.unsent = memoryview(b"")
 
     def move(self) -> bool:
-        """Returns whether anything moved. Raises OSError or EOFError at the end."""
+        """Copies what it can without blocking, and returns whether anything moved.
+
+        Raises OSError or EOFError at the end of the stream.
+        """
         moved = False
         with contextlib.suppress(*_NOT_NOW):
-            if not self.held:
-                if not (data := self.source.recv(_CHUNK)):
+            if not self.unsent:
+                data = self.source.recv(_CHUNK)
+                if not data:
                     raise EOFError
-                self.held, moved = memoryview(data), True
-            self.held = self.held[self.target.send(self.held) :]
+                self.unsent = memoryview(data)
+                moved = True
+            self.unsent = self.unsent[self.target.send(self.unsent) :]
             moved = True
         return moved
 
 
 def _relay(secure: ssl.SSLSocket, plain: socket.socket) -> None:
     outward, inward = _Direction(plain, secure), _Direction(secure, plain)
-    directions, closed_at = [outward, inward], None
+    directions = [outward, inward]
+    closed_at = None
     with secure, plain, contextlib.suppress(OSError, EOFError), contextlib.ExitStack() as stack:
         stack.callback(plain.shutdown, socket.SHUT_RDWR)  # a forked child may have it too
         while not closed_at or time.monotonic() < closed_at + _LINGER_SECONDS:
@@ -68,16 +77,18 @@ def _relay(secure: ssl.SSLSocket, plain: socket.socket) -> None:
                 continue
             wanted = {secure: 0, plain: 0}
             for way in directions:
-                wanted[way.target if way.held else way.source] |= (
-                    select.POLLOUT if way.held else select.POLLIN
-                )
+                if way.unsent:
+                    wanted[way.target] |= select.POLLOUT
+                else:
+                    wanted[way.source] |= select.POLLIN
             poller = select.poll()
             for connection, events in wanted.items():
                 if events or (connection is plain and not closed_at):
                     poller.register(connection, events)
             for fd, events in poller.poll(50 if closed_at else None):
                 if fd == plain.fileno() and events & select.POLLHUP:
-                    directions, closed_at = [outward], closed_at or time.monotonic()
+                    directions = [outward]
+                    closed_at = closed_at or time.monotonic()
 
 
 def tunnel(secure: ssl.SSLSocket) -> socket.socket:

@@ -50,9 +50,10 @@ __all__ = [
 ]
 
 
-def _bindable(now: Any, bind: Callable[..., Any]) -> Any:
-    now.bind = bind
-    return now
+def _bindable(function: Any, bind: Callable[..., Any]) -> Any:
+    """Gives an eager collective the `bind` that makes graph nodes of it."""
+    function.bind = bind
+    return function
 
 
 allgather = _bindable(_local.allgather, _nodes.allgather)

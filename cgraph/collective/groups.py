@@ -61,9 +61,10 @@ def create_collective_group(
 
 
 def create_collective_group(actors: list[Any], *args: Any, **options: Any) -> CollectiveGroup:
-    """Takes the arguments of `ray.experimental.collective`'s, or those of `ray.util.collective`'s.
+    """Makes a group of these actors, and waits until all have joined.
 
-    With the first, an actor's rank is its position, and it can be in one group for each backend.
+    It takes the arguments of either `ray.experimental.collective` or `ray.util.collective`. With
+    the first, an actor's rank is its position, and it can be in one group for each backend.
     """
     actors = list(actors)
     if not actors or not all(hasattr(actor, "__ray_call__") for actor in actors):
@@ -94,7 +95,7 @@ def _create_with_ranks(
     gloo_timeout: int = 30000,
 ) -> CollectiveGroup:
     ranks = list(ranks)
-    if world_size != len(actors) or sorted(ranks) != [*range(world_size)]:
+    if world_size != len(actors) or sorted(ranks) != list(range(world_size)):
         raise RuntimeError(
             f"{len(actors)} actors need a world_size of {len(actors)}, and each rank from 0 to "
             f"{len(actors) - 1} once. Got a world_size of {world_size}, and the ranks {ranks}."
@@ -104,7 +105,7 @@ def _create_with_ranks(
 
 
 def _has_members(group: CollectiveGroup) -> bool:
-    """One that is too busy to say has not left."""
+    """Whether any actor is still in the group. One that is too busy to answer counts as in it."""
     asked = [actor.__ray_call__.remote(_is_in, group.name) for actor in group.actors]
     if ray.wait(asked, num_returns=len(asked), timeout=_ASKING_SECONDS)[1]:
         return True
@@ -116,7 +117,8 @@ def _has_members(group: CollectiveGroup) -> bool:
 
 
 def _create(actors: list[Any], backend: str, name: str, timeout: float) -> CollectiveGroup:
-    if (namesake := Registry.get().made.get(name)) and _has_members(namesake):
+    existing = Registry.get().made.get(name)
+    if existing and _has_members(existing):
         raise ValueError(f"A group named {name!r} exists. Destroy it, or choose another name.")
     calls = [actor.__ray_call__ for actor in actors]
     ray.get([call.remote(ForActor(_prepare), name, backend) for call in calls])

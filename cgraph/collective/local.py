@@ -44,26 +44,27 @@ def nccl_available() -> bool:
     return is_backend_available("nccl")
 
 
-def _members() -> "dict[str, ProcessGroup]":
+def _groups() -> "dict[str, ProcessGroup]":
     return Registry.get().members
 
 
 def check_name_is_free(name: str) -> None:
-    if name in _members():
+    if name in _groups():
         raise RuntimeError(f"This actor is already in a group named {name!r}. Destroy that first.")
 
 
 def join(identifier: bytes, name: str, size: int, rank: int, backend: str, timeout: float) -> None:
     from cgraph.comm.process_group import ProcessGroup
 
-    _members()[name] = ProcessGroup(identifier, name, size, rank, backend, timeout)
+    _groups()[name] = ProcessGroup(identifier, name, size, rank, backend, timeout)
 
 
 def leave(name: str, identifier: bytes | None = None) -> None:
-    """With an id, only that one of the groups that have had this name."""
-    if (member := _members().get(name)) and identifier in (None, member.identifier):
-        del _members()[name]
-        member.leave()
+    """Leaves the group of this name. With an identifier, it does so only if that matches too."""
+    group = _groups().get(name)
+    if group and identifier in (None, group.identifier):
+        del _groups()[name]
+        group.leave()
 
 
 def init_collective_group(
@@ -83,87 +84,97 @@ def init_collective_group(
     check_name_is_free(group_name)
     key = f"{ray.get_runtime_context().namespace}/{group_name}"
     if rank == 0:
-        store.put(key, identifier := mesh.make_id())
+        identifier = mesh.make_id()
+        store.put(key, identifier)
         try:
-            return join(identifier, *details)
+            join(identifier, *details)
+            return
         finally:
             store.delete(key)
-    deadline, stale = Deadline(mesh.PATIENCE_SECONDS), None
+    deadline = Deadline(mesh.PATIENCE_SECONDS)
+    stale = None
     while not deadline.passed():
-        if (found := store.get(key)) and found != stale:
+        found = store.get(key)
+        if found and found != stale:
             try:
-                return join(found, *details)
+                join(found, *details)
+                return
             except ConnectionError:  # left by a rank 0 that died
                 stale = found
         time.sleep(0.02)
     raise TimeoutError(f"Rank 0 of {group_name!r} did not call init_collective_group in time.")
 
 
-def _member(name: str) -> "ProcessGroup":
-    if not (member := Registry.get().members.get(name)):
+def _group(name: str) -> "ProcessGroup":
+    group = Registry.get().members.get(name)
+    if not group:
         raise RuntimeError(
             f"The collective group {name!r} is not initialized in this process. Call this inside "
             "one of its actors, with its name as group_name, or use .bind() for a graph."
         )
-    return member
+    return group
 
 
 def is_group_initialized(group_name: str = "default") -> bool:
-    return group_name in _members()
+    return group_name in _groups()
 
 
 def get_rank(group_name: str = "default") -> int:
-    """Returns -1 outside the group."""
-    return _members()[group_name].rank if group_name in _members() else -1
+    """Returns this process's rank, or -1 outside the group."""
+    return _groups()[group_name].rank if group_name in _groups() else -1
 
 
 def get_collective_group_size(group_name: str = "default") -> int:
-    """Returns -1 outside the group."""
-    return _members()[group_name].size if group_name in _members() else -1
+    """Returns the number of ranks, or -1 outside the group."""
+    return _groups()[group_name].size if group_name in _groups() else -1
 
 
 def allreduce(tensor: Any, group_name: str = "default", op: ReduceOp = ReduceOp.SUM) -> None:
-    _member(group_name).allreduce(tensor, op)
+    """Reduces the tensor across all ranks, in place."""
+    _group(group_name).allreduce(tensor, op)
 
 
 def allgather(tensor_list: list[Any], tensor: Any, group_name: str = "default") -> None:
     """Writes each rank's tensor into its place in the list."""
-    _member(group_name).collective("allgather", (tensor,), list(tensor_list), ReduceOp.SUM, 0)
+    _group(group_name).collective("allgather", (tensor,), list(tensor_list), ReduceOp.SUM, 0)
 
 
 def reducescatter(
     tensor: Any, tensor_list: list[Any], group_name: str = "default", op: ReduceOp = ReduceOp.SUM
 ) -> None:
     """Reduces the rth tensor of every rank's list into rank r's `tensor`."""
-    _member(group_name).collective("reducescatter", list(tensor_list), (tensor,), op, 0)
+    _group(group_name).collective("reducescatter", list(tensor_list), (tensor,), op, 0)
 
 
 def broadcast(tensor: Any, src_rank: int = 0, group_name: str = "default") -> None:
+    """Copies `src_rank`'s tensor into every other rank's."""
     targets = () if get_rank(group_name) == src_rank else (tensor,)
-    _member(group_name).collective("broadcast", (tensor,), targets, ReduceOp.SUM, src_rank)
+    _group(group_name).collective("broadcast", (tensor,), targets, ReduceOp.SUM, src_rank)
 
 
 def reduce(
     tensor: Any, dst_rank: int = 0, group_name: str = "default", op: ReduceOp = ReduceOp.SUM
 ) -> None:
-    """Changes the tensor on `dst_rank` alone."""
+    """Reduces every rank's tensor into that of `dst_rank`, and leaves the others unchanged."""
     targets = (tensor,) if get_rank(group_name) == dst_rank else ()
-    _member(group_name).collective("reduce", (tensor,), targets, op, dst_rank)
+    _group(group_name).collective("reduce", (tensor,), targets, op, dst_rank)
 
 
 def alltoall(output_list: list[Any], input_list: list[Any], group_name: str = "default") -> None:
-    """Rank r's ith input becomes rank i's rth output."""
-    _member(group_name).collective("alltoall", list(input_list), list(output_list), ReduceOp.SUM, 0)
+    """Exchanges one tensor with each rank. Rank r's ith input becomes rank i's rth output."""
+    _group(group_name).collective("alltoall", list(input_list), list(output_list), ReduceOp.SUM, 0)
 
 
 def send(tensor: Any, dst_rank: int, group_name: str = "default") -> None:
-    """Waits for the receiver to call `recv`."""
-    _member(group_name).transfer(tensor, dst_rank, sending=True)
+    """Sends a tensor to `dst_rank`, and waits for that rank to call `recv`."""
+    _group(group_name).transfer(tensor, dst_rank, sending=True)
 
 
 def recv(tensor: Any, src_rank: int, group_name: str = "default") -> None:
-    _member(group_name).transfer(tensor, src_rank, sending=False)
+    """Receives a tensor from `src_rank`, in place."""
+    _group(group_name).transfer(tensor, src_rank, sending=False)
 
 
 def barrier(group_name: str = "default") -> None:
-    _member(group_name).barrier()
+    """Waits until every rank has called it."""
+    _group(group_name).barrier()

@@ -29,7 +29,10 @@ def _bind(
 def allreduce(
     input_nodes: Sequence[Any], op: ReduceOp = ReduceOp.SUM, transport: Any = None
 ) -> list[Any]:
-    """Given a list of nodes for each of several tensors, fuses them and returns lists by rank."""
+    """Reduces the inputs, and gives every rank the result.
+
+    Given a list of nodes for each of several tensors, fuses them and returns lists by rank.
+    """
     if not _is_list(input_nodes) or not all(map(_is_list, input_nodes)):
         return _bind("allreduce", input_nodes, transport, op)
     if len(set(map(len, input_nodes))) > 1:
@@ -53,7 +56,7 @@ def reducescatter(
 def broadcast(
     input_nodes: Sequence[ValueNode], src_rank: int = 0, transport: Any = None
 ) -> list[ValueNode]:
-    """The other ranks bring None, or a tensor like the source's."""
+    """Gives every rank the source's tensor. The others bring None, or a tensor like it."""
     return _bind("broadcast", input_nodes, transport, root=src_rank)
 
 
@@ -63,7 +66,7 @@ def reduce(
     op: ReduceOp = ReduceOp.SUM,
     transport: Any = None,
 ) -> list[ValueNode]:
-    """The other ranks get a copy of their own input."""
+    """Reduces the inputs onto `dst_rank`. The other ranks get a copy of their own input."""
     return _bind("reduce", input_nodes, transport, op, dst_rank)
 
 

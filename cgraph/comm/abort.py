@@ -11,8 +11,8 @@ import socket
 import threading
 import time
 
-_PATIENCE_SECONDS = 1.0
-_FAREWELL_BYTES = 64
+_CLOSE_TIMEOUT_SECONDS = 1.0
+_NOTICE_BYTES = 64
 
 
 class GroupClosed(Exception):
@@ -20,8 +20,10 @@ class GroupClosed(Exception):
 
 
 class AbortSignal:
+    """Tells a rank's peers that it has closed a group, and detects when they have."""
+
     def __init__(self, connections: dict[int, socket.socket] | None = None) -> None:
-        """By the peer's rank. Nothing else is ever said on them, so they need no TLS."""
+        """Takes over the connections, by peer rank. They carry no data, so they need no TLS."""
         self.is_closed = False
         self._sockets = {
             peer: socket.socket(fileno=connection.detach())
@@ -30,10 +32,11 @@ class AbortSignal:
         self._poller = select.poll()
         for connection in self._sockets.values():
             self._poller.register(connection, select.POLLIN)
-        self._polling, self._closing = threading.Lock(), threading.Lock()
+        self._polling = threading.Lock()
+        self._closing = threading.Lock()
 
     def check(self, peer: int | None = None) -> None:
-        """Raises if this rank has closed, or that peer, or with None any peer."""
+        """Raises GroupClosed if this rank or `peer` has closed. None stands for any peer."""
         with self._polling:
             if self.is_closed:
                 raise GroupClosed
@@ -42,32 +45,34 @@ class AbortSignal:
                     raise GroupClosed
 
     def poll(self) -> None:
-        """A graph holds these in place of a group that is yet to be joined."""
+        """Does nothing. A graph holds a signal in place of a group that is yet to be joined."""
 
-    def close(self, farewell: bytes = b".", listen: bool = False) -> dict[int, bytes]:
-        """Returns once the peers have the news, which over TCP only their own farewell proves.
+    def close(self, notice: bytes = b".", listen: bool = False) -> dict[int, bytes]:
+        """Sends each peer a close notice, and returns theirs, which are empty for a death.
 
-        With `listen`, it also waits for local peers. Returns the farewells, empty for a death.
+        It returns once the peers have the notice, which over TCP only their own notice proves. With
+        `listen`, it also waits for local peers.
         """
         with self._polling:
             self.is_closed = True
         with self._closing:
-            sockets, self._sockets, gathered = self._sockets, {}, {}
+            sockets, self._sockets = self._sockets, {}
+            notices = {}
             for connection in sockets.values():
                 with contextlib.suppress(OSError):
-                    connection.send(farewell, socket.MSG_NOSIGNAL)
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+                    connection.send(notice, socket.MSG_NOSIGNAL)
+            deadline = time.monotonic() + _CLOSE_TIMEOUT_SECONDS
             for peer, connection in sockets.items():
                 with connection, contextlib.suppress(TimeoutError):
                     if listen or connection.family != socket.AF_UNIX:
                         connection.settimeout(max(deadline - time.monotonic(), 0.001))
-                        gathered[peer] = _receive(connection)
-            return gathered
+                        notices[peer] = _receive(connection)
+            return notices
 
 
 def _receive(connection: socket.socket) -> bytes:
     try:
-        return connection.recv(_FAREWELL_BYTES)
+        return connection.recv(_NOTICE_BYTES)
     except TimeoutError:
         raise
     except OSError:

@@ -14,6 +14,8 @@ Gathered = dict[int, tuple[int, Any, Any]]
 
 
 class Disagreement(Exception):
+    """The ranks proposed different things for one collective."""
+
     def __init__(self, proposals: dict[int, Any]) -> None:
         self.proposals = proposals  # each different one, by a rank that made it
 

@@ -28,6 +28,8 @@ _HOST_SUM = ("allreduce", ReduceOp.SUM, None)
 
 @dataclass(slots=True)
 class Contribution:
+    """The tensors that one rank brings to a collective, with what the ranks must agree on."""
+
     batches: list[Batch]
     metas: tuple[Meta, ...]  # of each input
     call: Hashable  # anything else that the ranks must agree on
@@ -35,7 +37,9 @@ class Contribution:
 
 
 class Collective:
-    """The steps are `examine`, `reserve`, `agree`, `compute` and `release`.
+    """Runs one collective operation on this rank, as often as it is asked.
+
+    The steps are `examine`, `reserve`, `agree`, `compute` and `release`.
 
     The first two raise for anything that could fail once the ranks have agreed.
     """
@@ -48,21 +52,27 @@ class Collective:
         device_ranks: tuple[int, ...],
         capture: Callable[[BaseException], Failure] | None = None,
     ) -> None:
-        """`devices` takes the tensors that it carries.
+        """`devices` transfers the tensors that it carries, and `host` all the others.
 
         A rank that may bring nothing needs `capture`, to tell the others if it then has no room.
         """
-        self._host, self._devices, self._capture = host, devices, capture
-        self._on_host, self._on_devices = operation, replace(operation, ranks=device_ranks)
+        self._host = host
+        self._devices = devices
+        self._capture = capture
+        self._on_host = operation
+        self._on_devices = replace(operation, ranks=device_ranks)
         self._sums_on_host = (operation.kind, operation.op, devices) == _HOST_SUM
 
     def try_at_once(self, number: int, tensor: Any, call: Hashable = ()) -> Any:
-        """All the steps, for the sum of a small and usual tensor. For any other, it gives None.
+        """Runs all the steps for the sum of a small, plain tensor. Returns None for any other.
 
         It sends what `agree` would, so each rank may go either way.
         """
         host, operation = self._host, self._on_host
-        if not (small := self._sums_on_host and export_tensor(tensor, host.eager_bytes)):
+        if not self._sums_on_host:
+            return None
+        small = export_tensor(tensor, host.eager_bytes)
+        if not small:
             return None
         memory, spec = small
         dtype, shape, requires_grad = spec
@@ -73,7 +83,7 @@ class Collective:
         agreed, _, gathered = agreement.agree(host, number, proposal, None, mine)
         if type(agreed) is Failure:
             return agreed
-        parts = [*map(_PAYLOAD, gathered.values())]
+        parts = list(map(_PAYLOAD, gathered.values()))
         if not sum_into(memory if operation.in_place else mine, parts, dtype):
             return operations.run_alone(operation, host.rank, proposal[1][0], gathered)
         if not operation.in_place:
@@ -98,7 +108,9 @@ class Collective:
                 )
 
     def agree(self, number: int, mine: Contribution | Failure | None) -> Contribution | Failure:
-        """Only a broadcast may bring None, away from its root.
+        """Checks that all ranks bring matching tensors, or returns the failure that one brought.
+
+        Only a broadcast may bring None, away from its root.
 
         Raises Disagreement, in which each proposal is a call and its metas.
         """
@@ -122,7 +134,10 @@ class Collective:
         return mine
 
     def _reserve_late(self, number: int, mine: Contribution, agreed: Any) -> Contribution | Failure:
-        """Only now do the ranks that brought nothing know how much room they need."""
+        """Reserves memory after the agreement, and then agrees again.
+
+        Only now do the ranks that brought nothing know how much room they need.
+        """
         try:
             if mine.batches[0][1] is None:
                 self.reserve(mine)
@@ -138,7 +153,8 @@ class Collective:
             meta = mine.batches[0][2]
             total = operations.run_alone(self._on_host, self._host.rank, meta, mine.gathered)
             return operations.unfuse(mine.batches, [total], mine.metas)
-        totals, no_room = [], None
+        totals = []
+        no_room = None
         for _, tensor, (dtype, shape, place) in mine.batches:
             group: Group = self._host
             operation = self._on_host

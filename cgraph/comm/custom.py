@@ -19,13 +19,13 @@ from cgraph.ir.dag import is_rays_communicator
 from cgraph.ir.reduce_op import ReduceOp
 
 
-def _own_device() -> Any:
+def _own_device() -> torch.device:
     gpu = accelerators.current
     return gpu.device() if gpu.is_available() else torch.device("cpu")
 
 
 def _current_stream() -> Any:
-    """None in a process that has no GPU."""
+    """Returns the current stream, or None in a process that has no GPU."""
     gpu = accelerators.current
     return gpu.current_stream(gpu.device()) if gpu.is_available() else None
 
@@ -42,7 +42,10 @@ class RankInfo(NamedTuple):
 
 
 class CustomGroup(Group, TensorSender):
-    """Ranks here are positions among the actors. The communicator may number them otherwise."""
+    """Adapts a user's communicator to the `Group` interface.
+
+    Ranks here are positions among the actors. The communicator may number them otherwise.
+    """
 
     blocks = True
 
@@ -53,8 +56,9 @@ class CustomGroup(Group, TensorSender):
         # It may know no others. Only a collective, in which all take part, needs this one's rank.
         asked = range(self.size) if rank_info.collectives else sorted(rank_info.peers)
         self._theirs = {rank: communicator.get_rank(rank_info.actors[rank]) for rank in asked}
-        self._order = [*self._theirs.values()]
-        self._own_streams, self._abort_signal = rank_info.own_streams, rank_info.abort_signal
+        self._order = list(self._theirs.values())
+        self._own_streams = rank_info.own_streams
+        self._abort_signal = rank_info.abort_signal
         self._kind: str = _own_device().type
         self._transfers = TransferQueue.get()
         self._destroyed = False
@@ -67,15 +71,19 @@ class CustomGroup(Group, TensorSender):
 
     @staticmethod
     def of_class(cls: Any, identifier: Any, rank_info: RankInfo) -> "CustomGroup":
-        actors, stream = rank_info.actors, _current_stream()
+        actors = rank_info.actors
+        stream = _current_stream()
         instance = cls(
             len(actors), identifier, rank_info.rank, actors, stream, rank_info.own_streams
         )
         return CustomGroup(instance, rank_info)
 
     @property
-    def device(self) -> Any:  # type: ignore[override]
-        """A method may choose the actor's GPU after the graph is compiled."""
+    def device(self) -> torch.device:  # type: ignore[override]
+        """The actor's current device.
+
+        A method may choose the actor's GPU after the graph is compiled.
+        """
         return _own_device()
 
     def carries(self, tensor: Tensor) -> bool:
@@ -102,7 +110,8 @@ class CustomGroup(Group, TensorSender):
 
         computing = _current_stream()
         with self._communicator.send_stream if self._own_streams else nullcontext():
-            if (sending := _current_stream()) != computing:
+            sending = _current_stream()
+            if sending != computing:
                 sending.wait_stream(computing)
             return self._launch(enqueue, tensors, peer)
 
@@ -112,20 +121,22 @@ class CustomGroup(Group, TensorSender):
         def enqueue() -> None:
             receive, rank = self._communicator.recv, self._theirs[peer]
             tensors.extend(receive(torch.Size(s), dtype, rank, self.empty) for dtype, s in shapes)
-            for found in (type(each) for each in tensors if not isinstance(each, Tensor)):
-                name = type(self._communicator).__name__
-                raise TypeError(f"{name}.recv must return a tensor, not {found.__name__}.")
+            for each in tensors:
+                if not isinstance(each, Tensor):
+                    name = type(self._communicator).__name__
+                    raise TypeError(f"{name}.recv must return a tensor, not {type(each).__name__}.")
 
         with self._communicator.recv_stream if self._own_streams else nullcontext():
             pending = self._launch(enqueue, tensors, peer)
-        if self._own_streams and (computing := _current_stream()):
+        computing = _current_stream() if self._own_streams else None
+        if computing:
             for tensor in filter(accelerators.current.holds, tensors):
                 accelerators.current.record_stream(tensor, computing)
         return tensors, pending
 
     def _run(self, name: str, tensor: Tensor, rows: int, *op: ReduceOp) -> Tensor:
         result = self.empty((rows, *tensor.shape[1:]), tensor.dtype)
-        theirs = [*map(rays_op, op)] if self._is_rays else op
+        theirs = list(map(rays_op, op)) if self._is_rays else op
         self._launch(lambda: getattr(self._communicator, name)(tensor, result, *theirs), None)()
         return result
 

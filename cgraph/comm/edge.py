@@ -44,6 +44,8 @@ def _portable(shapes: list[Shape]) -> list[Any]:
 
 
 class Packer:
+    """Splits a value into a header and the tensors that go through the group."""
+
     def __init__(self, edge: Transfer, group: TensorSender) -> None:
         self._edge = edge
         self._group = group
@@ -64,7 +66,7 @@ class Packer:
                 f"but this one returned {found}."
             )
         frame = values.encode(value, self._edge.device, self._group.carries)
-        return frame, [*frame.diverted]
+        return frame, list(frame.diverted)
 
     def pack(self, value: Any, prompt: bool) -> tuple[Any, list[Tensor], list[Shape]]:
         """Returns the header (a Frame or a plain value), the tensors to send, and their shapes."""
@@ -76,18 +78,20 @@ class Packer:
                 f"Expected torch.Tensors with shapes and dtypes: {_show(self._promised)}, "
                 f"found: {_show(shapes)}. Remove _static_shape=True if they may change."
             )
-        flags = _PROMPT * prompt
+        flags = _PROMPT if prompt else 0
         if frame is None:
-            flags |= _REQUIRES_GRAD * value.requires_grad
+            if value.requires_grad:
+                flags |= _REQUIRES_GRAD
             return (flags if known else (flags, _portable(shapes))), taken, shapes
         text = b"" if known else marshal.dumps(_portable(shapes))
         trailer = text + _TRAILER.pack(len(text), flags)
-        parts, size = [*frame.parts, trailer], frame.size + len(trailer)
+        parts = [*frame.parts, trailer]
+        size = frame.size + len(trailer)
         header = Frame(frame.kind, parts, size, frame.handles, slow=frame.slow)
         return header, taken, shapes
 
     def sent(self, shapes: list[Shape]) -> None:
-        """Called once a header is sure to reach the reader."""
+        """Records a static edge's shapes. Call it once a header is sure to reach the reader."""
         if self._edge.static_shape:
             self._promised = shapes
 
@@ -109,6 +113,8 @@ class Arrival:
 
 
 class Unpacker:
+    """Rebuilds a value from its header and the tensors that come through the group."""
+
     def __init__(self, edge: Transfer, group: TensorReceiver, sender: int) -> None:
         self._edge = edge
         self._group = group
@@ -116,7 +122,10 @@ class Unpacker:
         self._shapes: list[Shape] = []
 
     def parse(self, header: Any) -> Arrival:
-        kind, content, flags, shapes = None, None, header, None
+        kind = None
+        content = None
+        flags = header
+        shapes = None
         if type(header) is Buffer and self._edge.direct_return:  # too long for a small ring
             flags = header = Receiver.decode(header)
         if type(header) is tuple:
@@ -124,7 +133,8 @@ class Unpacker:
         elif type(header) is Buffer:
             view = memoryview(header)
             length, flags = _TRAILER.unpack(view[-_TRAILER.size :])
-            kind, content = header.kind, view[: -_TRAILER.size - length]
+            kind = header.kind
+            content = view[: -_TRAILER.size - length]
             shapes = marshal.loads(view[len(content) : -_TRAILER.size]) if length else None
         if shapes is not None:
             self._shapes = [(DTYPES[dtype], shape) for dtype, *shape in shapes]
@@ -139,8 +149,9 @@ class Unpacker:
             arrival.tensors, arrival.wait = full.error, done
 
     def open(self, arrival: Arrival) -> Any:
-        """Needs `arrival.wait()` to have returned."""
-        if isinstance(received := arrival.tensors, Exception):
+        """Returns the value. `arrival.wait()` must have returned first."""
+        received = arrival.tensors
+        if isinstance(received, Exception):
             raise received
         if self._edge.device == "cpu":
             received = tensors.to_host(received)

@@ -21,12 +21,14 @@ def current_execution() -> Execution | None:
 
 
 class FailedExecutions(ProcessLocal):
+    """Records the latest execution of each graph that has failed in this process."""
+
     def __init__(self) -> None:
         self.latest: dict[str, int] = {}  # by graph. It is replaced, and never changed
         self._lock = threading.Lock()
 
     def add(self, graph: str, number: int) -> bool:
-        """Returns whether that is news."""
+        """Records a failure. Returns False if that execution or a later one is already recorded."""
         with self._lock:
             if self.latest.get(graph, -1) >= number:
                 return False

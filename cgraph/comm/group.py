@@ -22,7 +22,7 @@ class NoRoom(Exception):
 
 
 def done() -> None:
-    """A transfer that needs no wait."""
+    """Does nothing. It is the `Pending` of a transfer that needs no wait."""
 
 
 def reordered(flat: Tensor, order: Sequence[int]) -> Tensor:
@@ -38,18 +38,21 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 class DeviceTransport(ABC):
-    """One thread uses it, and any may close it."""
+    """The base of everything that moves one device's tensors between processes.
+
+    One thread uses it, and any may close it.
+    """
 
     device: torch.device
 
     def carries(self, tensor: Tensor) -> bool:
         return tensor.device == self.device
 
-    def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def poll(self) -> None:  # noqa: B027
-        """Called now and then from another thread. Raises if the transport has failed."""
+        """Raises if the transport has failed. Another thread calls it now and then."""
 
     @abstractmethod
     def close(self) -> None:
@@ -79,15 +82,20 @@ class TensorReceiver(DeviceTransport):
 
     @abstractmethod
     def receive(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
-        """Once the result has been called, the tensors are safe on any stream."""
+        """Starts to receive tensors, and returns them with a function that waits for them.
+
+        Once that has returned, the tensors are safe on any stream.
+        """
 
     def receive_prompt(self, shapes: Sequence[Shape], peer: int) -> tuple[list[Tensor], Pending]:
-        """For a send that its sender called prompt."""
+        """Like `receive`, for a send that its sender called prompt."""
         return self.receive(shapes, peer)
 
 
 class Group(TensorReceiver):
-    """Tensors are contiguous, and on `device`.
+    """A set of ranks that send each other tensors and run collectives.
+
+    Tensors are contiguous, and on `device`.
 
     Collectives leave their input alone, and return once their result is complete. They take flat
     tensors, which the ranks have agreed to be of one size and dtype.
@@ -111,7 +119,7 @@ class Group(TensorReceiver):
     def allreduce(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
 
     def allreduce_in_place(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        """May overwrite the tensor, and return it."""
+        """Like `allreduce`, but it may overwrite the tensor and return it."""
         return self.allreduce(tensor, op)
 
     @abstractmethod
@@ -121,12 +129,12 @@ class Group(TensorReceiver):
     def reducescatter(self, tensor: Tensor, op: ReduceOp) -> Tensor: ...
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Tensor | None:
-        """Gives a result on the root alone."""
+        """Returns the reduced tensor on the root, and None on the other ranks."""
         result = self.allreduce(tensor, op)
         return result if self.rank == root else None
 
     def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
-        """Needs a tensor on the root alone."""
+        """Returns a copy of the root's tensor on every rank. Only the root needs to pass one."""
         if self.rank != root:
             return self._receive_one(shape, root)
         assert tensor is not None
@@ -150,7 +158,7 @@ class Group(TensorReceiver):
         return [rank for rank in range(self.size) if rank != self.rank]
 
     def _combine_parts(self, gathered: Tensor, op: ReduceOp) -> Tensor:
-        """For what a transport cannot reduce itself, given one part from each rank."""
+        """Reduces one part from each rank locally, for what a transport cannot reduce itself."""
         parts = gathered.tensor_split(self.size)
         return reductions.combine(parts, op, torch.empty_like(parts[0]))
 

@@ -23,25 +23,28 @@ _POOLED_BYTES = 256 << 10  # above this, malloc would give fresh pages
 
 
 class HostGroup(Group):
+    """A group for CPU tensors, in which every rank has a link to every other."""
+
     def __init__(
         self, rank: int, size: int, writers: dict[int, End], readers: dict[int, End]
     ) -> None:
-        """The ends are by the other side's rank."""
-        self.rank, self.size, self.device = rank, size, torch.device("cpu")
+        """`writers` and `readers` are the ends of the links, by the other side's rank."""
+        self.rank, self.size = rank, size
+        self.device = torch.device("cpu")
         limit = links.inline_limit(HOST_GROUP_MESSAGES)
         self._senders = {peer: Sender([end], limit) for peer, end in writers.items()}
         self._receivers = {peer: Receiver(end) for peer, end in readers.items()}
         self._others = self.others()
         self._next, self._previous = (rank + 1) % size, (rank - 1) % size
-        self.eager_bytes = min(
-            limit - _PROPOSAL_BYTES, _SPLIT_BYTES * 2 // size
-        )  # sent with a proposal
+        # The largest tensor that is sent along with a proposal.
+        self.eager_bytes = min(limit - _PROPOSAL_BYTES, _SPLIT_BYTES * 2 // size)
         self._pool = Pool()
         self._resources: list[Pool | End] = [self._pool, *readers.values(), *writers.values()]
 
     def _read(self, peer: int) -> Any:
         receiver = self._receivers[peer]
-        if type(message := receiver.expect(receiver.end.count)) is Buffer:
+        message = receiver.expect(receiver.end.count)
+        if type(message) is Buffer:
             check_whole(message)
         return message
 
@@ -51,7 +54,10 @@ class HostGroup(Group):
         return Receiver.decode(message) if type(message) is Buffer else message
 
     def share(self, value: Any, peers: Sequence[int] | None = None) -> dict[int, Any]:
-        """Every rank, or these and this one, learns each different value, by a rank that has it."""
+        """Exchanges a value among all ranks, or among `peers` and this one.
+
+        Returns each different value, by a rank that has it.
+        """
         gathered = dict.fromkeys(
             range(self.size) if peers is None else sorted((self.rank, *peers)), value
         )
@@ -63,16 +69,17 @@ class HostGroup(Group):
         return gathered
 
     def _post(self, peer: int, tensor: Tensor) -> None:
-        """Both sides know its dtype and shape, so only its bytes go."""
+        """Sends only a tensor's bytes, as both sides know its dtype and shape."""
         sender = self._senders[peer]
         sender.write(sender.stage(Frame(layout.TENSOR, [staging.bytes_of(tensor)], tensor.nbytes)))
 
     def _take(self, peer: int, like: Tensor) -> Tensor:
-        """The result lies in the link's memory, and is this rank's to keep."""
+        """Receives a tensor, which lies in the link's memory and is this rank's to keep."""
         return tensors.over(self._read(peer), like.dtype, like.shape)
 
     def _flat(self, count: int, dtype: torch.dtype) -> Tensor:
-        if (size := count * dtype.itemsize) < _POOLED_BYTES:
+        size = count * dtype.itemsize
+        if size < _POOLED_BYTES:
             return self.empty(count, dtype)
         return tensors.over(self._pool.loan(size), dtype, (count,))
 
@@ -134,7 +141,7 @@ class HostGroup(Group):
         return reductions.combine_over(parts, op, root, False)
 
     def broadcast(self, tensor: Tensor | None, shape: Shape, root: int) -> Tensor:
-        """A large tensor passes from each rank to the next."""
+        """Broadcasts a large tensor by passing it from each rank to the next, in pieces."""
         dtype, (count,) = shape
         if not self._is_large(count * dtype.itemsize):
             return super().broadcast(tensor, shape, root)

@@ -36,17 +36,21 @@ _IDLE_SENDS = 64  # a buffer that this many messages have passed over is freed
 
 
 def _rounded(size: int) -> int:
-    """Up by a quarter at most, so that growing messages need few new buffers."""
+    """Rounds a size up by a quarter at most, so that growing messages need few new buffers."""
     step = 1 << max(size.bit_length() - 3, 0)
     return max(-(-size // step) * step, _LEAST_BYTES)
 
 
 class _Side(DeviceTransport):
-    """If the two cannot share memory after all, it carries nothing, and tensors go by the host."""
+    """What the two ends of an IPC edge have in common.
+
+    If the two cannot share memory after all, it carries nothing, and tensors go by the host.
+    """
 
     def __init__(self, sender: Sender, receiver: Receiver, abort_signal: AbortSignal) -> None:
         self.device = accelerators.current.device()
-        self.abort_signal, self._sender, self._receiver = abort_signal, sender, receiver
+        self.abort_signal = abort_signal
+        self._sender, self._receiver = sender, receiver
         self._works = False
         self._lock = threading.Lock()  # against `close`
 
@@ -56,12 +60,16 @@ class _Side(DeviceTransport):
 
 @dataclass(eq=False)
 class _Buffer:
+    """Device memory that the writer fills and the reader maps."""
+
     memory: Tensor
     filled: Any  # an event
     last_send: int = 0
 
 
 class IpcSender(_Side, TensorSender):
+    """The writing end of an IPC edge, which copies tensors into shared buffers."""
+
     def __init__(self, sender: Sender, receiver: Receiver, abort_signal: AbortSignal) -> None:
         super().__init__(sender, receiver, abort_signal)
         self._exports = Exports()
@@ -70,8 +78,12 @@ class IpcSender(_Side, TensorSender):
         self._sends = 0
 
     def warm_up(self) -> None:
-        """Some allocators cannot export, and a container may forbid the import."""
-        buffer, offer = self._take(0), None
+        """Tests with the reader whether the two can share memory.
+
+        Some allocators cannot export, and a container may forbid the import.
+        """
+        buffer = self._take(0)
+        offer = None
         with self._lock, contextlib.suppress(RuntimeError):
             self._fill(buffer, [])
             offer = accelerators.current.gpu_of(buffer.memory), *self._describe(buffer)
@@ -108,13 +120,15 @@ class IpcSender(_Side, TensorSender):
         if not members:
             return lambda peer: None
         with self._lock:
-            self._fill(buffer := self._take(sum(t.nbytes for t in members)), members)
+            buffer = self._take(sum(t.nbytes for t in members))
+            self._fill(buffer, members)
 
         def send(peer: int) -> None:
             with self._lock:
                 self.abort_signal.check()
                 number, new = self._describe(buffer)
-                self._unread[number], expired = buffer, self._exports.expired()
+                expired = self._exports.expired()
+                self._unread[number] = buffer
             self._sender.send((number, new, expired))
 
         return send
@@ -123,13 +137,17 @@ class IpcSender(_Side, TensorSender):
         self._exports.reclaim()
 
     def close(self) -> None:
-        farewell = next(iter(self.abort_signal.close(listen=True).values()), None)
+        notice = next(iter(self.abort_signal.close(listen=True).values()), None)
         with self._lock:
             self._free, self._unread = [], {}
-            self._exports.close(None if farewell is None else int(farewell.strip(b".") or 0))
+            # The reader's notice says how many exports it has received.
+            received = None if notice is None else int(notice.strip(b".") or 0)
+            self._exports.close(received)
 
 
 class IpcReceiver(_Side, TensorReceiver):
+    """The reading end of an IPC edge, which copies tensors out and hands each buffer back."""
+
     def __init__(self, sender: Sender, receiver: Receiver, abort_signal: AbortSignal) -> None:
         super().__init__(sender, receiver, abort_signal)
         self._imports = Imports()

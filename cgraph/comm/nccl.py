@@ -40,30 +40,43 @@ _REDUCIBLE = {
     torch.bfloat16: "NCCL_BFLOAT16",
 }
 _INVALID_USAGE = 5
-_ABORT_PATIENCE_SECONDS = 1.0
+_ABORT_TIMEOUT_SECONDS = 1.0
 
 # A send must be received. It goes in pieces, so that a rank with no room can put each in a sink.
 PIECE_BYTES = 16 << 20
 
 
 class _Sinks(ProcessLocal):
+    """Holds one scratch buffer per device, which takes the tensors that there is no room for."""
+
     def __init__(self) -> None:
-        self.by_device: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self.by_device: weakref.WeakValueDictionary[torch.device, Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
 
 def _reduces(dtype: torch.dtype, op: ReduceOp) -> bool:
-    """NCCL scales floats before it adds them, but adds integers first, which may overflow."""
+    """Whether NCCL can do this reduction itself.
+
+    NCCL scales floats before it adds them, but adds integers first, which may overflow.
+    """
     return dtype in _REDUCIBLE and (dtype.is_floating_point or op is not ReduceOp.AVG)
 
 
 def unique_id() -> bytes:
-    """This process must live until all ranks have joined."""
+    """Makes the id of a new NCCL communicator.
+
+    This process must live until all ranks have joined.
+    """
     identifier: bytes = accelerators.current.nccl().get_unique_id()
     return identifier
 
 
 def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) -> Any:
-    """NCCL's constructor waits for all ranks and cannot be aborted, so it gets its own thread."""
+    """Makes this rank's NCCL communicator, or raises GroupClosed once `give_up` is true.
+
+    NCCL's constructor waits for all ranks and cannot be aborted, so it gets its own thread.
+    """
     joined: Future[Any] = Future()
 
     def construct() -> None:
@@ -82,7 +95,8 @@ def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) ->
         if give_up():
             joined.add_done_callback(discard)
             raise GroupClosed
-    if getattr(error := joined.exception(), "status", None) == _INVALID_USAGE:
+    error = joined.exception()
+    if getattr(error, "status", None) == _INVALID_USAGE:
         raise RuntimeError(
             f"NCCL refused these ranks ({error}), as it does when two share a GPU. Give each "
             'actor its own, or use transport="auto", which needs no NCCL within one GPU.'
@@ -91,6 +105,8 @@ def _join(device: torch.device, give_up: Callable[[], bool], *arguments: Any) ->
 
 
 class NcclGroup(Group, TensorSender):
+    """A group for GPU tensors, over one NCCL communicator."""
+
     launches_once = True
 
     def __init__(
@@ -102,12 +118,15 @@ class NcclGroup(Group, TensorSender):
         give_up: Callable[[], bool],
         abort_signal: AbortSignal | None = None,
     ) -> None:
-        """A graph needs `own_stream`. Its sends may wait long for their receivers, and on the
-        current stream they would hold up any method, ordinary call or pull that uses the GPU.
+        """Joins the communicator, and waits for the other ranks.
+
+        A graph needs `own_stream`. Its sends may wait long for their receivers, and on the current
+        stream they would hold up any method, ordinary call or pull that uses the GPU.
         """
         self._gpu = gpu = accelerators.current
         self._nccl = gpu.nccl()
-        self.rank, self.size, self.device = rank, size, gpu.device()
+        self.rank, self.size = rank, size
+        self.device = gpu.device()
         self._abort_signal = abort_signal or AbortSignal()
         self._transfers = TransferQueue.get()
         self._bytes = self._nccl.NCCL_UINT8
@@ -120,10 +139,14 @@ class NcclGroup(Group, TensorSender):
         self._comm = _join(self.device, give_up, size, identifier, rank)
 
     def warm_up(self, pairs: Sequence[tuple[int, int]], collectives: bool) -> None:
-        """First use connects, and blocks the host. All ranks take the pairs in one order."""
+        """Uses each path once, as the first use connects and blocks the host.
+
+        All ranks take the pairs in one order.
+        """
         if any(receiver == self.rank for _, receiver in pairs):
             with self._on_own_stream():
-                sink = (sinks := _Sinks.get().by_device).get(self.device)
+                sinks = _Sinks.get().by_device
+                sink = sinks.get(self.device)
                 self._sink = self.empty(PIECE_BYTES, torch.uint8) if sink is None else sink
                 sinks[self.device] = self._sink
         probe = torch.zeros(1, device=self.device)
@@ -148,7 +171,10 @@ class NcclGroup(Group, TensorSender):
         awaits: Any = "peers",
         then: Callable[[], Any] = done,
     ) -> Pending:
-        """Each call is a function and all of its arguments but the stream. `then` adds kernels."""
+        """Queues NCCL calls on a stream, and returns a function that waits for them.
+
+        Each call is a function and all of its arguments but the stream. `then` adds kernels.
+        """
         if not calls:
             return done
         stream = stream or self._gpu.current_stream(self.device)
@@ -172,7 +198,8 @@ class NcclGroup(Group, TensorSender):
     def _enqueue(self, calls: list[tuple[Any, ...]], stream: int) -> None:
         if self._abort_signal.is_closed:
             raise GroupClosed
-        if grouped := len(calls) > 1:
+        grouped = len(calls) > 1
+        if grouped:
             self._nccl.groupStart()
         try:
             for call in calls:
@@ -193,7 +220,7 @@ class NcclGroup(Group, TensorSender):
     def prepare(self, tensors: list[Tensor], snapshot: bool = False) -> Callable[[int], Pending]:
         tensors[:] = map(packed, tensors)
         if len(tensors) > 1:
-            tensors[:] = [*map(bundles.join, bundles.of(tensors))]
+            tensors[:] = list(map(bundles.join, bundles.of(tensors)))
         outgoing = snapshots.take(tensors) if snapshot or self._stream else tensors
         return functools.partial(self._send, outgoing)
 
@@ -208,7 +235,7 @@ class NcclGroup(Group, TensorSender):
         return self._stream
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
-        return self.prepare([*tensors])(peer)
+        return self.prepare(list(tensors))(peer)
 
     def is_prompt(self, peer: int) -> bool:
         return bool(self._stream) and self._transfers.awaits_only((self, peer))
@@ -225,8 +252,8 @@ class NcclGroup(Group, TensorSender):
         with self._on_own_stream():  # memory from this stream needs no wait for the other
             try:
                 tensors = [torch.empty(s, dtype=dtype, device=self.device) for dtype, s in shapes]
-                members = [*bundles.of(tensors)] if len(tensors) > 1 else []
-                joined = [*map(bundles.room_for, members)] or tensors
+                members = list(bundles.of(tensors)) if len(tensors) > 1 else []
+                joined = list(map(bundles.room_for, members)) or tensors
             except accelerators.current.out_of_memory as error:
                 self._discard(shapes, peer, error)
 
@@ -247,7 +274,8 @@ class NcclGroup(Group, TensorSender):
             raise error
         sizes = [prod(shape) * dtype.itemsize for dtype, shape in shapes]
         totals = (sum(sizes[index] for index in bundle) for bundle in bundles.plan(sizes))
-        sink, receive = self._sink.data_ptr(), self._comm.recv
+        sink = self._sink.data_ptr()
+        receive = self._comm.recv
         calls = [call for size in totals for call in self._move(receive, sink, size, peer, 0)]
         self._launch(calls, self._sink, peer)
         raise NoRoom(error) from None
@@ -268,9 +296,9 @@ class NcclGroup(Group, TensorSender):
 
     def _collective(self, function: Any, source: Tensor, result: Tensor, *arguments: Any) -> Tensor:
         call = function, source.data_ptr(), result.data_ptr(), *arguments
-        self._launch(
-            [call] if source.nbytes else [], (source, result), None, self._after_kernels()
-        )()
+        calls = [call] if source.nbytes else []
+        finish = self._launch(calls, (source, result), None, self._after_kernels())
+        finish()
         return result
 
     def _reduced(
@@ -308,12 +336,14 @@ class NcclGroup(Group, TensorSender):
         )
 
     def alltoall(self, tensor: Tensor) -> Tensor:
-        result, calls = self._result(len(tensor), tensor.dtype), []
+        result = self._result(len(tensor), tensor.dtype)
+        calls = []
         parts = zip(tensor.tensor_split(self.size), result.tensor_split(self.size), strict=True)
         for peer, (outgoing, incoming) in enumerate(parts):
             calls += self._moves(self._comm.send, [outgoing], peer)
             calls += self._moves(self._comm.recv, [incoming], peer)
-        self._launch(calls, (tensor, result), None, self._after_kernels())()
+        finish = self._launch(calls, (tensor, result), None, self._after_kernels())
+        finish()
         return result
 
     def drain(self, give_up: Callable[[], bool]) -> None:
@@ -331,14 +361,14 @@ class NcclGroup(Group, TensorSender):
                 self._lock.release()
 
     def close(self) -> None:
-        """Aborts, as destroying would wait for peers that may be dead."""
+        """Aborts the communicator, as destroying it would wait for peers that may be dead."""
         with self._closing:  # two aborts at once could free twice
             if self._aborted:
                 return
             self._aborted = True
             self._abort_signal.close()
             # A thread that stays inside NCCL is waiting for a peer, and only an abort frees it.
-            outside = self._lock.acquire(timeout=_ABORT_PATIENCE_SECONDS)
+            outside = self._lock.acquire(timeout=_ABORT_TIMEOUT_SECONDS)
             try:
                 self._gpu.use(self.device)
                 self._comm.abort()

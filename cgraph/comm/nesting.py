@@ -25,11 +25,14 @@ def _replace_leaves(value: Any, replace: Callable[[str, Any], Any], path: str = 
 
 def prefixes(count: int) -> list[str]:
     """The paths of the values themselves."""
-    return [f"input {index}" * (count > 1) for index in range(count)]
+    return [f"input {index}" if count > 1 else "" for index in range(count)]
 
 
 class Nesting:
-    """Lists the leaves by their paths, so that ranks need not have filled a dict in one order."""
+    """Flattens nested values into their leaves, and rebuilds them around new leaves.
+
+    The leaves are sorted by their paths, so that ranks need not have filled a dict in one order.
+    """
 
     def __init__(self, values: Sequence[Any]) -> None:
         found: list[tuple[str, Any]] = []
@@ -38,19 +41,22 @@ class Nesting:
             found.append((path, leaf))
             return len(found) - 1
 
-        self._outlines = [
+        self._structures = [
             _replace_leaves(value, number, prefix)
             for value, prefix in zip(values, prefixes(len(values)), strict=True)
         ]
         self._order = sorted(range(len(found)), key=lambda index: found[index][0])
         self.paths = tuple(found[index][0] for index in self._order)
-        if twins := [path for path, following in pairwise(self.paths) if path == following]:
+        duplicates = [path for path, following in pairwise(self.paths) if path == following]
+        if duplicates:
             raise ValueError(
-                f"Two keys print alike, at {twins[0][:200]}, so the ranks cannot match their "
+                f"Two keys print alike, at {duplicates[0][:200]}, so the ranks cannot match their "
                 "tensors. Use names as keys, as named_parameters() gives."
             )
         self.leaves = [found[index][1] for index in self._order]
 
     def filled_with(self, leaves: Sequence[Any]) -> list[Any]:
         by_number = dict(zip(self._order, leaves, strict=True))
-        return [_replace_leaves(each, lambda _, index: by_number[index]) for each in self._outlines]
+        return [
+            _replace_leaves(each, lambda _, index: by_number[index]) for each in self._structures
+        ]

@@ -29,6 +29,8 @@ _SPLITTING = ("reducescatter", "alltoall")
 
 @dataclass(frozen=True)
 class Operation:
+    """Describes a collective: its kind, reduction, root and ranks."""
+
     kind: str
     op: ReduceOp
     root: int
@@ -48,19 +50,27 @@ def dense(kind: str, value: Any) -> Tensor:
 
 
 def examine(operation: Operation, value: Any, devices: Group | None) -> tuple[Tensor, Meta]:
-    """Raises for anything that could fail once the ranks have agreed."""
-    kind, size, tensor = operation.kind, len(operation.ranks), dense(operation.kind, value)
-    where = "numpy"
-    if tensor is value:
-        where = "device" if devices and devices.carries(value) else "cpu" if value.is_cpu else "gpu"
+    """Returns a value as a contiguous tensor, with its metadata.
+
+    Raises for anything that could fail once the ranks have agreed.
+    """
+    kind = operation.kind
+    size = len(operation.ranks)
+    tensor = dense(kind, value)
+    if tensor is not value:
+        where = "numpy"
+    elif devices and devices.carries(value):
+        where = "device"
+    else:
+        where = "cpu" if value.is_cpu else "gpu"
     if kind in _REDUCING:
         reductions.check(tensor.dtype, operation.op)
     if kind in _SPLITTING and (not tensor.ndim or len(tensor) % size):
         raise ValueError(
-            f"{kind} splits dimension 0 among {size} ranks, which the shape {[*tensor.shape]} "
+            f"{kind} splits dimension 0 among {size} ranks, which the shape {list(tensor.shape)} "
             "does not allow."
         )
-    return tensors.packed(tensor), (DTYPE_NAMES[tensor.dtype], (*tensor.shape,), where)
+    return tensors.packed(tensor), (DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), where)
 
 
 def _run_flat(group: Group, operation: Operation, flat: Tensor) -> Tensor:
@@ -88,7 +98,10 @@ def _result_shape(operation: Operation, shape: tuple[int, ...]) -> tuple[int, ..
 
 
 def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -> Any:
-    """Only a broadcast may go without a tensor, away from its root."""
+    """Runs a collective through a group, and returns this rank's result.
+
+    Only a broadcast may go without a tensor, away from its root.
+    """
     dtype, shape, where = meta
     is_fit = len(shape) == 1 or (group.keeps_shapes and shape and operation.kind in _SHAPED)
     flat = tensor if tensor is None or is_fit else tensor.view(-1)
@@ -114,9 +127,10 @@ def run(group: Group, operation: Operation, tensor: Tensor | None, meta: Meta) -
 
 
 def run_alone(operation: Operation, rank: int, meta: Meta, gathered: Gathered) -> Any:
-    """For a rank that has every rank's bytes. Only a broadcast may lack some."""
+    """Computes this rank's result from every rank's bytes. Only a broadcast may lack some."""
     name, shape, where = meta
-    kind, dtype = operation.kind, DTYPES[name]
+    kind = operation.kind
+    dtype = DTYPES[name]
     if kind == "broadcast" or (kind == "reduce" and rank != operation.root):
         source = operation.root if kind == "broadcast" else rank
         result = tensors.over(gathered[source][2], dtype, shape)
@@ -127,7 +141,8 @@ def run_alone(operation: Operation, rank: int, meta: Meta, gathered: Gathered) -
             chosen = [view[rank * each : (rank + 1) * each] for view in chosen]
         shape = _result_shape(operation, shape)
         is_sum = kind in _REDUCING and operation.op is ReduceOp.SUM
-        if is_sum and reductions.sum_into(total := bytearray(len(chosen[0])), chosen, name):
+        total = bytearray(len(chosen[0])) if is_sum else None
+        if total is not None and reductions.sum_into(total, chosen, name):
             result = tensors.over(total, dtype, shape)
         elif kind in _REDUCING:
             parts = [tensors.over(bytearray(view), dtype, shape) for view in chosen]
@@ -147,7 +162,8 @@ def fuse(inputs: Sequence[Tensor], metas: Sequence[Meta]) -> list[Batch]:
 
     A result keeps its whole batch alive. Losses and the like get kept, so they go apart.
     """
-    alike, counts = defaultdict(list), [prod(shape) for _, shape, _ in metas]
+    alike = defaultdict(list)
+    counts = [prod(shape) for _, shape, _ in metas]
     is_large = sum(counts) > _LARGE_BATCH
     for index, (dtype, _, where) in enumerate(metas):
         alike[dtype, where, is_large and counts[index] <= _METRIC].append(index)
@@ -166,5 +182,7 @@ def unfuse(batches: list[Batch], totals: list[Any], metas: Sequence[Meta]) -> li
         start = 0
         for index in indices:
             shape = metas[index][1]
-            results[index] = total[start : (start := start + prod(shape))].reshape(shape)
+            end = start + prod(shape)
+            results[index] = total[start:end].reshape(shape)
+            start = end
     return results

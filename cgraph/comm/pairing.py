@@ -13,7 +13,7 @@ from cgraph.codec.receiver import check_whole
 from cgraph.comm.executions import Execution, FailedExecutions, current_execution
 from cgraph.comm.host import HostGroup
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 Stamp = tuple[Execution | None, dict[str, int]]  # an execution, and the failures
 
@@ -27,20 +27,25 @@ class Unpaired(Exception):
 
 
 def _has_passed(stamp: Stamp, execution: Execution | None) -> bool:
+    """Whether the rank with this stamp has failed in the execution or moved beyond it."""
     if not execution:
         return False
-    (graph, number), (present, failures) = execution, stamp
+    graph, number = execution
+    present, failures = stamp
     is_ahead = present is not None and present[0] == graph and present[1] > number
     return is_ahead or failures.get(graph, -1) >= number
 
 
 class PairingGroup(HostGroup):
+    """A host group that pairs calls by execution, and raises Unpaired if one cannot be paired."""
+
     def __init__(
         self, rank: int, writers: dict[int, End], readers: dict[int, End], timeout: float | None
     ) -> None:
         """`timeout` limits the wait for a tensor from a rank that has agreed to send it."""
         super().__init__(rank, len(writers) + 1, writers, readers)
-        self._timeout, self._failures = timeout, FailedExecutions.get()
+        self._timeout = timeout
+        self._failures = FailedExecutions.get()
         self._early: dict[int, Any] = {}  # by peer: a message for a later call
         # By peer: its failures, as its connection brought them, and the messages sent by then.
         self.reported: dict[int, tuple[dict[str, int], int]] = {}
@@ -60,11 +65,13 @@ class PairingGroup(HostGroup):
         gathered = dict.fromkeys(
             range(self.size) if peers is None else sorted((self.rank, *peers)), value
         )
-        peers, message = self._others if peers is None else peers, (mine, value)
+        peers = self._others if peers is None else peers
+        message = (mine, value)
         for peer in peers:
             if not self._senders[peer].try_send(message):
-                self._tell(peer, message)
-        absent, outsiders = None, {}
+                self._send_when_room(peer, message)
+        absent = None
+        outsiders = {}
         for peer in peers:
             if theirs := self._pair(peer, mine):
                 stamp, gathered[peer] = theirs
@@ -79,14 +86,17 @@ class PairingGroup(HostGroup):
                 raise Unpaired(peer, False)
         return gathered
 
-    def _tell(self, peer: int, message: tuple[Stamp, Any]) -> None:
-        """A rank that keeps failing reads nothing, so its ring fills with what it will skip."""
+    def _send_when_room(self, peer: int, message: tuple[Stamp, Any]) -> None:
+        """Waits for room and sends, unless the peer has already failed in this execution.
+
+        A rank that keeps failing reads nothing, so its ring fills with what it will skip.
+        """
         sender = self._senders[peer]
         staged = sender.stage(sender.encode(message))
         while not sender.try_write(staged):
             if _has_passed((None, self.reported.get(peer, ({}, 0))[0]), message[0][0]):
                 return
-            sender.wait_room(_LOOK_SECONDS)
+            sender.wait_room(_POLL_SECONDS)
 
     def _pair(self, peer: int, mine: Stamp) -> Any:
         """Returns the peer's message for this call, or None if there will be none."""
@@ -105,7 +115,7 @@ class PairingGroup(HostGroup):
         receiver = self._receivers[peer]
         while True:
             try:
-                return receiver.receive(_LOOK_SECONDS if execution else None)
+                return receiver.receive(_POLL_SECONDS if execution else None)
             except TimeoutError:
                 failures, sent = self.reported.get(peer, ({}, 0))
                 if receiver.end.count >= sent and _has_passed((None, failures), execution):

@@ -1,4 +1,4 @@
-"""A member's connections to the rest of its named group, which show who has left or died."""
+"""A rank's connections to the rest of its named group, which show who has left or died."""
 
 import socket
 import threading
@@ -14,23 +14,29 @@ from cgraph.ir.plan import HOST_GROUP_MESSAGES
 from cgraph.process.connection import TICK_SECONDS, Connection, PeerState, readable
 from cgraph.process.state import spawn
 
-_PATIENCE_SECONDS = 1.0
+_CLOSE_TIMEOUT_SECONDS = 1.0
 _FLUSH_SECONDS = 10.0  # a rank that has agreed to take a tensor is already reading it
 
 
 @dataclass(frozen=True)
 class _Announcement:
+    """A value that one rank publishes to the others, such as NCCL's id."""
+
     key: str
     value: bytes
 
 
 @dataclass(frozen=True)
 class _Failed:
+    """Tells a peer the latest failed execution of each graph on this rank."""
+
     latest: dict[str, int]
     sent: int  # messages on the link so far, which this may overtake
 
 
 class Peers:
+    """Owns one rank's connections in a named group, and watches them from a thread."""
+
     def __init__(
         self,
         name: str,
@@ -41,14 +47,17 @@ class Peers:
         on_loss: Callable[[], None],
     ) -> None:
         """The sockets become the host group's links, up the ranks and down. Callers read those."""
-        self._name, self._connections, self._on_loss = name, connections, on_loss
+        self._name = name
+        self._connections = connections
+        self._on_loss = on_loss
+        up, down = sockets
+        outgoing = {peer: down[peer] if peer < rank else up[peer] for peer in connections}
+        incoming = {peer: down[peer] if peer > rank else up[peer] for peer in connections}
         self._writers = {
-            peer: links.offer(sockets[peer < rank][peer], reads=False, messages=HOST_GROUP_MESSAGES)
+            peer: links.offer(outgoing[peer], reads=False, messages=HOST_GROUP_MESSAGES)
             for peer in connections
         }
-        readers = {
-            peer: links.accept(sockets[peer > rank][peer], reads=True) for peer in connections
-        }
+        readers = {peer: links.accept(incoming[peer], reads=True) for peer in connections}
         self._ends = [*self._writers.values(), *readers.values()]
         self.host = PairingGroup(rank, self._writers, readers, timeout)
         self._changed = threading.Condition()
@@ -72,7 +81,7 @@ class Peers:
             on_tick()
 
     def _receive_from(self, peer: int) -> bool:
-        """Returns whether the connection is still open."""
+        """Handles a peer's waiting messages, and returns whether its connection is still open."""
         connection = self._connections[peer]
         try:
             while message := connection.receive(0):
@@ -112,9 +121,8 @@ class Peers:
 
     def has_lost(self, *peers: int) -> bool:
         for peer in peers:
-            if (
-                connection := self._connections.get(peer)
-            ) and connection.peer_state is PeerState.LEFT:
+            connection = self._connections.get(peer)
+            if connection and connection.peer_state is PeerState.LEFT:
                 return True
         return bool(self._loss)
 
@@ -133,7 +141,10 @@ class Peers:
             ) from None
 
     def explain(self, error: Unpaired | Closed, peers: Sequence[int]) -> NoReturn:
-        """A link that closes is explained by its connection, a moment later."""
+        """Raises the error that tells the user why a call failed.
+
+        When a link closes, the peer's connection gives the reason a moment later.
+        """
         if isinstance(error, Unpaired):
             if not error.is_in_step:
                 self.lose(f"a graph's method failed on rank {error.rank}, in a call with others")
@@ -145,7 +156,7 @@ class Peers:
             ) from None
         with self._changed:
             explained = self._changed.wait_for(
-                lambda: self._is_leaving or self.has_lost(*peers), _PATIENCE_SECONDS
+                lambda: self._is_leaving or self.has_lost(*peers), _CLOSE_TIMEOUT_SECONDS
             )
         if not explained:
             self.lose(f"its link to another rank failed ({error.args[0]})")
@@ -169,7 +180,7 @@ class Peers:
         return self._published[key]
 
     def leave(self) -> None:
-        """Gives the others a moment to finish their side of the last operation."""
+        """Leaves the group, after giving the others a moment to finish the last operation."""
         for end in self._writers.values():
             links.flush(end, _FLUSH_SECONDS)
         self._is_leaving = True
@@ -180,7 +191,7 @@ class Peers:
         with self._changed:
             self._changed.notify_all()
             self._changed.wait_for(
-                lambda: all(map(self.has_lost, self._connections)), _PATIENCE_SECONDS
+                lambda: all(map(self.has_lost, self._connections)), _CLOSE_TIMEOUT_SECONDS
             )
         self._hang_up()
         self._thread.join()

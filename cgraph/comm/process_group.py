@@ -63,13 +63,18 @@ def _write(target: Any, result: Tensor) -> None:
 
 
 def _describe(rank: int, call: str, detail: Any) -> str:
-    """A proposal is a call and a detail. Both sides of a transfer name its sender there."""
+    """Formats a rank's proposal for an error message.
+
+    A proposal is a call and a detail. Both sides of a transfer name its sender there.
+    """
     if isinstance(detail, Integral):
         return ("send" if detail == rank else "recv") + call
     if not detail:
         return call
     [(dtype, shape, _)] = detail
-    return call.format(f"{dtype} {[*shape[call.startswith(_LISTED) :]]}")
+    if call.startswith(_LISTED):
+        shape = shape[1:]  # without the dimension that stacking added
+    return call.format(f"{dtype} {list(shape)}")
 
 
 class _PeerLocks:
@@ -93,6 +98,8 @@ class _PeerLocks:
 
 
 class ProcessGroup:
+    """This process's rank in a named group, on which eager collectives and transfers run."""
+
     def __init__(
         self, identifier: bytes, name: str, size: int, rank: int, backend: str, timeout: float
     ) -> None:
@@ -101,13 +108,16 @@ class ProcessGroup:
         self.group: Group | None = None
         self._others = [peer for peer in range(size) if peer != rank]
         self._locks = [threading.Lock() for _ in range(size)]
-        self._turn_with_all = _PeerLocks(self._locks)
+        self._all_locks = _PeerLocks(self._locks)
         self._collectives: dict[tuple[str, int, int, bool], tuple[Collective, str]] = {}
-        self._last_receiver, self._is_on_host = rank, backend == "GLOO"
-        control, up, down, *abort = mesh.sockets(identifier, rank, size, 4 - self._is_on_host)
+        self._last_receiver = rank
+        self._is_on_host = backend == "GLOO"
+        sockets_per_peer = 3 if self._is_on_host else 4  # only NCCL needs an abort signal
+        control, up, down, *abort = mesh.sockets(identifier, rank, size, sockets_per_peer)
         self._abort_signal = AbortSignal(*abort)
-        connections, patience = mesh.connections(control), timeout if self._is_on_host else None
-        self.peers = Peers(name, rank, connections, (up, down), patience, self._close_devices)
+        connections = mesh.connections(control)
+        host_timeout = timeout if self._is_on_host else None
+        self.peers = Peers(name, rank, connections, (up, down), host_timeout, self._close_devices)
         self.peers.start(self._poll)
         try:
             with self.transferring():
@@ -146,7 +156,10 @@ class ProcessGroup:
 
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:
-        """After a failure in mid-transfer the ranks no longer agree, so it breaks the group."""
+        """Guards a transfer, and breaks the group if it fails.
+
+        After a failure in mid-transfer the ranks no longer agree.
+        """
         try:
             yield
         except NoRoom as full:
@@ -210,7 +223,7 @@ class ProcessGroup:
         if any(isinstance(given, list) and len(given) != self.size for given in (sources, targets)):
             raise ValueError(f"{kind} needs a list of {self.size} tensors, one for each rank.")
         given = [operations.dense(kind, value) for value in (*sources, *targets)]
-        kinds = {f"{tensors.DTYPE_NAMES[tensor.dtype]} {[*tensor.shape]}" for tensor in given}
+        kinds = {f"{tensors.DTYPE_NAMES[tensor.dtype]} {list(tensor.shape)}" for tensor in given}
         if len(kinds) > 1:
             raise ValueError(
                 f"The tensors of one call must be alike, not {' and '.join(sorted(kinds))}."
@@ -223,13 +236,15 @@ class ProcessGroup:
             return torch.stack(moved) if isinstance(sources, list) else moved[0]
 
     def _collective(self, kind: str, op: Any, root: int, in_place: bool) -> tuple[Collective, str]:
-        """Also returns the call, with a gap for its tensor."""
+        """Returns the cached Collective, and the call's text with a gap for its tensor."""
         if type(op) is not ReduceOp or type(root) is not int:
             self._check_rank(root)
             op, root = ReduceOp.of(op), int(root)
-        if not (found := self._collectives.get(key := (kind, op._value_, root, in_place))):
+        key = (kind, op._value_, root, in_place)
+        found = self._collectives.get(key)
+        if not found:
             self._check_rank(root)
-            operation = Operation(kind, op, root, (*range(self.size),), in_place)
+            operation = Operation(kind, op, root, tuple(range(self.size)), in_place)
             devices = None if self._is_on_host else self.group
             collective = Collective(operation, self.peers.host, devices, operation.ranks)
             found = self._collectives[key] = collective, f"{kind}({{}}, {op.name}, root {root})"
@@ -238,22 +253,28 @@ class ProcessGroup:
     def allreduce(self, tensor: Any, op: Any) -> None:
         if self._is_on_host and op is ReduceOp.SUM and _may_change(tensor):
             collective, call = self._collective("allreduce", op, 0, True)
-            with self._turn_with_all:
+            with self._all_locks:
                 total = self._agreeing(self._others, collective.try_at_once, 0, tensor, call)
             if total is not None:
-                return None if total is tensor else _write(tensor, total)
+                if total is not tensor:
+                    _write(tensor, total)
+                return
         self.collective("allreduce", (tensor,), (tensor,), op, 0)
 
     def collective(self, kind: str, sources: Any, targets: Any, op: Any, root: int) -> None:
-        """A list of sources or targets has one for each rank. A tuple holds the only one."""
-        with self._turn_with_all:
+        """Runs a collective on `sources`, and writes the result into `targets`.
+
+        A list of sources or targets has one for each rank. A tuple holds the only one.
+        """
+        with self._all_locks:
             collective = None
             try:
                 try:
                     in_place = kind == "allreduce" and self._is_on_host and _is_ready(sources[0])
                     collective, call = self._collective(kind, op, root, in_place)
                     inputs = sources if in_place else [self._join(kind, sources, targets)]
-                    collective.reserve(mine := collective.examine(inputs, call))
+                    mine = collective.examine(inputs, call)
+                    collective.reserve(mine)
                 except Exception as problem:
                     self._refuse(self._others, problem)
                 result = self._run(collective, mine)
@@ -276,7 +297,7 @@ class ProcessGroup:
         return result  # type: ignore[no-any-return]
 
     def barrier(self) -> None:
-        with self._turn_with_all:
+        with self._all_locks:
             self._agreeing(self._others, agree, self.peers.host, 0, ("barrier()", None))
 
     def transfer(self, tensor: Any, peer: int, sending: bool) -> None:

@@ -12,25 +12,30 @@ from cgraph import accelerators
 from cgraph.comm.abort import AbortSignal
 from cgraph.process.state import ProcessLocal
 
-_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 200e-6, 1e-3
-_LOOK_SECONDS = 0.1
+_SPIN_SECONDS, _LONGEST_SLEEP_SECONDS = 200e-6, 1e-3
+_POLL_SECONDS = 0.1
 _ABORT_SECONDS = 5.0
 
 
 def poll(is_done: Callable[[], Any], timeout: float | None = None) -> bool:
-    """For a wait that may have to be given up, which an event's own cannot be."""
+    """Polls `is_done`, and returns whether it came true in time.
+
+    Unlike an event's own wait, this one can be given up.
+    """
     start = time.monotonic()
     while not is_done():
         waited = time.monotonic() - start
         if timeout is not None and waited >= timeout:
             return False
         if waited > _SPIN_SECONDS:
-            time.sleep(min(waited / 8, _LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 8, _LONGEST_SLEEP_SECONDS))
     return True
 
 
 @dataclass(slots=True)
 class _Launch:
+    """An operation that has been put on a stream, and may be unfinished."""
+
     event: Any
     stream: Any
     buffers: Any  # the allocator must not reuse these while the operation may touch them
@@ -39,7 +44,10 @@ class _Launch:
 
 
 class TransferQueue(ProcessLocal):
-    """A group is known here by its abort signal."""
+    """Orders this process's device transfers, and holds their buffers until they finish.
+
+    A group is known here by its abort signal.
+    """
 
     def __init__(self) -> None:
         self._launching = threading.RLock()
@@ -50,10 +58,11 @@ class TransferQueue(ProcessLocal):
         self, group: AbortSignal, stream: Any, enqueue: Callable[[], Any], buffers: Any, awaits: Any
     ) -> Any:
         """Runs `enqueue`, which puts an operation on the stream. Returns an event for its end."""
-        while not self._launching.acquire(timeout=_LOOK_SECONDS):
+        while not self._launching.acquire(timeout=_POLL_SECONDS):
             group.check()
         try:
-            if (last := self.retire()) and last.stream != stream:
+            last = self.retire()
+            if last and last.stream != stream:
                 stream.wait_event(last.event)
             enqueue()
             event = stream.record_event()
@@ -90,7 +99,10 @@ class TransferQueue(ProcessLocal):
         return not any(launch.group is group for launch in self._unfinished.copy())
 
     def forget(self, group: AbortSignal) -> None:
-        """After an abort. A user's communicator may have none, so that its operations never end."""
+        """Waits a while for an aborted group's operations, and then drops them.
+
+        A user's communicator may have no abort, so that its operations never end.
+        """
         if not poll(lambda: self.is_done_with(group), _ABORT_SECONDS):
             with self._retiring:
                 for launch in self._unfinished.copy():
@@ -99,14 +111,18 @@ class TransferQueue(ProcessLocal):
 
     @contextlib.contextmanager
     def if_free(self, timeout: float) -> Iterator[bool]:
-        """For work outside any schedule, which must come after nothing that is unfinished."""
+        """Yields whether the queue emptied in time, and if so keeps other threads from launching.
+
+        It is for work outside any schedule, which must come after nothing that is unfinished.
+        """
         with contextlib.ExitStack() as stack:
             # Waiting with the lock would hold up the launch that lets an earlier one finish.
             def take() -> bool:
                 if self.retire() or not self._launching.acquire(blocking=False):
                     return False
                 stack.callback(self._launching.release)
-                if busy := self.retire():
+                busy = self.retire()
+                if busy:
                     stack.close()
                 return not busy
 

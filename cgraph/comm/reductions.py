@@ -32,12 +32,15 @@ def _is_narrow(dtype: torch.dtype) -> bool:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In a dtype that torch can compute in."""
+    """Returns the tensor in a dtype that torch can compute in."""
     return tensor.float() if _is_narrow(tensor.dtype) else tensor
 
 
 def _headroom(count: int) -> float:
-    """A power of two, so that scaling by it changes no bit of a sum that would have fitted."""
+    """Rounds `count` up to a power of two.
+
+    Scaling by that changes no bit of a sum that would have fitted.
+    """
     return float(1 << (count - 1).bit_length())
 
 
@@ -58,7 +61,7 @@ def summand(tensor: Tensor, count: int) -> Tensor:
 
 
 def average_of(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    """Takes the sum of the summands. Integers round toward zero."""
+    """Turns the sum of the summands into their average. Integers round toward zero."""
     if not _is_integral(dtype):
         share = count / _headroom(count)
         return (total if share == 1 else total.div_(share)).to(dtype)
@@ -73,8 +76,9 @@ def average_of(total: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 
 def _average(tensors: Sequence[Tensor], out: Tensor) -> Tensor:
-    """In pieces, so that the sums need little memory, and on the CPU stay in the cache."""
-    count, step = len(tensors), 1 << 16 if out.is_cpu else 1 << 20
+    """Averages in pieces, so that the sums need little memory, and on the CPU stay in the cache."""
+    count = len(tensors)
+    step = 1 << 16 if out.is_cpu else 1 << 20
     is_wide_float = not _is_integral(out.dtype) and out.itemsize >= 4
     for place, first, *rest in zip(*(t.view(-1).split(step) for t in (out, *tensors)), strict=True):
         total = summand(first, count)
@@ -88,7 +92,7 @@ def _average(tensors: Sequence[Tensor], out: Tensor) -> Tensor:
 
 
 def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
-    """`out` may be the first or the second tensor."""
+    """Reduces the tensors into `out`. `out` may be the first or the second tensor."""
     if len(tensors) == 1:
         return out.copy_(tensors[0])
     if op is ReduceOp.AVG:
@@ -108,8 +112,9 @@ def combine(tensors: Sequence[Tensor], op: ReduceOp, out: Tensor) -> Tensor:
 
 
 def combine_over(tensors: Sequence[Tensor], op: ReduceOp, own: int, in_place: bool) -> Tensor:
-    """Overwrites one that has been received, or else, if `in_place`, the rank's `own`."""
+    """Reduces the tensors, overwriting one that was received or, if `in_place`, the `own` one."""
     if in_place and own < 2:
         return combine(tensors, op, tensors[own])
-    out = tensors[not own] if len(tensors) > 1 else torch.empty_like(tensors[0])
+    received = 1 if own == 0 else 0
+    out = tensors[received] if len(tensors) > 1 else torch.empty_like(tensors[0])
     return combine(tensors, op, out)

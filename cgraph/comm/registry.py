@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class CollectiveGroup:
+    """A handle to a named group of actors, held by the process that made it."""
+
     actors: list[Any]
     name: str
     backend: str
@@ -24,6 +26,8 @@ class CollectiveGroup:
 
 
 class Registry(ProcessLocal):
+    """Holds the named groups that this process is in (`members`) and those that it `made`."""
+
     is_inherited = True  # a DataLoader's worker may ask for its parent's rank
 
     def __init__(self) -> None:
@@ -32,23 +36,27 @@ class Registry(ProcessLocal):
         self._job: tuple[str, str] | None = None
 
     def disown(self) -> None:
-        for member in self.members.values():
-            member.peers.disown()
+        for group in self.members.values():
+            group.peers.disown()
 
     def report_failure(self, graph: str, number: int) -> None:
         """Says that this process makes no more calls in an execution, so that no rank waits."""
         if self.members and FailedExecutions.get().add(graph, number):
-            for member in self.members.copy().values():
-                member.peers.report_failures()
+            for group in self.members.copy().values():
+                group.peers.report_failures()
 
     def member_with(self, identifier: bytes) -> "ProcessGroup | None":
         return next((m for m in self.members.copy().values() if m.identifier == identifier), None)
 
     @property
     def made(self) -> dict[str, CollectiveGroup]:
-        """These end with `ray.shutdown()`, even if no thread was there to see it."""
+        """The groups that this process made, by name.
+
+        They end with `ray.shutdown()`, even if no thread was there to see it.
+        """
         context = ray.get_runtime_context()
-        if (job := (context.get_node_id(), context.get_job_id())) != self._job:
+        job = (context.get_node_id(), context.get_job_id())
+        if job != self._job:
             self._job, self._made = job, {}
         return self._made
 

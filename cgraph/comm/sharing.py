@@ -1,6 +1,6 @@
 """GPU memory that one process shares with one other.
 
-Exports of a live storage pile up, so a reader can keep its mapping until it hears that the
+Exports of a live storage pile up, so a reader can keep its mapping until it learns that the
 storage has been freed. Exports are numbered in the order in which they are sent.
 """
 
@@ -25,17 +25,19 @@ def _users(memory: Tensor) -> tuple[int, int]:
     return users(memory)
 
 
-def _bytes_of(storage: Any) -> Tensor:
+def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
     import torch
 
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _identity(storage: Any) -> tuple[int, ...]:
+def _identity(storage: torch.UntypedStorage) -> tuple[int, ...]:
     return id(storage), storage.data_ptr(), storage.nbytes()  # FSDP moves a storage's memory
 
 
 class Exports:
+    """Tracks the storages that this process has exported to one reader."""
+
     def __init__(self) -> None:
         self._count = 0
         self._live: dict[int, tuple[Any, tuple[int, ...], Any]] = {}  # storage, identity, export
@@ -52,28 +54,34 @@ class Exports:
             return known, None
         with accelerators.current.aside([tensor.device]):  # the import waits for this stream
             export = accelerators.current.export(_bytes_of(storage))
-        number, self._count = self._count, self._count + 1
+        number = self._count
+        self._count += 1
         self._live[number] = weakref.ref(storage), _identity(storage), export
         self._numbers[_identity(storage)] = number
         return number, export
 
     def forget(self, numbers: Iterable[int]) -> None:
-        """For exports that the reader drops."""
+        """Forgets the exports that the reader drops."""
         for number in numbers:
-            if self._numbers.get(identity := self._live.pop(number)[1]) == number:
+            identity = self._live.pop(number)[1]
+            if self._numbers.get(identity) == number:
                 del self._numbers[identity]
 
     def expired(self) -> list[int]:
         """The numbers that the reader must now drop."""
         gone = []
         for number, (reference, identity, _) in self._live.items():
-            if (storage := reference()) is None or _identity(storage) != identity:
+            storage = reference()
+            if storage is None or _identity(storage) != identity:
                 gone.append(number)
         self.forget(gone)
         return gone
 
     def close(self, received: int | None) -> None:
-        """The reader answers for the first `received`, or with None for all."""
+        """Withdraws the exports that never reached the reader.
+
+        The reader answers for the first `received`, or with None for all.
+        """
         for number, (*_, export) in self._live.items():
             if received is not None and number >= received:
                 accelerators.current.withdraw(export)
@@ -88,13 +96,18 @@ class Exports:
 
 @dataclass(eq=False)
 class _Mapping:
+    """One of another process's storages, mapped into this one."""
+
     memory: Tensor | None
     idle_users: tuple[int, int]
     lent_to: Any = None  # the stream of a user who got the memory itself
     last_use: Any = None  # an event on it, once the user has let go
 
     def unmap(self) -> bool:
-        """Returns whether it could. The producer may then reuse the memory at once."""
+        """Unmaps the memory unless it is in use, and returns whether it did.
+
+        The producer may then reuse the memory at once.
+        """
         assert self.memory is not None
         accelerators.current.ignore_captures()
         if self.lent_to is not None:
@@ -115,14 +128,17 @@ class Lingering(ProcessLocal):
         self.mappings: list[_Mapping] = []
 
     def unmap(self) -> None:
-        """Call now and then, from one thread."""
+        """Unmaps those that are no longer in use. Call it now and then, from one thread."""
         for mapping in self.mappings.copy():
             if mapping.unmap():
                 self.mappings.remove(mapping)
 
 
 class Imports:
-    """Whoever copies from a mapping waits for the copy, before this drops it."""
+    """Tracks the exports that one writer has sent, and maps each on first use.
+
+    Whoever copies from a mapping waits for the copy, before this drops it.
+    """
 
     def __init__(self) -> None:
         self.received = 0
@@ -134,7 +150,8 @@ class Imports:
 
     def add(self, number: int, export: Any) -> None:
         if export is not None:
-            self._unopened[number], self.received = export, number + 1
+            self._unopened[number] = export
+            self.received = number + 1
 
     def open(self, number: int, device: torch.device, lent_to: Any = None) -> Tensor:
         """The storage's bytes. The caller must know that the producer has written them."""
@@ -149,11 +166,13 @@ class Imports:
         return mapping.memory
 
     def drop(self, numbers: list[int], later: bool = False) -> None:
-        """With `later`, the unmapping is left to `Lingering`."""
+        """Releases these exports. With `later`, the unmapping is left to `Lingering`."""
         for number in numbers:
-            if (export := self._unopened.pop(number, None)) is not None:
+            export = self._unopened.pop(number, None)
+            if export is not None:
                 accelerators.current.withdraw(export)
-            if (mapping := self._mappings.pop(number, None)) and (later or not mapping.unmap()):
+            mapping = self._mappings.pop(number, None)
+            if mapping and (later or not mapping.unmap()):
                 Lingering.get().mappings.append(mapping)
 
     def close(self) -> None:

@@ -23,7 +23,10 @@ def _when_alone() -> tuple[int, int]:
 
 
 def take(tensors: list[Tensor]) -> list[Tensor]:
-    """Takes dense tensors, and empties the list, so that the caller does not count as a user."""
+    """Returns dense tensors that nobody else can change, and copies only those that are shared.
+
+    It empties the list, so that the caller does not count as a user.
+    """
     aliases = [tensor.data for tensor in tensors]
     tensors.clear()
 

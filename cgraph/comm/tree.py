@@ -31,17 +31,20 @@ def _distinct(shares: list[dict[int, Hashable]]) -> dict[int, Hashable]:
 
 
 def _add_up(summands: list[Tensor], op: ReduceOp) -> Tensor:
-    """Overwrites the second."""
+    """Reduces the summands, overwriting the second."""
     each = ReduceOp.SUM if op is ReduceOp.AVG else op
-    return reductions.combine(summands, each, summands[1]) if summands[1:] else summands[0]
+    return reductions.combine(summands, each, summands[1]) if len(summands) > 1 else summands[0]
 
 
 class TreeGroup(HostGroup):
+    """A host group for many ranks, whose collectives use a tree or a ring of links."""
+
     def __init__(
         self, rank: int, size: int, writers: dict[int, End], readers: dict[int, End]
     ) -> None:
         super().__init__(rank, size, writers, readers)
-        branches, self.eager_bytes = topology.branches(size), 0
+        self.eager_bytes = 0
+        branches = topology.branches(size)
         self._subtrees = branches[rank]
         self._parent = next((p for p in branches if any(t[0] == rank for t in branches[p])), None)
 
@@ -85,12 +88,15 @@ class TreeGroup(HostGroup):
         return reductions.average_of(total, self.size, dtype) if averages else total.to(dtype)
 
     def _total(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        """Complete on rank 0 alone."""
+        """Reduces up the tree. The result is complete on rank 0 alone."""
         total = self._up(self._summand(tensor, op), lambda parts: _add_up(parts, op))
         return total if self.rank else self._finish(total, op, tensor.dtype)
 
     def _reduce_round(self, tensor: Tensor, op: ReduceOp) -> Tensor:
-        """Each share starts just after the rank that it is for, and gathers terms on its way."""
+        """Runs a ring reduce-scatter.
+
+        Each share starts just after the rank that it is for, and gathers terms on its way.
+        """
         shares = tensor.tensor_split(self.size)
         total = self._summand(shares[self._previous], op)
         for step in range(2, self.size + 1):
@@ -105,7 +111,8 @@ class TreeGroup(HostGroup):
         places[self.rank].copy_(share)
         for step in range(1, self.size):
             self._post(self._next, places[self.rank - step + 1])
-            (place := places[self.rank - step]).copy_(self._take(self._previous, place))
+            place = places[self.rank - step]
+            place.copy_(self._take(self._previous, place))
         return result
 
     def share(self, value: Hashable, peers: Sequence[int] | None = None) -> dict[int, Any]:
@@ -129,7 +136,8 @@ class TreeGroup(HostGroup):
 
     def alltoall(self, tensor: Tensor) -> Tensor:
         """Bruck's algorithm, in a radix that takes each part to its rank in two hops."""
-        base, distances = topology.radix(self.size), torch.arange(self.size, device="cpu")
+        base = topology.radix(self.size)
+        distances = torch.arange(self.size, device="cpu")
         whole = bundles.as_bytes(tensor).view(self.size, tensor.nbytes // self.size)
         rows = whole[(self.rank + distances) % self.size]  # by how far each is to go
         for hops in (distances % base, distances // base * base):

@@ -9,7 +9,9 @@ _SIMULATED = "sim"
 
 
 def install(simulate_device: bool = False) -> None:
-    """Call this in each actor, before compiling.
+    """Replaces this process's accelerator with the mock.
+
+    Call this in each actor, before compiling.
 
     By default, CPU tensors stand in for a GPU's. With `simulate_device`, torch gets a device
     named "sim" instead, which the process then keeps. CGRAPH_MOCK_NCCL=1 or =sim does either

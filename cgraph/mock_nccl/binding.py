@@ -34,6 +34,8 @@ _STATUSES = {
 
 
 class NcclError(RuntimeError):
+    """An error with one of NCCL's status codes, as CuPy raises it."""
+
     def __init__(self, status: int, detail: str = "") -> None:
         super().__init__(status, detail)
         self.status = status
@@ -43,6 +45,8 @@ class NcclError(RuntimeError):
 
 
 class _OpenGroup(threading.local):
+    """The calls that this thread has made since `groupStart`."""
+
     def __init__(self) -> None:
         self.depth = 0
         self.calls: dict[NcclCommunicator, list[tuple[Operation, Any]]] = defaultdict(list)
@@ -75,6 +79,8 @@ def groupEnd() -> None:
 
 
 class NcclCommunicator:
+    """One rank of a mock communicator. It checks each call, and queues it on an `Engine`."""
+
     def __init__(self, ndev: int, commId: bytes, rank: int, config: Any = None) -> None:
         if not isinstance(commId, bytes):
             raise TypeError(f"commId must be bytes, not {type(commId).__name__}")
@@ -92,7 +98,7 @@ class NcclCommunicator:
             raise NcclError(_SYSTEM_ERROR, f"rank {rank} could not join: {error}") from error
 
     def _gpu(self) -> Any:
-        """None if ranks may share it."""
+        """Identifies this rank's GPU, or returns None if ranks may share one."""
 
     def _find_stream(self, pointer: int) -> Any:
         return streams.find(pointer)
@@ -104,7 +110,8 @@ class NcclCommunicator:
     def _find_remote(self, peers: dict[int, Connection]) -> set[int]:
         """The ranks on other hosts."""
         node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
-        host, gpu = os.environ.get("NCCL_HOSTID", node), self._gpu()
+        host = os.environ.get("NCCL_HOSTID", node)
+        gpu = self._gpu()
         for connection in peers.values():
             connection.send((host, gpu))
         places = {peer: mesh.receive(connection) for peer, connection in peers.items()}
@@ -116,7 +123,8 @@ class NcclCommunicator:
         return {peer for peer, place in places.items() if place[0] != host}
 
     def _live_engine(self) -> Engine:
-        if not (engine := self._engine):
+        engine = self._engine
+        if not engine:
             raise NcclError(_INVALID_ARGUMENT, "the communicator was aborted or destroyed")
         return engine
 
@@ -130,18 +138,24 @@ class NcclCommunicator:
             self._in_use.release()
 
     def _launch(self, calls: list[tuple[Operation, Any]]) -> list[Work]:
-        """Returns the work if the host must wait for it, which is on the first use of a path."""
-        work, batch = Work(), [operation for operation, _ in calls]
+        """Queues a batch, and returns the work that the host must wait for.
+
+        The host waits only on the first use of a path.
+        """
+        work = Work()
+        batch = [operation for operation, _ in calls]
         with self._ending:
             self._live_engine().launch(batch, self._enqueue(work, calls), work)
         paths = {(operation.name, operation.peer) for operation in batch}
-        first_use, self._connected = not paths <= self._connected, paths | self._connected
+        first_use = not paths <= self._connected
+        self._connected = paths | self._connected
         return [work] if first_use else []
 
     def _call(self, operation: Operation, pointer: int) -> None:
         self._live_engine()
         ranks = range(self._size)
-        if not (stream := self._find_stream(pointer)):
+        stream = self._find_stream(pointer)
+        if not stream:
             raise NcclError(_INVALID_ARGUMENT, f"{operation.name} got no stream of the mock's")
         if (
             operation.count < 0

@@ -9,7 +9,7 @@ import contextlib
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import wait
 from typing import Any
 
@@ -21,30 +21,40 @@ from cgraph.process.state import spawn
 
 
 class Mismatch(Exception):
-    pass
+    """Two ranks made calls that do not pair up."""
 
 
 class _Aborted(Exception):
-    pass
+    """This rank aborted the communicator in the middle of a batch."""
 
 
-class _Spoiled(Exception):
+class _PeerAborted(Exception):
     """A peer aborted its side of the batch."""
 
 
-def _first_in(lane: str, operations: list[Operation]) -> int | None:
-    return next((i for i, operation in enumerate(operations) if operation.lane == lane), None)
+def _first_in(queue_name: str, operations: list[Operation]) -> int | None:
+    return next(
+        (i for i, operation in enumerate(operations) if operation.queue_name == queue_name), None
+    )
 
 
 class Engine:
+    """Runs one rank's batches in order on a thread, and exchanges their data with the peers."""
+
     def __init__(
-        self, rank: int, peers: dict[int, Connection], remote: set[int], error_class: Any
+        self,
+        rank: int,
+        peers: dict[int, Connection],
+        remote: set[int],
+        error_class: Callable[[int, str], Exception],
     ) -> None:
         self.error: BaseException | None = None  # what `check_async_error` raises
         self._mismatched = False
         self._remote = remote
         self._unfinished: deque[list[Operation]] = deque()
-        self._rank, self._size, self._peers = rank, len(peers) + 1, peers
+        self._rank = rank
+        self._size = len(peers) + 1
+        self._peers = peers
         self._error_class = error_class
         self._changed = threading.Condition()
         self._arrivals = 0
@@ -62,10 +72,12 @@ class Engine:
         self._batches.put((batch, after, work))
 
     def stop(self, abort: bool) -> None:
-        """No buffer is touched once this returns."""
+        """Ends the threads and closes the connections. No buffer is touched once this returns."""
         with self._changed:
             self._aborted = self._aborted or abort
-            cut_short = [o.peer for batch in self._unfinished.copy() for o in batch] * abort
+            cut_short = []
+            if abort:
+                cut_short = [o.peer for batch in self._unfinished.copy() for o in batch]
             self._changed.notify_all()
         self._batches.put(None)
         self._threads[0].join()
@@ -94,26 +106,29 @@ class Engine:
     def _take(self, peer: int, topic: str) -> Generator[None, None, Any]:
         while not self._inbox[peer, topic]:
             if any(self._inbox[peer, "end"]):
-                raise _Spoiled
+                raise _PeerAborted
             yield
         return self._inbox[peer, topic].popleft()
 
-    def _send_data(self, peer: int, lane: str, data: bytes) -> None:
-        """In pieces, since NCCL knows nothing of the limit on a socket's messages."""
+    def _send_data(self, peer: int, queue_name: str, data: bytes) -> None:
+        """Sends in pieces, since NCCL knows nothing of the limit on a socket's messages."""
         step = links.size_limit() // 2
         for start in range(0, len(data) or 1, step):
-            self._peers[peer].send((lane, (data[start : start + step], start + step < len(data))))
+            self._peers[peer].send(
+                (queue_name, (data[start : start + step], start + step < len(data)))
+            )
 
-    def _take_data(self, peer: int, lane: str) -> Generator[None, None, bytes]:
-        pieces, has_more = [], True
+    def _take_data(self, peer: int, queue_name: str) -> Generator[None, None, bytes]:
+        pieces = []
+        has_more = True
         while has_more:
-            piece, has_more = yield from self._take(peer, lane)
+            piece, has_more = yield from self._take(peer, queue_name)
             pieces.append(piece)
         return b"".join(pieces)
 
     def _serve(self) -> None:
-        while job := self._batches.get():
-            batch, after, work = job
+        while queued := self._batches.get():
+            batch, after, work = queued
             try:
                 while wait(after, 0.01).not_done and not self._aborted:
                     pass
@@ -121,13 +136,17 @@ class Engine:
                     self._run(batch)
             except _Aborted:
                 pass  # the stream is released, and the buffers hold whatever they hold
-            except _Spoiled:
+            except _PeerAborted:
                 for operation in batch:
                     operation.spoil(self._rank, self._size)
             except Exception as error:
-                self.error, self._mismatched = self._error_class(5, str(error)), True
+                self.error = self._error_class(5, str(error))
+                self._mismatched = True
             self._unfinished.popleft()
-            work.set_exception(self.error) if self._mismatched else work.set_result(None)
+            if self._mismatched:
+                work.set_exception(self.error)
+            else:
+                work.set_result(None)
 
     def _run(self, batch: list[Operation]) -> None:
         collectives = [operation for operation in batch if operation.peer is None]
@@ -161,25 +180,32 @@ class Engine:
             self._peers[peer].send(("batch", mine))
         expected = []
         while mine:
-            theirs = self._theirs[peer] = self._theirs[peer] or (
-                yield from self._take(peer, "batch")
-            )
+            if not self._theirs[peer]:
+                self._theirs[peer] = yield from self._take(peer, "batch")
+            theirs = self._theirs[peer]
             for operation in self._match(peer, mine, theirs):
                 if operation.name != "recv":
-                    self._send_data(peer, operation.lane, operation.read(self._rank, self._size))
+                    self._send_data(
+                        peer, operation.queue_name, operation.read(self._rank, self._size)
+                    )
                 if operation.name != "send":
                     expected.append(operation)
         for operation in expected:
-            data = yield from self._take_data(peer, operation.counterpart().lane)
-            inputs.append(data) if operation.peer is None else operation.write(data)
+            data = yield from self._take_data(peer, operation.counterpart().queue_name)
+            if operation.peer is None:
+                inputs.append(data)
+            else:
+                operation.write(data)
 
     def _match(self, peer: int, mine: list[Operation], theirs: list[Operation]) -> list[Operation]:
         """Takes the matching operations out of both lists, and returns this side's."""
         matched = []
-        for lane, other in (("send", "recv"), ("recv", "send"), ("collective", "collective")):
-            while (i := _first_in(lane, mine)) is not None and (
-                j := _first_in(other, theirs)
-            ) is not None:
+        for queue_name, other in (("send", "recv"), ("recv", "send"), ("collective", "collective")):
+            while True:
+                i = _first_in(queue_name, mine)
+                j = _first_in(other, theirs)
+                if i is None or j is None:
+                    break
                 if mine[i].counterpart() != theirs[j]:
                     raise self._mismatch(peer, [mine[i]], [theirs[j]])
                 matched.append(mine.pop(i))

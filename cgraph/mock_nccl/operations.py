@@ -18,6 +18,8 @@ DTYPES = (
 
 @dataclass(frozen=True)
 class Operation:
+    """One NCCL call. Two are equal if they agree in all but their peer and their addresses."""
+
     name: str
     count: int
     datatype: int
@@ -33,8 +35,8 @@ class Operation:
         return f"{self.name}({self.count} x {DTYPES[self.datatype]}{op}{root})"
 
     @property
-    def lane(self) -> str:
-        """Operations match first in, first out within a lane."""
+    def queue_name(self) -> str:
+        """Names the queue that it waits in. Operations match first in, first out within one."""
         return "collective" if self.peer is None else self.name
 
     def counterpart(self) -> "Operation":
@@ -42,10 +44,11 @@ class Operation:
         return replace(self, name={"send": "recv", "recv": "send"}.get(self.name, self.name))
 
     def buffers(self, rank: int, size: int) -> list[tuple[int, int, bool]]:
-        """The address and size of each that this rank touches, and whether it writes there."""
+        """Lists the buffers that this rank touches, as (address, size, is written)."""
         each = self.count * DTYPES[self.datatype].itemsize
-        reads = {"recv": 0, "broadcast": rank == self.root, "reduceScatter": size}.get(self.name, 1)
-        writes = {"send": 0, "reduce": rank == self.root, "allGather": size}.get(self.name, 1)
+        at_root = 1 if rank == self.root else 0
+        reads = {"recv": 0, "broadcast": at_root, "reduceScatter": size}.get(self.name, 1)
+        writes = {"send": 0, "reduce": at_root, "allGather": size}.get(self.name, 1)
         both = (self.source, each * reads, False), (self.target, each * writes, True)
         return [buffer for buffer in both if buffer[1]]
 
@@ -54,7 +57,7 @@ class Operation:
         return b"".join(ctypes.string_at(*where) for *where, writes in buffers if not writes)
 
     def spoil(self, rank: int, size: int) -> None:
-        """Completes it as a peer's abort may."""
+        """Fills its outputs with garbage, as a peer's abort may."""
         for address, length, writes in self.buffers(rank, size):
             if writes:
                 ctypes.memset(address, 0x7F, length)

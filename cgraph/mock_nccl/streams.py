@@ -1,5 +1,7 @@
 """The mock on CPU tensors. Kernels run at once, so a stream is just the transfers on it."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import os
@@ -8,19 +10,24 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from cgraph.accelerators.cuda import Accelerator
 
+if TYPE_CHECKING:
+    import torch
+
 Work = Future[None]
 
 _pointers = count(1)
-_streams: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
+_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
 class Event:
+    """A mock CUDA event, which is complete when the transfers before it are."""
+
     def __init__(self, work: list[Work]) -> None:
         self._work = work
 
@@ -28,19 +35,21 @@ class Event:
         return all(work.done() for work in self._work)
 
     def synchronize(self) -> None:
-        """Raises what went wrong, where a GPU would hang or give garbage."""
+        """Waits for the transfers, and raises an error where a GPU would hang or give garbage."""
         for work in self._work:
             work.result()
 
 
 class Stream:
+    """A mock CUDA stream, which tracks only the transfers queued on it."""
+
     def __init__(self) -> None:
         self.cuda_stream = next(_pointers)
         self._work: list[Work] = []
         _streams[self.cuda_stream] = self
 
     def enqueue(self, work: Work) -> list[Work]:
-        """Returns the work that must finish first."""
+        """Appends work, and returns the work that must finish first."""
         earlier, self._work = self._work, [work]
         return earlier
 
@@ -50,7 +59,7 @@ class Stream:
     def wait_event(self, event: Event) -> None:
         self._work = [work for work in {*self._work, *event._work} if not work.done()]
 
-    def wait_stream(self, other: "Stream") -> None:
+    def wait_stream(self, other: Stream) -> None:
         self.wait_event(other.record_event())
 
     def synchronize(self) -> None:
@@ -65,17 +74,19 @@ def find(pointer: int) -> Stream | None:
 
 
 def _assigned_gpu() -> str:
-    """A process that Ray gave no GPU has one of its own."""
-    return str(
-        next(
-            iter(ray.get_runtime_context().get_accelerator_ids().get("GPU", ())),
-            f"of {os.getpid()}",
-        )
-    )
+    """Names the GPU that Ray gave this process.
+
+    A process that Ray gave no GPU has one of its own.
+    """
+    assigned = ray.get_runtime_context().get_accelerator_ids().get("GPU", ())
+    return str(next(iter(assigned), f"of {os.getpid()}"))
 
 
 class CpuAsGpu(Accelerator):
-    """CPU tensors in place of a GPU's. Their kernels run at once, and wait for no stream."""
+    """An accelerator with CPU tensors in place of a GPU's.
+
+    Their kernels run at once, and wait for no stream.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +95,7 @@ class CpuAsGpu(Accelerator):
     def is_available(self) -> bool:
         return True
 
-    def group_stream(self, device: Any, wants_own: bool) -> Any:
+    def group_stream(self, device: torch.device, wants_own: bool) -> Any:
         return self.transfer_stream(device)
 
     def after_transfers(self, kernels: Callable[[], object]) -> Callable[[], object]:
@@ -96,15 +107,15 @@ class CpuAsGpu(Accelerator):
     def needs_assignment(self) -> bool:
         return False
 
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         import torch
 
         return torch.device("cpu")
 
-    def use(self, device: Any) -> None:
+    def use(self, device: torch.device) -> None:
         pass
 
-    def current_stream(self, device: Any) -> Stream:
+    def current_stream(self, device: torch.device | None) -> Stream:
         stream: Stream = vars(self._local).get("stream") or Stream()
         self._local.stream = stream
         return stream
@@ -117,10 +128,10 @@ class CpuAsGpu(Accelerator):
         finally:
             self._local.stream = former
 
-    def _own_stream(self, device: Any, priority: int) -> Any:
+    def _own_stream(self, device: torch.device, priority: int) -> Any:
         return self._streams.setdefault((device, priority), Stream())
 
-    def record_stream(self, tensor: Any, stream: Any) -> None:
+    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
         pass
 
     def reclaim_exports(self) -> None:
@@ -129,23 +140,23 @@ class CpuAsGpu(Accelerator):
     def ignore_captures(self) -> None:
         pass
 
-    def pinned(self, size: int) -> Any:
+    def pinned(self, size: int) -> torch.Tensor:
         import torch
 
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def gpu_of(self, tensor: Any) -> str | None:
+    def gpu_of(self, tensor: torch.Tensor) -> str | None:
         return _assigned_gpu()
 
-    def find_gpu(self, name: str) -> Any:
+    def find_gpu(self, name: str) -> torch.device | None:
         return self.device() if name == _assigned_gpu() else None
 
-    def export(self, memory: Any) -> Any:
-        """Moves the storage to shared memory, which a GPU's needs not be."""
+    def export(self, memory: torch.Tensor) -> Any:
+        """Moves the storage to shared memory, a step that a GPU's does not need."""
         fd, size = memory.untyped_storage()._share_fd_cpu_()
         return f"/proc/{os.getpid()}/fd/{fd}", size
 
-    def open_export(self, export: Any, device: Any) -> Any:
+    def open_export(self, export: Any, device: torch.device) -> Any:
         import torch
 
         path, size = export

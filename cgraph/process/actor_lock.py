@@ -20,6 +20,8 @@ HELD, WANTED = range(2)  # a graph method is running; an ordinary call is runnin
 
 
 class ActorLock(ProcessLocal):
+    """The lock that a graph's loop and an actor's ordinary calls take in turn."""
+
     def __init__(self) -> None:
         # The loop sets and tests these from C, under the GIL, and locks only if a call wants in.
         self.flags = bytearray(2)
@@ -28,29 +30,30 @@ class ActorLock(ProcessLocal):
         self._call_thread: int | None = None
 
     def arm(self) -> None:
-        """Makes the current thread take the lock. Until then, a locking class takes no lock."""
+        """Makes the current thread take the lock in ordinary calls. Until then, none does."""
         self._call_thread = threading.get_ident()
 
     def acquire_for_loop(self, give_up: Callable[[], bool]) -> None:
-        """For the loop, when an ordinary call came first."""
+        """Waits for any ordinary call to end and takes the lock, unless `give_up` is true first."""
         with self._changed:
             self._loop_waits = True
             while self.flags[WANTED] and not give_up():
                 self._changed.wait(0.05)
-            self.flags[HELD], self._loop_waits = not self.flags[WANTED], False
+            self.flags[HELD] = not self.flags[WANTED]
+            self._loop_waits = False
             self._changed.notify_all()
 
     def release(self) -> None:
-        """For the loop."""
+        """Releases the loop's hold on the lock."""
         with self._changed:
             self.flags[HELD] = False
             self._changed.notify_all()
 
     @contextlib.contextmanager
     def held_by_loop(self, uses_lock: bool) -> Iterator[None]:
-        """For the loop, outside a program."""
+        """Holds the lock for work that the loop does outside a program."""
         if uses_lock:
-            self.acquire_for_loop(bool)
+            self.acquire_for_loop(give_up=lambda: False)
         try:
             yield
         finally:
@@ -58,7 +61,7 @@ class ActorLock(ProcessLocal):
 
 
 def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes an ordinary call. One method may call another."""
+    """Makes an ordinary call under the lock. It is re-entrant, as one method may call another."""
     lock = ActorLock.get()
     if lock._call_thread != threading.get_ident() or lock.flags[WANTED]:
         return function(*args, **kwargs)
@@ -75,7 +78,10 @@ def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def ray_call(instance: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For `__ray_call__`, which Ray defines after `gated` has run."""
+    """Runs a `__ray_call__` under the lock.
+
+    Ray defines that method after `with_locking` has run.
+    """
     return run(function, instance, *args, **kwargs)
 
 

@@ -12,7 +12,10 @@ def address() -> str:
 
 
 def network_here(drivers: Network | None = None) -> Network:
-    """A node's own port range comes first. All else is the driver's to choose."""
+    """Returns this process's network settings, given the driver's if it has them.
+
+    A node's own port range comes first. All else is the driver's to choose.
+    """
     ports = network.ports_from_environment()
     if drivers:
         return Network(address(), ports or drivers.ports, drivers.timeout)

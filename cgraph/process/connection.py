@@ -1,4 +1,4 @@
-"""Typed messages, requests and replies between two processes, and the fate of the other one."""
+"""Typed messages, requests and replies between two processes, and the state of the other one."""
 
 import enum
 import pickle
@@ -25,6 +25,8 @@ class Request(Generic[T]):
 
 @dataclass(frozen=True)
 class _Reply:
+    """The answer to the request with this id."""
+
     request_id: int
     value: Any
 
@@ -40,20 +42,24 @@ class PeerState(enum.Enum):
     """What is known of the other process."""
 
     ALIVE = enum.auto()
-    LEFT = enum.auto()  # it said goodbye
+    LEFT = enum.auto()  # it sent a CloseNotice
     DIED = enum.auto()  # on one node, only a death ends a connection unannounced
     UNREACHABLE = enum.auto()  # across nodes, the network may be at fault
 
 
 class Connection:
-    """Any thread may send. One at a time receives, and must do so at least once a tick."""
+    """Carries pickled messages, requests and replies to and from one other process.
+
+    Any thread may send. One at a time receives, and must do so at least once a tick.
+    """
 
     def __init__(self, proven: socket.socket, timeout: float = 0, patient: bool = False) -> None:
-        """Over TCP, the other process is unreachable after `timeout` of silence.
+        """Takes over an authenticated socket.
 
-        If `patient`, that counts from its first byte: it needs the GIL to start its heartbeats.
+        Over TCP, the other process is unreachable after `timeout` of silence. If `patient`, that
+        counts from its first byte: it needs the GIL to start its heartbeats.
         """
-        self._is_patient = patient
+        self._waits_for_first_byte = patient
         self.peer_state = PeerState.ALIVE
         self.close_notice = CloseNotice()
         self._is_local = links.is_local(proven)
@@ -62,11 +68,17 @@ class Connection:
         self._awaited: dict[int, SafeFuture[Any]] = {}
 
     def send(self, message: Any) -> None:
-        """Never waits, and never raises for a lost peer: the receiving thread acts on that."""
+        """Sends a message without waiting.
+
+        It never raises for a lost peer: the receiving thread acts on that.
+        """
         self._end.write(pickle.dumps(message))
 
     def expect_reply(self, request: Request[T]) -> "SafeFuture[T]":
-        """For a request that goes another way. `receive` completes the future."""
+        """Returns a future for the reply to a request that is sent another way.
+
+        `receive` completes the future.
+        """
         request.request_id = next(self._ids)
         return self._awaited.setdefault(request.request_id, SafeFuture())
 
@@ -82,9 +94,15 @@ class Connection:
         self.send(CloseNotice(detail))
 
     def receive(self, timeout: float | None) -> Any:
-        """Returns None at the timeout. Raises Closed at the end, once `peer_state` is final."""
+        """Returns the next message that is no reply, or None at the timeout.
+
+        Raises Closed at the end, once `peer_state` is final.
+        """
         try:
-            while type(message := pickle.loads(self._read(timeout))) is _Reply:
+            while True:
+                message = pickle.loads(self._read(timeout))
+                if type(message) is not _Reply:
+                    break
                 self._awaited.pop(message.request_id).set_result(message.value)
         except TimeoutError:
             return None
@@ -93,14 +111,15 @@ class Connection:
                 self.peer_state = PeerState.DIED if self._is_local else PeerState.UNREACHABLE
             raise
         if type(message) is CloseNotice:
-            self.close_notice, self.peer_state = message, PeerState.LEFT
+            self.close_notice = message
+            self.peer_state = PeerState.LEFT
         return message
 
     def _read(self, timeout: float | None) -> Any:
         try:
             return self._end.read(timeout)
         except TimeoutError:
-            if (not self._is_patient or self._end.traffic()[0]) and links.poll(self._end):
+            if (not self._waits_for_first_byte or self._end.traffic()[0]) and links.poll(self._end):
                 raise Closed(self._end.error, self._end) from None
             raise
 
@@ -116,9 +135,12 @@ class Connection:
 
 def readable(sources: Iterable[Any], timeout: float) -> list[Any]:
     """Waits for any of these connections or files. A closed connection is readable."""
-    sources, poller = [*sources], select.poll()
+    sources = list(sources)
+    poller = select.poll()
     numbers = [source.fileno() for source in sources]
-    for number in filter((-1).__ne__, numbers):
-        poller.register(number, select.POLLIN)
-    ready = {-1, *dict(poller.poll(0 if -1 in numbers else timeout * 1000))}
+    for number in numbers:
+        if number != -1:  # which a closed source has
+            poller.register(number, select.POLLIN)
+    events = poller.poll(0 if -1 in numbers else timeout * 1000)
+    ready = {-1, *dict(events)}
     return [source for source, number in zip(sources, numbers, strict=True) if number in ready]

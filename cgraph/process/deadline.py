@@ -29,7 +29,7 @@ class Deadline:
         return left if at_most is None else min(left, at_most)
 
     def cut_short(self) -> None:
-        """From any thread."""
+        """Makes the deadline pass now. Any thread may call it."""
         self.timeout, self._end = self.timeout or 0, 0
 
     def passed(self) -> bool:

@@ -23,7 +23,7 @@ _PROOF = 32
 
 
 class HandshakeError(ConnectionError):
-    pass
+    """The peer hung up during the handshake, or does not know the secret."""
 
 
 class VersionError(RuntimeError):
@@ -60,7 +60,8 @@ def _proof(secret: bytes, role: bytes, transcript: bytes) -> bytes:
 def _receive(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
+        more = connection.recv(size - len(data))
+        if not more:
             raise HandshakeError("the peer hung up during the handshake")
         data += more
     return data
@@ -72,7 +73,7 @@ def _check(connection: socket.socket, expected: bytes) -> None:
 
 
 def introduce(connection: socket.socket, service: int, secret: bytes, key: Key) -> None:
-    """The dialling side."""
+    """Runs the dialling side of the handshake."""
     greeting = _hello() + _PURPOSE.pack(service, *key)
     their_hello = _receive(connection, _HELLO.size)
     transcript = their_hello + greeting
@@ -84,7 +85,7 @@ def introduce(connection: socket.socket, service: int, secret: bytes, key: Key) 
 def challenge(
     connection: socket.socket, find_service: Callable[[int], Any]
 ) -> tuple[Any, Key, str]:
-    """The listening side. Returns the service that the peer wants, its key, and its version.
+    """Runs the listening side. Returns the service that the peer wants, its key, and its version.
 
     Each service has a secret of its own.
     """

@@ -21,10 +21,12 @@ from cgraph.process.wakeup_fd import WakeupFd
 
 HANDSHAKE_SECONDS = 10.0
 _MOST_UNPROVEN = 128
-_STARVED_SECONDS = 0.05  # between tries, while there is no descriptor to be had
+_RETRY_SECONDS = 0.05  # between tries, while there is no descriptor to be had
 
 
 class _Admitter(Protocol):
+    """What the listener needs of a service."""
+
     secret: bytes
 
     def admit(self, key: Key, connection: socket.socket, version: str) -> bool: ...
@@ -38,7 +40,7 @@ def prepare_tcp(connection: socket.socket, context: ssl.SSLContext | None) -> so
     return context.wrap_socket(connection, server, do_handshake_on_connect=False)
 
 
-def _is_starved(error: Exception) -> bool:
+def _is_out_of_fds(error: Exception) -> bool:
     return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
 
 
@@ -48,6 +50,8 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 class Listener:
+    """Accepts Unix and TCP connections on one thread, and runs each handshake on another."""
+
     def __init__(self, find_service: Callable[[int], _Admitter | None]) -> None:
         self.local_name = f"cgraph-{os.urandom(12).hex()}"
         self._find_service = find_service
@@ -67,7 +71,10 @@ class Listener:
         return listening_socket(socket.AF_UNIX, "\0" + self.local_name)
 
     def port_on(self, network: Network) -> int:
-        """Opens another port only if none so far suits, as when a driver brings its own range."""
+        """Returns a TCP port that it listens on in this network.
+
+        It opens another only if none so far suits, as when a driver brings its own range.
+        """
         wanted = network.host, tls.context(server=True)
         for server, settings in self._tcp.items():
             port: int = server.getsockname()[1]
@@ -95,17 +102,20 @@ class Listener:
 
     def _serve(self) -> None:
         while not self._closed:
-            timeout = 3600 if self._reopen() else _STARVED_SECONDS
+            timeout = 3600 if self._reopen() else _RETRY_SECONDS
             servers = [server for server in (*self._tcp, self._local) if server.fileno() >= 0]
             for ready in readable((self._wakeup, *servers), timeout):
                 try:
-                    ready.clear() if ready is self._wakeup else self._accept(ready)
+                    if ready is self._wakeup:
+                        ready.clear()
+                    else:
+                        self._accept(ready)
                 except (OSError, RuntimeError) as error:
-                    if _is_starved(error):
-                        self._turn_away(ready)
+                    if _is_out_of_fds(error):
+                        self._refuse(ready)
 
     def _reopen(self) -> bool:
-        """Makes again what `_turn_away` gave up. Returns whether it could."""
+        """Makes again what `_refuse` gave up. Returns whether it could."""
         try:
             if self._local.fileno() < 0:
                 self._local = self._listen_locally()
@@ -115,19 +125,20 @@ class Listener:
             return False
         return True
 
-    def _turn_away(self, server: socket.socket) -> None:
-        """Without a descriptor to accept it, a local caller would wait for ever. One is kept spare.
+    def _refuse(self, server: socket.socket) -> None:
+        """Refuses a caller when the process is out of descriptors, by using one that is kept spare.
 
-        If another thread takes that first, only closing the socket gets rid of its callers.
+        Without a descriptor to accept it, a local caller would wait for ever. If another thread
+        takes the spare first, only closing the socket gets rid of its callers.
         """
         self._spare.close()
         try:
             accept(server).close()
         except OSError as error:
-            if _is_starved(error) and server is self._local:
+            if _is_out_of_fds(error) and server is self._local:
                 server.close()
-            elif _is_starved(error):
-                time.sleep(_STARVED_SECONDS)  # a caller by TCP has a timeout
+            elif _is_out_of_fds(error):
+                time.sleep(_RETRY_SECONDS)  # a caller by TCP has a timeout
 
     def _accept(self, server: socket.socket) -> None:
         connection = accept(server)

@@ -23,12 +23,15 @@ PATIENCE_SECONDS = 120.0  # for all ranks to arrive
 
 @dataclass(frozen=True)
 class _Join:
+    """A rank's message to the id's maker: its world size, and where it listens."""
+
     size: int
     address: Address
 
 
 def receive(connection: Connection) -> Any:
-    if not (message := connection.receive(PATIENCE_SECONDS)):
+    message = connection.receive(PATIENCE_SECONDS)
+    if not message:
         raise TimeoutError("not all ranks joined")
     return message
 
@@ -75,7 +78,8 @@ def sockets(identifier: bytes, rank: int, size: int, each: int) -> list[dict[int
             joins: list[_Join] | RuntimeError = receive(maker)
         if isinstance(joins, RuntimeError):
             raise joins
-        if len({*(sizes := tuple(join.size for join in joins))}) > 1:
+        sizes = tuple(join.size for join in joins)
+        if len(set(sizes)) > 1:
             raise ValueError(f"the ranks disagree about world_size: {sizes}")
         give_up = Deadline(PATIENCE_SECONDS).passed
         peers = {peer: join.address for peer, join in enumerate(joins) if peer != rank}

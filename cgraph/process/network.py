@@ -13,7 +13,8 @@ TIMEOUT_VARIABLE = "CGRAPH_LINK_TIMEOUT"
 
 
 def ports_from_environment() -> range | None:
-    if not (text := os.environ.get(PORTS_VARIABLE)):
+    text = os.environ.get(PORTS_VARIABLE)
+    if not text:
         return None
     first, _, last = (part.strip() for part in text.partition("-"))
     if not (first.isdigit() and last.isdigit() and 0 < int(first) <= int(last) < 65536):
@@ -30,6 +31,8 @@ def timeout_from_environment() -> float:
 
 @dataclass(frozen=True)
 class Network:
+    """A process's TCP settings: its address, port range and link timeout."""
+
     host: str  # this node's address, and the only one to listen on
     ports: range | None = None  # None takes any free port
     timeout: float = 10.0  # how long a link may be silent

@@ -24,6 +24,8 @@ logger = logging.getLogger("cgraph")
 
 @dataclass(frozen=True)
 class Address:
+    """Where a service can be reached, both on its own node and by TCP."""
+
     local: str  # the name of an abstract Unix socket, which leaves no file behind
     host: str
     port: int
@@ -31,7 +33,7 @@ class Address:
 
 
 class _Services(ProcessLocal):
-    """The listener lives for as long as there are any."""
+    """Holds this process's open services, and their listener for as long as there are any."""
 
     def __init__(self) -> None:
         self.open: dict[int, Service] = {}
@@ -75,7 +77,8 @@ class Service:
                 self._changed.notify_all()
             return False
         with self._changed:
-            if wanted := key not in self._proven and not self._closed:
+            wanted = key not in self._proven and not self._closed
+            if wanted:
                 self._proven[key] = connection
                 self._changed.notify_all()
             return wanted
@@ -93,11 +96,13 @@ class Service:
         self, wanted: Callable[[Key], bool], give_up: Callable[[], bool]
     ) -> tuple[Key, socket.socket]:
         with self._changed:
-            while (key := next(filter(wanted, self._proven), None)) is None:
+            while True:
+                key = next(filter(wanted, self._proven), None)
+                if key is not None:
+                    return key, self._proven.pop(key)
                 if self._closed or give_up():
                     raise ConnectionAbortedError("the peer never connected")
                 self._changed.wait(0.1)
-            return key, self._proven.pop(key)
 
     def connect_ranks(
         self,
@@ -107,7 +112,10 @@ class Service:
         network: Network,
         give_up: Callable[[], bool],
     ) -> dict[int, socket.socket]:
-        """Every rank dials those above it before it waits for those below. All have one secret."""
+        """Connects this rank to each peer, and returns the sockets by rank.
+
+        Every rank dials those above it before it waits for those below. All have one secret.
+        """
         with contextlib.ExitStack() as on_failure:
             found = {}
             for peer in sorted(peers, reverse=True):
@@ -134,7 +142,10 @@ class Service:
 
 
 def _connect_locally(address: Address) -> socket.socket | None:
-    """A container may have its own network namespace, and then only TCP gets through."""
+    """Connects by Unix socket, or returns None.
+
+    A container may have its own network namespace, and then only TCP gets through.
+    """
     connection = new_socket(socket.AF_UNIX)
     connection.settimeout(None)
     if connection.connect_ex("\0" + address.local):
@@ -160,7 +171,9 @@ def dial(
     nearby: bool | None = None,
     patient: bool = False,
 ) -> socket.socket:
-    """`nearby` says that the peer is on this node. None goes by its host.
+    """Connects to a service and runs the handshake.
+
+    `nearby` says that the peer is on this node. None goes by its host.
 
     A peer on this node answers when it can, or hangs up by dying. Any other gets the link timeout,
     or if `patient`, as long as its node is there.
@@ -168,7 +181,8 @@ def dial(
     nearby = address.host == network.host if nearby is None else nearby
     with contextlib.ExitStack() as on_failure:
         try:
-            if not (nearby and (connection := _connect_locally(address))):
+            connection = _connect_locally(address) if nearby else None
+            if not connection:
                 connection = _connect_by_tcp(address, min(network.timeout, _CONNECT_SECONDS))
                 connection = prepare_tcp(on_failure.enter_context(connection), tls.context(False))
                 connection.settimeout(None if patient else network.timeout)

@@ -15,13 +15,17 @@ def _open_sockets() -> dict[int, int]:
     found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(fd)).st_mode):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode):
                 found[fd] = status.st_ino
     return found
 
 
 class _Sockets(state.ProcessLocal):
-    """Known by their inodes, since a descriptor passes from one owner to the next."""
+    """Tracks cgraph's sockets, so that the child of a fork can drop them.
+
+    They are known by their inodes, since a descriptor passes from one owner to the next.
+    """
 
     def __init__(self) -> None:
         self.inodes: set[int] = set()
@@ -38,9 +42,10 @@ def _own(open_descriptor: Callable[[], int]) -> socket.socket:
         sockets = _Sockets.get()
         if len(sockets.inodes) > sockets.most:
             with contextlib.suppress(OSError):  # there may be no descriptor to look with
-                sockets.inodes &= {*_open_sockets().values()}
+                sockets.inodes &= set(_open_sockets().values())
                 sockets.most = 2 * len(sockets.inodes) + 1024
-        sockets.inodes.add(os.fstat(fd := open_descriptor()).st_ino)
+        fd = open_descriptor()
+        sockets.inodes.add(os.fstat(fd).st_ino)
     return socket.socket(fileno=fd)
 
 
@@ -49,7 +54,7 @@ def new_socket(family: int) -> socket.socket:
 
 
 def accept(server: socket.socket) -> socket.socket:
-    """The server must not block."""
+    """Accepts a connection that no child inherits. The server must not block."""
     return _own(lambda: server._accept()[0])  # type: ignore[attr-defined]
 
 

@@ -21,7 +21,10 @@ no_fork = threading.RLock()  # a fork waits for whoever holds this
 
 
 class ProcessLocal:
-    """A process has one of each subclass. Making one must start nothing, as two threads may."""
+    """The base of per-process singletons, which `get` makes on first use.
+
+    Making one must start nothing, as two threads may do so at once.
+    """
 
     is_inherited = False  # or else the child of a fork starts with a new one
 
@@ -66,7 +69,7 @@ def _after_fork() -> None:
     global no_fork
     no_fork = threading.RLock()
     with contextlib.ExitStack() as hooks:  # so that one which fails stops no other
-        for cls, instance in [*_instances.items()]:
+        for cls, instance in list(_instances.items()):
             if not instance.is_inherited:
                 _parents.append(_instances.pop(cls))
             hooks.callback(instance.disown)
@@ -74,9 +77,9 @@ def _after_fork() -> None:
 
 def shut_down(wait: bool = True) -> None:
     if wait:
-        for instance in [*_instances.values()]:
+        for instance in list(_instances.values()):
             instance.prepare_to_shut_down()
-    for instance in [*_instances.values()]:
+    for instance in list(_instances.values()):
         try:
             instance.shut_down(wait)
         except Exception:
@@ -84,7 +87,10 @@ def shut_down(wait: bool = True) -> None:
 
 
 def shut_down_if_ray_has() -> None:
-    """`ray.shutdown()` has no hook, so the threads that it must end call this as they tick."""
+    """Shuts cgraph down if Ray has been shut down.
+
+    `ray.shutdown()` has no hook, so the threads that it must end call this as they tick.
+    """
     if not ray.is_initialized():
         shut_down(wait=False)
 

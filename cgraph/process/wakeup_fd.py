@@ -2,11 +2,14 @@
 
 import contextlib
 import os
-from typing import Any
+from collections.abc import Callable
 
 
 class WakeupFd:
-    """Closes when the last reference goes, so that a late wake-up can't hit a reused descriptor."""
+    """An eventfd that one thread writes to wake another from `poll`.
+
+    It closes when the last reference goes, so that a late wake-up can't hit a reused descriptor.
+    """
 
     _fd = -1  # in case its making fails
 
@@ -23,6 +26,6 @@ class WakeupFd:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._fd)
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._fd >= 0:
             close(self._fd)

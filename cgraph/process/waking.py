@@ -31,7 +31,7 @@ class Sleeper:
         self._wake_ups.put(None)
 
     def sleep(self, deadline: Deadline) -> None:
-        """It may return early, so look again at whatever was awaited."""
+        """Sleeps until woken. It may return early, so check again whatever was awaited."""
         with contextlib.suppress(queue.Empty):
             self._wake_ups.get(timeout=deadline.remaining(_LONGEST_SLEEP_SECONDS))
 
@@ -52,8 +52,9 @@ class Notifier:
             callback()
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None) -> bool:
-        """Returns whether the condition came true in time."""
-        sleeper, deadline = Sleeper(), Deadline(timeout)
+        """Waits for a condition, and returns whether it came true in time."""
+        sleeper = Sleeper()
+        deadline = Deadline(timeout)
         unwatch = self.watch(sleeper.wake)
         try:
             while not condition():
@@ -92,14 +93,14 @@ class SafeFuture(Generic[T]):
         return self._is_done
 
     def add_done_callback(self, callback: Callback) -> None:
-        """The callback may run twice, if it is added just as the future is set."""
+        """Calls back once the future is set, and perhaps twice if that happens just now."""
         if not self._is_done:
             self._changed.watch(callback)
         if self._is_done:
             callback()
 
     def wait(self, timeout: float | None) -> bool:
-        """Returns whether it has been set."""
+        """Waits for the future, and returns whether it has been set."""
         return self._is_done or self._changed.wait_until(self.done, timeout)
 
     def result(self) -> T:

@@ -10,6 +10,8 @@ from cgraph.mock_nccl.sim import backend, gpus, ipc, memory
 
 
 class SimulatedGpu(Accelerator):
+    """The accelerator for the "sim" device. Making one registers that device with torch."""
+
     kind = gpus.KIND
     nixl_memory = "DRAM"
 
@@ -17,22 +19,23 @@ class SimulatedGpu(Accelerator):
         super().__init__()
         backend.register()
 
-    def is_torchs_own(self, storage: Any) -> bool:
-        return bool((block := getattr(storage, "block", None)) and block.owner)
+    def is_torchs_own(self, storage: torch.UntypedStorage) -> bool:
+        block = getattr(storage, "block", None)
+        return bool(block and block.owner)
 
     def ignore_captures(self) -> None:
         pass
 
-    def pinned(self, size: int) -> Any:
+    def pinned(self, size: int) -> torch.Tensor:
         return memory.pin(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
-    def export(self, memory: Any) -> Any:
+    def export(self, memory: torch.Tensor) -> ipc.Export:
         return ipc.export(memory)
 
-    def open_export(self, export: Any, device: Any) -> Any:
+    def open_export(self, export: ipc.Export, device: torch.device) -> torch.Tensor:
         return ipc.open_export(export, device)
 
-    def withdraw(self, export: Any) -> None:
+    def withdraw(self, export: ipc.Export) -> None:
         ipc.withdraw(export)
 
     def nccl(self) -> Any:

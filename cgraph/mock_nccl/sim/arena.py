@@ -20,6 +20,8 @@ _CELL_BYTES = 32 << 10
 
 
 class Arena:
+    """A mapping of the file that holds one process's simulated GPU memory."""
+
     def __init__(self, fd: int, path: str) -> None:
         self.fd, self.path = fd, path
         self.bytes = memoryview(mmap.mmap(fd, _SIZE))

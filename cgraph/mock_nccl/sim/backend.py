@@ -47,7 +47,10 @@ def _empty_strided(shape: Any, strides: Any, *, dtype: Any = None, **options: An
 
 
 def _plainly(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Out of reach of the caller's modes, which are for the operation and not for its parts."""
+    """Wraps a kernel to run outside the caller's modes.
+
+    Those are for the operation, and not for its parts.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
@@ -57,14 +60,14 @@ def _plainly(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _clone_storage(storage: Any, usual: Any = torch.UntypedStorage.clone) -> Any:
-    """For `copy.deepcopy`. torch's own needs an allocator in C++."""
+    """Clones a storage for `copy.deepcopy`. torch's own way needs an allocator in C++."""
     if storage.device.type != gpus.KIND:
         return usual(storage)
     return memory.bytes_of(storage).clone().untyped_storage()
 
 
 def _restore_storage(storage: Any, location: str) -> Any:
-    """For `torch.load`."""
+    """Moves a storage that `torch.load` has read onto the simulated device."""
     if not location.startswith(gpus.KIND):
         return None
     return (
@@ -97,7 +100,10 @@ def _implemented_for(key: str) -> list[str]:
 
 @functools.cache
 def register() -> object:
-    """The kernels last as long as the result, which the cache keeps."""
+    """Registers the device and its kernels with torch.
+
+    The kernels last as long as the result, which the cache keeps.
+    """
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(gpus.KIND, module)
     dense = _dense_kernels(_implemented_for("CPU"))
     tables = {

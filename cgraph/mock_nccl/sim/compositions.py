@@ -31,7 +31,7 @@ def autocast(op: Any, lowers: bool, *args: Any, **kwargs: Any) -> Any:
 
 
 def _dropout(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU's would draw from the CPU's generator."""
+    """Applies dropout with the device's generator. The CPU's kernel would use the CPU's."""
     p = 0 if train is False else p
     mask = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(1 - p)
     return tensor * mask * (1 / (1 - p) if p < 1 else 0), mask
@@ -53,7 +53,10 @@ def _gru_cell(inputs: Tensor, hidden: Tensor, state: Tensor, *biases: Any) -> tu
 
 
 def _can_swap_data(first: Tensor, second: Tensor) -> bool:
-    """This is what lets `module.to` keep its parameters, and so their ties."""
+    """Whether one tensor can take the other's data.
+
+    This is what lets `module.to` keep its parameters, and so their ties.
+    """
     return all(t.layout is torch.strided and not t.is_meta for t in (first, second))
 
 

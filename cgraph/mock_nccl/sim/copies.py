@@ -28,7 +28,7 @@ def _within(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         for target, source in zip(targets, sources, strict=True):
             memory.access(queue, source, False, "a copy")
             memory.access(queue, target, True, "a copy")
-        pairs = [[*map(memory.on_host, pair)] for pair in zip(targets, sources, strict=True)]
+        pairs = [list(map(memory.on_host, pair)) for pair in zip(targets, sources, strict=True)]
         queue.submit(lambda: [target.copy_(source) for target, source in pairs])
     if other is not queue:
         Stream(queue=other).wait_stream(Stream(queue=queue))
@@ -44,7 +44,8 @@ def _upload(queue: Queue, target: Tensor, source: Tensor, later: bool) -> None:
             raise RaceError("Pinned memory changed before the host had waited for its copy.")
 
     with lock:
-        tick, data = queue.advance()[queue.id], source.detach().clone()
+        tick = queue.advance()[queue.id]
+        data = source.detach().clone()
         memory.access(queue, target, True, "a copy from the host")
         alias = memory.on_host(target)
         queue.submit(lambda: alias.copy_(data))
@@ -53,14 +54,18 @@ def _upload(queue: Queue, target: Tensor, source: Tensor, later: bool) -> None:
 
 
 def _download(queue: Queue, target: Tensor, source: Tensor) -> None:
-    """The host cannot be watched, so the data lands only once it has waited for it."""
+    """Queues a copy to the host.
+
+    The host cannot be watched, so the data lands only once it has waited for it.
+    """
 
     def land() -> None:
         with torch.inference_mode():
             target.data.copy_(data[0])
 
     with lock:
-        tick, data = queue.advance()[queue.id], []
+        tick = queue.advance()[queue.id]
+        data: list[Tensor] = []
         memory.access(queue, source, False, "a copy to the host")
         alias = memory.on_host(source)
         queue.submit(lambda: data.append(alias.clone()))
@@ -78,7 +83,8 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         _within([target], [source])
         return target
     host, there = (target, source) if target.is_cpu else (source, target)
-    queue, pinned = streams.current_queue(there.device.index), memory.is_pinned(host)
+    queue = streams.current_queue(there.device.index)
+    pinned = memory.is_pinned(host)
     counts["pinned copies" if pinned else "pageable copies"] += 1
     if host is source:
         _upload(queue, target, source, non_blocking and pinned)
@@ -90,7 +96,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
-    """One kernel, as on a GPU, if all the tensors are there."""
+    """Copies many tensors: in one kernel, as on a GPU, if all are on one device."""
     if len({tensor.device for tensor in (*targets, *sources)}) > 1:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source, non_blocking)
@@ -101,7 +107,10 @@ def foreach_copy_(targets: list[Tensor], sources: list[Tensor], non_blocking: bo
 
 
 def to_copy(tensor: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
-    """torch's own would ask for pinned memory, which a device written in Python cannot offer."""
+    """Implements `Tensor.to`.
+
+    torch's own would ask for pinned memory, which a device written in Python cannot offer.
+    """
     device = options.get("device") or tensor.device
     if non_blocking and device.type == "cpu" and tensor.device.type == gpus.KIND:
         options["pin_memory"] = False

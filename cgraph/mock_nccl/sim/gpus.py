@@ -16,12 +16,16 @@ TOTAL_MEMORY = 16 << 30
 
 @dataclass(frozen=True)
 class Properties:
+    """What `get_device_properties` reports of a simulated GPU."""
+
     uuid: uuid.UUID
     name: str = "Simulated GPU"
     total_memory: int = TOTAL_MEMORY
 
 
 class _Current(threading.local):
+    """The index of this thread's current device."""
+
     index = 0
 
 
@@ -29,20 +33,22 @@ _current = _Current()
 _visible: list[Properties] | None = None  # fixed at first use
 
 
-def _look() -> list[Properties]:
-    node, count = "", 1  # without Ray, this machine has one
+def _discover() -> list[Properties]:
+    node = ""
+    count = 1  # without Ray, this machine has one
     if ray.is_initialized():
         node = ray.get_runtime_context().get_node_id()
         count = int(next(n for n in ray.nodes() if n["NodeID"] == node)["Resources"].get("GPU", 0))
-    names = [*map(str, range(count))]
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [*takewhile(str.isdigit, listed.split(","))]
+    names = [str(index) for index in range(count)]
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        names = list(takewhile(str.isdigit, listed.split(",")))
     return [Properties(uuid.uuid5(uuid.NAMESPACE_OID, f"{node}/{name}")) for name in names]
 
 
 def init() -> None:
     global _visible
-    _visible = _visible or _look()
+    _visible = _visible or _discover()
 
 
 def is_initialized() -> bool:
@@ -50,7 +56,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return len(_visible or _look())
+    return len(_visible or _discover())
 
 
 def is_available() -> bool:

@@ -17,6 +17,8 @@ from cgraph.mock_nccl.sim.streams import Event
 
 
 class Export(NamedTuple):
+    """An IPC handle, with which one other process can map a block of device memory."""
+
     name: str
     gpu: uuid.UUID
     cell: Any
@@ -30,16 +32,20 @@ _mapped: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 def export(tensor: Tensor) -> Export:
     """Shares the tensor's whole storage."""
-    if not (block := memory.block_of(tensor)) or not block.owner:
+    block = memory.block_of(tensor)
+    if not block or not block.owner:
         raise RuntimeError("Memory that is empty, or came from another process, cannot be shared.")
-    name, event = uuid.uuid4().hex, Event(interprocess=True)
+    name = uuid.uuid4().hex
+    event = Event(interprocess=True)
     with lock:
         counts["exports"] += 1
-        with (cell := block.share()).edit() as state:
+        cell = block.share()
+        with cell.edit() as state:
             state["holders"][name] = None  # and then the process that opens it
         event.record(streams.current_stream(tensor.device))
         block.exports.append(event)
-    gpu, nbytes = gpus.get_device_properties(tensor.device).uuid, tensor.untyped_storage().nbytes()
+    gpu = gpus.get_device_properties(tensor.device).uuid
+    nbytes = tensor.untyped_storage().nbytes()
     return Export(name, gpu, cell.handle, block.offset, nbytes, event.ipc_handle())
 
 
@@ -57,7 +63,8 @@ def _release(cell: Cell, name: str) -> None:
 
 def withdraw(export: Export) -> None:
     with Cell.open(*export.cell).edit() as state:
-        reader, ledger = state["holders"].pop(export.name), state["ledger"]
+        reader = state["holders"].pop(export.name)
+        ledger = state["ledger"]
         for access in [a for a in ledger if streams.process_of(a.stream) == reader]:
             del ledger[access]  # a reader that opened it has died, and its kernels with it
 
@@ -68,7 +75,7 @@ def _unmap(cell: Cell, name: str, stream: streams.Stream) -> None:
 
 
 def _on_free(cell: Cell, name: str, device: int) -> None:
-    """Waits for the current stream, and no other."""
+    """Releases an import that has been freed. It waits for the current stream, and no other."""
     arguments = cell, name, streams.current_stream(device)
     if lock._is_owned():  # type: ignore[attr-defined]  # then the stream could not move
         threading.Thread(target=_unmap, args=arguments, name="sim-unmap", daemon=True).start()
@@ -77,13 +84,15 @@ def _on_free(cell: Cell, name: str, device: int) -> None:
 
 
 def open_export(export: Export, device: torch.device) -> Tensor:
-    """Returns the storage's bytes."""
+    """Maps an export, and returns the storage's bytes."""
     if gpus.get_device_properties(device).uuid != export.gpu:
         raise RuntimeError(f"This IPC handle is for another GPU than {device}.")
-    if (cell := Cell.open(*export.cell)).arena is arena.own():
+    cell = Cell.open(*export.cell)
+    if cell.arena is arena.own():
         raise RuntimeError("A process cannot open its own export. Use the original.")
     _claim(cell, export.name)
-    if (storage := _mapped.get(export.cell)) is not None:  # and then there is no wait
+    storage = _mapped.get(export.cell)
+    if storage is not None:  # and then there is no wait
         _release(cell, export.name)
     else:
         Event.from_ipc_handle(device, export.event).wait(streams.current_stream(device))

@@ -45,7 +45,9 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class Kernel:
-    """On a busy stream, a trial on zeros gives the results' shapes, and the real run comes later.
+    """Runs one torch operator on the simulated device, through its CPU kernel.
+
+    On a busy stream, a trial on zeros gives the results' shapes, and the real run comes later.
 
     If the shapes depend on the data, the host waits, as it does for a GPU.
     """
@@ -84,7 +86,8 @@ class Kernel:
         """Returns the kernel on host memory, or, given False, a trial of it."""
         named = _mapped(named, lambda t: t.clone() if t.is_cpu else memory.on_host(t))
         for name in self._strictly_tensors:
-            if isinstance(number := named[name], int | float | complex):
+            number = named[name]
+            if isinstance(number, int | float | complex):
                 dtype = torch.result_type(_tensors(named)[0], number)
                 named[name] = torch.tensor(number, dtype=dtype, device="cpu")
         for name in self._unsized(named):
@@ -110,7 +113,8 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self._names, args, strict=False)) | kwargs
         device = self._device(_tensors(named), named.get("device"))
-        run, queue = self._prepare(named, device), streams.current_queue(device)
+        run = self._prepare(named, device)
+        queue = streams.current_queue(device)
         allocates = not self._in_place or bool(self._unsized(named))
         masks = self._name == "index" and any(t.dtype is torch.bool for t in _tensors(args[1:]))
         if not (self._needs_data or masks):
@@ -151,7 +155,7 @@ class Kernel:
             results = _mapped(like, lambda t: memory.empty_like(t, queue.device))
         for result in _tensors(results):
             memory.access(queue, result, True, self._name)
-        places = [*map(memory.on_host, _tensors(results))]
+        places = list(map(memory.on_host, _tensors(results)))
 
         def finish() -> None:
             values = _tensors(like if trial is None else run(True))

@@ -26,6 +26,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class Block:
+    """One allocation of device memory, with a record of the accesses to it."""
+
     def __init__(self, where: Arena, offset: int, size: int, owner: Queue | None) -> None:
         self.arena, self.offset, self.size = where, offset, size
         self.address = where.address + offset
@@ -94,7 +96,9 @@ def _collect() -> None:
         assert block.owner
         _allocated[block.owner.device] -= block.charged
         with block.ledger() as ledger:
-            block.local_ledger, block.shared, block.exports = ledger, None, []
+            block.local_ledger = ledger
+            block.shared = None
+            block.exports = []
         _draining.append((block, [(q.reached(), q.clock.copy()) for q in block.also_used_by]))
         block.also_used_by = set()
     for entry in [e for e in _draining if all(reached.done() for reached, _ in e[1])]:
@@ -125,8 +129,10 @@ def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None
 
 
 def _take(nbytes: int, device: int) -> Block:
-    charged, queue = -(-nbytes // _GRAIN) * _GRAIN, streams.current_queue(device)
-    size, limit = 1 << (charged - 1).bit_length(), _limits.get(device, gpus.TOTAL_MEMORY)
+    charged = (nbytes + _GRAIN - 1) // _GRAIN * _GRAIN
+    queue = streams.current_queue(device)
+    size = 1 << (charged - 1).bit_length()
+    limit = _limits.get(device, gpus.TOTAL_MEMORY)
     _collect()
     if _allocated[device] + charged > limit:
         ipc_collect()
@@ -145,7 +151,8 @@ def _take(nbytes: int, device: int) -> Block:
 
 
 def storage_over(block: Block | None, nbytes: int, device: int) -> Any:
-    address, where = block.address if block else 0, torch.device(gpus.KIND, device)
+    address = block.address if block else 0
+    where = torch.device(gpus.KIND, device)
     storage: Any = torch._C._construct_storage_from_data_pointer(address, where, nbytes)
     storage.block = block  # torch keeps this object for as long as the storage lives
     return storage
@@ -162,17 +169,21 @@ def new_storage(nbytes: int, device: int) -> Any:
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from the first to the last."""
+    """Counts the elements that a strided tensor spans, from its first to its last."""
     steps = zip(shape, strides, strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
 
 
-def point(tensor: Tensor, storage: Any, offset: int, shape: Any, strides: Any) -> Tensor:
+def point(
+    tensor: Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
     _SET.redispatch(_CPU, tensor, storage, offset, shape, strides)
     return tensor
 
 
-def tensor_over(storage: Any, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
+def tensor_over(
+    storage: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
     # Only DLPack lets Python make a plain tensor on a device of its choice.
     capsule = torch._C._to_dlpack(torch.empty(0, dtype=dtype, device="cpu"))
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
@@ -180,7 +191,7 @@ def tensor_over(storage: Any, dtype: torch.dtype, shape: Any, strides: Any) -> T
     return point(torch._C._from_dlpack(capsule), storage, 0, shape, strides)
 
 
-def empty(shape: Any, strides: Any, dtype: torch.dtype, device: int) -> Tensor:
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: int) -> Tensor:
     storage = new_storage(extent(shape, strides) * dtype.itemsize, device)
     return tensor_over(storage, dtype, shape, strides)
 
@@ -190,13 +201,17 @@ def empty_like(tensor: Tensor, device: int) -> Tensor:
     return empty(like.shape, like.stride(), like.dtype, device)
 
 
-def resize_(tensor: Tensor, shape: Any, memory_format: Any = None) -> Tensor:
-    """Unlike a GPU's, a storage cannot grow, so the tensor may part from its views."""
+def resize_(
+    tensor: Tensor, shape: Sequence[int], memory_format: torch.memory_format | None = None
+) -> Tensor:
+    """Resizes a tensor. Unlike a GPU's, a storage cannot grow, so it may part from its views."""
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
-    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-    if (needed := (offset + extent(shape, strides)) * tensor.itemsize) > storage.nbytes():
+    storage = tensor.untyped_storage()
+    offset = int(tensor.storage_offset())
+    needed = (offset + extent(shape, strides)) * tensor.itemsize
+    if needed > storage.nbytes():
         old, storage = storage, new_storage(needed, tensor.device.index)
         bytes_of(storage)[: old.nbytes()].copy_(bytes_of(old))
     return point(tensor, storage, offset, shape, strides)
@@ -219,8 +234,12 @@ def block_at(address: int) -> Block | None:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The same memory, for a kernel to work on. Like a pointer, it keeps nothing from reuse."""
-    if not (block := block_of(tensor)):
+    """Returns a CPU tensor over the same memory, for a kernel to work on.
+
+    Like a pointer, it keeps nothing from reuse.
+    """
+    block = block_of(tensor)
+    if not block:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
@@ -231,16 +250,21 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def access(queue: Queue, tensor: Tensor, writes: bool, name: str) -> None:
-    if (block := block_of(tensor)) and tensor.numel():
+    block = block_of(tensor)
+    if block and tensor.numel():
         start = int(tensor.storage_offset())
         end = start + extent(tensor.shape, tensor.stride())
         block.access(queue, start * tensor.itemsize, end * tensor.itemsize, writes, name)
 
 
 def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
-    """As in torch, this does nothing for memory that processes share."""
+    """Keeps the tensor's block from reuse until this stream is done with it.
+
+    As in torch, this does nothing for memory that processes share.
+    """
     queue = streams.queues[stream.stream_id]
-    if (block := block_of(tensor)) and not block.shared and queue is not block.owner:
+    block = block_of(tensor)
+    if block and not block.shared and queue is not block.owner:
         block.also_used_by.add(queue)
 
 

@@ -38,7 +38,7 @@ def device(device: Any) -> Iterator[None]:
 
 
 def empty_cache() -> None:
-    """Cached blocks do not count against the limit here."""
+    """Does nothing, as cached blocks do not count against the limit here."""
 
 
 def manual_seed(seed: int) -> None:

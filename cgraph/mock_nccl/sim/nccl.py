@@ -18,6 +18,8 @@ def __getattr__(name: str) -> Any:
 
 
 class NcclCommunicator(binding.NcclCommunicator):
+    """A mock communicator on simulated streams, which also checks its buffers for races."""
+
     def __init__(self, ndev: int, commId: bytes, rank: int, config: Any = None) -> None:
         self._device = gpus.current_device()
         super().__init__(ndev, commId, rank, config)

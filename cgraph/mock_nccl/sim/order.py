@@ -20,10 +20,15 @@ _effects: list[tuple[int, int, Callable[[], None]]] = []
 
 
 class RaceError(AssertionError):
-    """On a GPU, this would read or leave garbage some of the time."""
+    """Two operations that need an order have none.
+
+    On a GPU, this would read or leave garbage some of the time.
+    """
 
 
 class Access(NamedTuple):
+    """A read or write of a range of a block's bytes, by one stream."""
+
     stream: int
     start: int
     end: int
@@ -60,7 +65,10 @@ def forget(ledger: Ledger, complete: Clock) -> None:
 
 
 def check(ledger: Ledger, access: Access, clock: Clock, name: str) -> None:
-    """Enters an access by the operation whose clock this is."""
+    """Records an access, or raises RaceError if nothing orders it after one that it clashes with.
+
+    `clock` is that of the operation which makes the access.
+    """
     for other, (tick, other_name) in ledger.items():
         clashes = access.writes or other.writes
         overlaps = access.start < other.end and other.start < access.end

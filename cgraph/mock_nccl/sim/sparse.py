@@ -25,7 +25,8 @@ def _by_way_of_host(op: Any, *args: Any, **kwargs: Any) -> Any:
     originals: dict[int, Tensor] = {}
 
     def there(tensor: Tensor) -> Tensor:
-        originals[id(copy := tensor.cpu())] = tensor
+        copy = tensor.cpu()
+        originals[id(copy)] = tensor
         return copy
 
     def back(result: Any) -> Any:

@@ -21,10 +21,14 @@ _POLL_SECONDS = 0.0005
 
 
 class Queue:
-    """The stream itself, of which a `Stream` is a name. Hold `order.lock` to use one."""
+    """The pending work of one simulated stream.
+
+    Many `Stream` objects may refer to one queue. Hold `order.lock` to use it.
+    """
 
     def __init__(self, device: int) -> None:
-        self.id, self.device = os.getpid() << 20 | len(queues) + 1, device
+        self.id = (os.getpid() << 20) | (len(queues) + 1)
+        self.device = device
         self.clock: Clock = {}  # of its last operation
         self.error: BaseException | None = None  # from work that ran late
         self._work: deque[Future[None] | Callable[[], Any]] = deque()
@@ -40,7 +44,10 @@ class Queue:
         return self.clock
 
     def submit(self, work: Callable[[], Any]) -> None:
-        self._work.append(work) if self._work else work()
+        if self._work:
+            self._work.append(work)
+        else:
+            work()
 
     def block_on(self, future: Future[None]) -> None:
         """Holds up all later work. The thread that completes the future runs that."""
@@ -55,11 +62,17 @@ class Queue:
 
     def _drain(self) -> None:
         with lock:
-            while self._work and (callable(work := self._work[0]) or work.done()):
+            while self._work:
+                work = self._work[0]
+                if not callable(work) and not work.done():
+                    break
                 self._work.popleft()
                 try:
                     with torch.inference_mode():
-                        work() if callable(work) else work.result()
+                        if callable(work):
+                            work()
+                        else:
+                            work.result()
                 except Exception as error:
                     self.error = self.error or error
 
@@ -81,6 +94,8 @@ def _pooled(device: int, place: Any) -> Queue:
 
 
 class _Current(threading.local):
+    """This thread's current stream on each device."""
+
     def __init__(self) -> None:
         self.queues: dict[int, Queue] = {}
 
@@ -93,6 +108,8 @@ def current_queue(device: int) -> Queue:
 
 
 class Stream(torch.Stream):
+    """A handle to a `Queue`, with the interface of `torch.cuda.Stream`."""
+
     queue: Queue
 
     def __new__(cls, device: Any = None, priority: int = 0, queue: Queue | None = None) -> Any:
@@ -185,12 +202,16 @@ def _wait(events: Sequence["Event"]) -> None:
         reached, clock = event._latest()
         reached.result()
         order.observe(clock)
-        if (queue := event._queue) and (error := queue.error):
+        queue = event._queue
+        error = queue.error if queue else None
+        if queue and error:
             queue.error = None
             raise error
 
 
 class Event:
+    """A point in a stream's work, with the interface of `torch.cuda.Event`."""
+
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
@@ -211,12 +232,14 @@ class Event:
             queue.submit(lambda: setattr(self, "_time", time.perf_counter()))
             if cell := self._cell:
                 with cell.edit() as state:
-                    state.update(recorded=(number := state["recorded"] + 1), clock=self._clock)
+                    number = state["recorded"] + 1
+                    state.update(recorded=number, clock=self._clock)
                 queue.submit(lambda: _mark_reached(cell, number))
             self._reached = queue.reached()
 
     def _latest(self) -> tuple[Future[None], Clock]:
-        if not (self._is_foreign and (cell := self._cell)):
+        cell = self._cell
+        if not (self._is_foreign and cell):
             return self._reached, self._clock
         with cell.edit() as state:
             reached: Future[None] = Future()
@@ -267,7 +290,10 @@ def _mark_reached(cell: Cell, number: int) -> None:
 
 
 def _follow(cell: Cell, number: int, reached: Future[None]) -> None:
-    """If the event's process dies first, this goes on for ever, as a GPU's wait may."""
+    """Polls another process's event, and completes `reached` once it has been reached.
+
+    If the event's process dies first, this goes on for ever, as a GPU's wait may.
+    """
     try:
         while True:
             with cell.edit() as state:
