@@ -121,6 +121,7 @@ class Collective:
             if len(mine.batches) == 1:
                 _, tensor, (_, _, place) = mine.batches[0]
                 if place in _HOST:
+                    assert tensor is not None  # `examine` always gives one
                     payload = copy_bytes(tensor, self._host.eager_bytes)
         agreed, some_absent, gathered = agreement.agree(self._host, number, proposal, None, payload)
         if type(agreed) is Failure:
