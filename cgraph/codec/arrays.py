@@ -17,6 +17,8 @@ def _bytes_of(contiguous: Array) -> memoryview:
 
 
 class _Strided:
+    """A non-contiguous array as a `Scattered` part of a frame."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
 
@@ -31,7 +33,10 @@ class _Strided:
 
 
 def export(value: Any, room: int) -> tuple[Any, tuple[Any, ...]] | bool | None:
-    """For the C: its memory and its spec, or False if it is too large."""
+    """Gives the C packer an array's memory and spec.
+
+    Returns False if it is too large, and None if its dtype needs pickle.
+    """
     if value.nbytes > room:
         return False
     dtype = value.dtype

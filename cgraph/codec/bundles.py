@@ -25,7 +25,8 @@ def plan(sizes: Sequence[int]) -> list[list[int]]:
             bundles.append([index])
         elif size:
             if size > room:
-                bundles.append(small := [])
+                small = []
+                bundles.append(small)
                 room = _BUNDLE_BYTES
             small.append(index)
             room -= size
@@ -37,8 +38,8 @@ def of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def join(bundle: list[Tensor]) -> Tensor:
-    """A lone tensor is not copied."""
-    return torch.cat([*map(as_bytes, bundle)]) if len(bundle) > 1 else bundle[0]
+    """Concatenates a bundle's bytes. A lone tensor is not copied."""
+    return torch.cat(list(map(as_bytes, bundle))) if len(bundle) > 1 else bundle[0]
 
 
 def room_for(bundle: list[Tensor]) -> Tensor:
@@ -49,7 +50,7 @@ def room_for(bundle: list[Tensor]) -> Tensor:
 
 
 def split(joined: Tensor, bundle: list[Tensor]) -> None:
-    """Copies, so that keeping one of the tensors does not keep the rest."""
+    """Copies a joined bundle into its tensors, so that keeping one does not keep the rest."""
     if joined is not bundle[0]:
         scatter(joined, bundle)
 
@@ -63,13 +64,13 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def _parts(memory: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     sizes = [tensor.nbytes for tensor in tensors]
-    return [*memory[: sum(sizes)].split(sizes)] if sizes else []
+    return list(memory[: sum(sizes)].split(sizes)) if sizes else []
 
 
 def gather(tensors: list[Tensor], memory: Tensor) -> None:
     """Lays dense tensors end to end, in one launch."""
-    _copy(_parts(memory, tensors), [*map(as_bytes, tensors)])
+    _copy(_parts(memory, tensors), list(map(as_bytes, tensors)))
 
 
 def scatter(memory: Tensor, tensors: list[Tensor]) -> None:
-    _copy([*map(as_bytes, tensors)], _parts(memory, tensors))
+    _copy(list(map(as_bytes, tensors)), _parts(memory, tensors))

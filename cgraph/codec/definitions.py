@@ -23,7 +23,7 @@ MOST_KEPT = 128  # in each direction
 
 _ID_SIZE = 16
 _WORTHWHILE_USES = 4  # making a definition costs about as much as pickling its classes this often
-_LONGEST_REST = 512
+_LONGEST_BACKOFF = 512
 
 Classes = tuple[type, ...]
 # A guard under which the C need not ask again, the definition, the ids of the objects inside it,
@@ -35,6 +35,8 @@ _name_of = operator.attrgetter("__qualname__")
 
 @dataclass(slots=True)
 class _Definition:
+    """A cache entry for some classes: their pickle and fingerprint, or why they have none."""
+
     classes: Classes
     fingerprint: Fingerprint | None  # None if they cannot be remembered
     text: bytes = b""
@@ -63,7 +65,8 @@ def _make(classes: Classes) -> _Definition:
     if not pickling.HAS_INTERNALS:
         return _Definition(classes, None, obstacle="cgraph does not know this Ray's cloudpickle")
     try:
-        fingerprint, pickled = _fingerprint(classes), cloudpickle.dumps(classes)
+        fingerprint = _fingerprint(classes)
+        pickled = cloudpickle.dumps(classes)
         names = [c if pickling.goes_by_name(c) else pickling.tracking_id(c) for c in classes]
         submodules = sorted(fingerprint.submodules)
         body = cloudpickle.dumps((fingerprint.digest, names, submodules, pickled))
@@ -79,8 +82,9 @@ def _make(classes: Classes) -> _Definition:
     return _Definition(classes, fingerprint, digest.digest() + zlib.compress(body, 1))
 
 
-def _rests(entry: _Definition, was_wasted: bool) -> None:
-    entry.rest = entry.longest_rest = min(2 * entry.longest_rest + 1, _LONGEST_REST) * was_wasted
+def _back_off(entry: _Definition, was_wasted: bool) -> None:
+    calls = min(2 * entry.longest_rest + 1, _LONGEST_BACKOFF) if was_wasted else 0
+    entry.rest = entry.longest_rest = calls
 
 
 def _keep(cache: dict[Any, _Kept], key: Any, entry: _Kept) -> None:
@@ -91,7 +95,10 @@ def _keep(cache: dict[Any, _Kept], key: Any, entry: _Kept) -> None:
 
 
 def _earns_room(key: tuple[int, ...]) -> bool:
-    """In a full cache, only classes that keep coming may push others out."""
+    """Whether these classes may enter the cache.
+
+    In a full cache, only classes that keep coming may push others out.
+    """
     sightings = _sightings.pop(key, 0) + 1
     if len(_defined) < MOST_KEPT or sightings >= _WORTHWHILE_USES:
         return True
@@ -100,39 +107,50 @@ def _earns_room(key: tuple[int, ...]) -> bool:
 
 
 def _renew(key: tuple[int, ...], classes: Classes, old: _Definition | None) -> _Definition | None:
-    """Backs off from classes that change or are replaced before their definitions have paid."""
+    """Makes and caches a new definition, or returns None if that is not worth it yet.
+
+    Backs off from classes that change or are replaced before their definitions have paid.
+    """
     if not (old or _earns_room(key)):
         return None
     if old and old.fingerprint:
         old.fingerprint = None
-        _rests(old, old.uses < _WORTHWHILE_USES)
+        _back_off(old, old.uses < _WORTHWHILE_USES)
     if old and old.rest > 0:
         old.rest -= 1
         return None
     new = _make(classes)
     new.longest_rest = old.longest_rest if old else 0
     if not new.fingerprint:
-        _rests(new, True)
+        _back_off(new, True)
     _keep(_defined, key, new)
     return new
 
 
 def _key(classes: Classes) -> tuple[tuple[int, ...], Classes, bytes]:
-    """One definition serves for any order of the same classes."""
+    """Returns the cache key, the classes sorted by name, and their order in the message.
+
+    One definition serves for any order of the same classes.
+    """
     if len(classes) == 1:
         return (id(classes[0]),), classes, b"\1\0"
     ordered = tuple(sorted(classes, key=_name_of))
-    ids = (*map(id, ordered),)
+    ids = tuple(map(id, ordered))
     return ids, ordered, bytes([len(ids), *map(ids.index, map(id, classes))])
 
 
 def define(classes: Classes) -> Defined | None:
-    """None means to pickle them in place."""
+    """Returns the classes' definition, from the cache if it can.
+
+    None means to pickle them in place.
+    """
     key, ordered, order = _key(classes)
     entry = _defined.get(key)
-    if not (entry and (fingerprint := entry.fingerprint) and fingerprint.holds()):
+    fingerprint = entry.fingerprint if entry else None
+    if not (entry and fingerprint and fingerprint.holds()):
         entry = _renew(key, ordered, entry)
-        if not (entry and (fingerprint := entry.fingerprint)):
+        fingerprint = entry.fingerprint if entry else None
+        if not (entry and fingerprint):
             return None
     entry.uses += 1
     guard = fingerprint.guard if entry.uses >= _WORTHWHILE_USES else None
@@ -161,8 +179,11 @@ def _try_fingerprint(classes: Classes) -> Fingerprint | None:
 
 
 def _load(body: bytes) -> _Definition:
-    """Unpickling sets every attribute of a class that is here already. If none differs, it is
-    skipped: that would replace the methods, and so undo every other definition of the class."""
+    """Loads a definition's classes.
+
+    Unpickling sets every attribute of a class that is here already. If none differs, it is skipped:
+    that would replace the methods, and so undo every other definition of the class.
+    """
     digest, names, submodules, pickled = cloudpickle.loads(zlib.decompress(body))
     if not pickling.HAS_INTERNALS:
         return _Definition(cloudpickle.loads(pickled), None)
@@ -172,15 +193,18 @@ def _load(body: bytes) -> _Definition:
         for name in set(submodules) - sys.modules.keys():
             importlib.import_module(name)
         return _Definition(classes, fingerprint)
-    return _Definition(classes := cloudpickle.loads(pickled), _try_fingerprint(classes))
+    classes = cloudpickle.loads(pickled)
+    return _Definition(classes, _try_fingerprint(classes))
 
 
 def load(text: bytes) -> tuple[Guard | None, Classes]:
     start = text[0] + 1
-    entry = _loaded.get(key := text[start : start + _ID_SIZE])
+    key = text[start : start + _ID_SIZE]
+    entry = _loaded.get(key)
     if not (entry and entry.fingerprint and entry.fingerprint.holds()):
-        _keep(_loaded, key, entry := _load(text[start + _ID_SIZE :]))
-    classes = (*map(entry.classes.__getitem__, text[1:start]),)
+        entry = _load(text[start + _ID_SIZE :])
+        _keep(_loaded, key, entry)
+    classes = tuple(map(entry.classes.__getitem__, text[1:start]))
     return entry.fingerprint.guard if entry.fingerprint else None, classes
 
 

@@ -26,13 +26,19 @@ _GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 def reraise_ctrl_c(error: BaseException) -> None:
-    """On any other thread, a KeyboardInterrupt is just something that a user's code raised."""
+    """Raises the error again if it is a KeyboardInterrupt on the main thread.
+
+    On any other thread, a KeyboardInterrupt is just something that a user's code raised.
+    """
     if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
         raise error
 
 
 def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
-    """Any method of a user's exception may raise anything, even its `__getattr__`."""
+    """Calls a function, and returns `otherwise` if it raises.
+
+    Any method of a user's exception may raise anything, even its `__getattr__`.
+    """
     try:
         return function(*args)
     except BaseException as error:
@@ -53,16 +59,19 @@ def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: dict[str, 
 
 @dataclass
 class _Salvaged:
-    """Keeps the class of an exception with its own __init__, or with parts that won't pickle."""
+    """Pickles an exception piece by piece.
+
+    Keeps the class of an exception with its own __init__, or with parts that won't pickle.
+    """
 
     error: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
         if isinstance(error, _GROUPS):
-            args = error.message, [*map(_portable, error.exceptions)]
+            args = error.message, list(map(_portable, error.exceptions))
         else:
-            args = (*(a if _attempt(_copy, a) else _attempt(repr, a) for a in error.args),)
+            args = tuple(a if _attempt(_copy, a) else _attempt(repr, a) for a in error.args)
         state = {name: item for name, item in vars(error).items() if _attempt(_copy, item)}
         return _assemble, (type(error), args, state)
 
@@ -105,6 +114,8 @@ def _pickle_cause(error: BaseException) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """A pickled exception, with where it arose, that is passed on in place of a value."""
+
     payload: bytes  # left pickled until the driver raises it
     unseen: bool = False  # it arose where no output would show it
     fatal: bool = False  # it breaks a promise about an edge, which ends the graph
@@ -119,7 +130,10 @@ class Failure:
 
     @staticmethod
     def received(message: Buffer, unseen: bool = False) -> "Failure":
-        """`unseen` says that the missing value leads from this reader to no output."""
+        """Makes a failure from its message.
+
+        `unseen` says that the missing value leads from this reader to no output.
+        """
         kind = message.kind
         unseen = bool(kind & _UNSEEN or (unseen and kind & _UNSENT))
         return Failure(bytes(message), unseen, bool(kind & _FATAL))
@@ -129,19 +143,25 @@ class Failure:
         return self.payload == CANCELLED.payload
 
     def frame(self, unsent: bool = False) -> Frame:
-        """`unsent` says that the value exists, and only its readers go without."""
-        kind = FAILURE | _UNSEEN * self.unseen | _UNSENT * unsent | _FATAL * self.fatal
+        """Encodes it. `unsent` says that the value exists, and only its readers go without."""
+        kind = FAILURE
+        if self.unseen:
+            kind |= _UNSEEN
+        if unsent:
+            kind |= _UNSENT
+        if self.fatal:
+            kind |= _FATAL
         return Frame(kind, [self.payload], len(self.payload))
 
     def abridged(self, error: BaseException) -> "Failure":
-        """Keeps the class of the error that it captured, and the end of its text."""
+        """Returns a smaller copy, with only the error's class and the end of its text."""
         where, text, pid, address = self.identity()
         bare = _attempt(_assemble, type(error), (text.strip().rpartition("\n")[2],), {})
         cause = _attempt(_pickle_cause, bare, otherwise=b"") if bare is not None else b""
         return replace(self, payload=pickle.dumps((where, text, pid, address, cause)))
 
     def identity(self) -> tuple[str, str, int, str]:
-        """Tells it from the others of its execution, abridged or not."""
+        """Returns what tells it from the other failures of its execution, abridged or not."""
         where, text, pid, address, _ = pickle.loads(self.payload)
         return where, text[-_KEPT_CHARACTERS:], pid, address
 
@@ -171,6 +191,9 @@ CANCELLED = Failure(pickle.dumps(("A call", "It was cancelled.", 0, "", b""), 5)
 
 
 def first_failure(values: Iterable[Any]) -> Failure | None:
-    """One that no output would show goes first, as it must reach a report. CANCELLED is last."""
+    """Picks the failure to pass on, if any of the values is one.
+
+    One that no output would show goes first, as it must reach a report. CANCELLED is last.
+    """
     failures = [value for value in values if type(value) is Failure]
     return max(failures, key=lambda f: (f.unseen, not f.is_cancellation)) if failures else None

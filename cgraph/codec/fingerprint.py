@@ -67,7 +67,10 @@ def has_default(cls: type, *hooks: str) -> bool:
 
 
 def _is_immutable(cls: type) -> bool:
-    """A hash of its own shows that only for a class whose ways we know, such as a date."""
+    """Whether a class's instances never change.
+
+    A hash of its own shows that only for a class whose ways we know, such as a date.
+    """
     package = cls.__module__.partition(".")[0]
     is_known = package in sys.stdlib_module_names or package in ("numpy", "torch")
     has_hash = issubclass(cls, Hashable) and not has_default(cls, "__hash__")
@@ -75,15 +78,21 @@ def _is_immutable(cls: type) -> bool:
 
 
 class Fingerprint:
+    """A digest of all that would be pickled with some objects, and a guard against changes.
+
+    `holds()` says whether all of it is still unchanged.
+    """
+
     def __init__(self, roots: Iterable[Any], is_shallow: bool = False) -> None:
         """If `is_shallow`, classes and functions count only by their identity."""
         self.members: set[int] = set()  # the ids of the objects whose identity matters
         self.submodules: set[str] = set()  # which the methods reach through their packages
         self.writes_globals = False
         self.guard: Guard = [snapshot(pickling.modules_by_value())]
-        self._watched: set[Any] = set()
+        self._guarded: set[Any] = set()
         self.holds = functools.partial(is_unchanged, self.guard)
-        self._is_shallow, self._size = is_shallow, 0
+        self._is_shallow = is_shallow
+        self._size = 0
         self._tokens: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._namespaces: list[int] = []
@@ -100,24 +109,24 @@ class Fingerprint:
         if len(self._tokens) > MOST_OBJECTS or self._size > MOST_BYTES:
             raise Unfit(f"it refers to over {MOST_OBJECTS:,} objects or {MOST_BYTES >> 10} KiB")
 
-    def _check(self, key: Any, now: Callable[[], Any]) -> None:
-        """For what no snapshot sees."""
-        if not self._is_shallow and (key,) not in self._watched:
-            self._watched.add((key,))
+    def _guard_result(self, key: Any, now: Callable[[], Any]) -> None:
+        """Guards what a function returns, for state that no snapshot sees."""
+        if not self._is_shallow and (key,) not in self._guarded:
+            self._guarded.add((key,))
             self.guard.append([now, now()])
 
-    def _look_at(self, item: Any) -> None:
-        """Comes before the item is read, so that no change can fall between the two."""
-        if id(item) not in self._watched:
-            self._watched.add(id(item))
+    def _guard_object(self, item: Any) -> None:
+        """Guards a snapshot of an item. Call it before the read, so no change falls between."""
+        if id(item) not in self._guarded:
+            self._guarded.add(id(item))
             self.guard.append(snapshot(item))
 
-    def _look_behind(self, proxy: Mapping[Any, Any]) -> None:
-        self._look_at(*gc.get_referents(proxy))
+    def _guard_proxied(self, proxy: Mapping[Any, Any]) -> None:
+        self._guard_object(*gc.get_referents(proxy))
 
     def guard_name(self, namespace: dict[str, Any], name: str) -> None:
-        if (id(namespace), name) not in self._watched:
-            self._watched.add((id(namespace), name))
+        if (id(namespace), name) not in self._guarded:
+            self._guarded.add((id(namespace), name))
             self.guard.append(entry(namespace, name))
 
     def _visit_all(self, items: Iterable[Any]) -> bool:
@@ -127,10 +136,10 @@ class Fingerprint:
         return any(has_members)
 
     def _visit_items(self, mapping: Mapping[Any, Any]) -> None:
-        self._visit_all([each for item in [*mapping.items()] for each in item])
+        self._visit_all([each for item in list(mapping.items()) for each in item])
 
     def _visit(self, item: Any) -> bool:
-        """Returns whether its identity matters."""
+        """Adds an item and all that it refers to. Returns whether its identity matters."""
         cls = type(item)
         if cls in _ATOMS:
             self._add(item, len(item) if cls in (str, bytes) else 0)
@@ -139,7 +148,7 @@ class Fingerprint:
         elif cls in (tuple, frozenset):
             self._add(cls.__name__)
             if self._visit_all(item if cls is tuple else _in_order(item)):
-                self._look_at(item)
+                self._guard_object(item)
                 self.members.add(id(item))
         elif cls in (list, dict, set):
             self._enter(item)
@@ -147,7 +156,7 @@ class Fingerprint:
             if cls is dict:
                 self._visit_items(item)
             else:
-                self._visit_all([*item] if cls is list else _in_order(item))
+                self._visit_all(list(item) if cls is list else _in_order(item))
         elif issubclass(cls, type) or cls is types.FunctionType:
             self._visit_definition(item)
         else:
@@ -155,7 +164,7 @@ class Fingerprint:
         return id(item) in self.members
 
     def _enter(self, item: Any, is_member: bool = True) -> None:
-        self._look_at(item)
+        self._guard_object(item)
         self._numbers[id(item)] = len(self._numbers)
         if is_member:
             self.members.add(id(item))
@@ -175,9 +184,9 @@ class Fingerprint:
     def _visit_class(self, cls: type) -> None:
         copyreg._slotnames(cls)  # type: ignore[attr-defined] # which keeps its answer in the class
         self._enter(cls, is_member=False)
-        self._look_behind(vars(cls))
+        self._guard_proxied(vars(cls))
         if isinstance(cls, abc.ABCMeta):
-            self._check(abc, abc.get_cache_token)
+            self._guard_result(abc, abc.get_cache_token)
         arguments, attributes = pickling.class_parts(cls)
         for argument in arguments:
             (self._visit_items if type(argument) is dict else self._visit)(argument)
@@ -188,12 +197,14 @@ class Fingerprint:
         attributes, _ = vars(function), function.__annotations__
         self._enter(function)  # now that it has made those
         for each in (attributes, *(function.__closure__ or ())):
-            self._look_at(each)
+            self._guard_object(each)
         for name in pickling.global_names(function.__code__):
             self.guard_name(function.__globals__, name)
         self._namespaces.append(id(function.__globals__))
-        self.writes_globals |= writes_globals(code := function.__code__)
-        self._add(text := marshal.dumps(code, 2), len(text))
+        code = function.__code__
+        self.writes_globals |= writes_globals(code)
+        text = marshal.dumps(code, 2)
+        self._add(text, len(text))
         attributes, slots = pickling.function_state(function)
         self.submodules.update(module.__name__ for module in slots.pop("_cloudpickle_submodules"))
         for each in (attributes, slots.pop("__globals__"), slots):
@@ -202,7 +213,7 @@ class Fingerprint:
     def _visit_instance(self, item: Any) -> None:
         cls = type(item)
         if cls is types.ModuleType and pickling.goes_by_name(item):
-            self._check(sys, sys.modules.__len__)  # a new one may be among its submodules
+            self._guard_result(sys, sys.modules.__len__)  # a new one may be among its submodules
             self._add(item.__name__)
         elif cls is types.CodeType:
             self._add(marshal.dumps(item, 2))
@@ -211,7 +222,7 @@ class Fingerprint:
                 (cls, item._name_, item._value_ if issubclass(cls, enum.Flag) else None)
             )
         elif cls is types.MappingProxyType:
-            self._look_behind(item)
+            self._guard_proxied(item)
             self._visit_items(item)
         elif issubclass(cls, (ray.ObjectRef, ray.actor.ActorHandle, tensor_class())):
             raise Unfit(f"it refers to a {cls.__name__}")
@@ -224,7 +235,7 @@ class Fingerprint:
 
     def _visit_plain_object(self, item: Any) -> None:
         if hasattr(item, "__dict__"):
-            self._look_at(vars(item))
+            self._guard_object(vars(item))
         self._enter(item)
         _, arguments, state, *iterators = item.__reduce_ex__(4)
         if not state and len(arguments) == 1 and not any(iterators):
@@ -242,13 +253,13 @@ class Fingerprint:
         if issubclass(cls, _CONSTANT) or cls.__module__.startswith(_CONSTANT_PACKAGES):
             pass
         elif _is_immutable(cls):
-            self._look_at(item)
+            self._guard_object(item)
             self.members.add(id(item))
         else:
             if cls not in _TRANSPARENT and cls.__name__ != "_PydanticWeakRef":
-                self._check(id(item), lambda: Fingerprint([item], is_shallow=True).digest)
+                self._guard_result(id(item), lambda: Fingerprint([item], is_shallow=True).digest)
             if hasattr(item, "__dict__"):
-                self._look_at(vars(item))
+                self._guard_object(vars(item))
             self._enter(item)
         reducer = pickling.REDUCERS.get(cls)
         reduction = reducer(item) if reducer else item.__reduce_ex__(4)
@@ -262,5 +273,5 @@ class Fingerprint:
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:
-    """Strings hash differently in each process."""
+    """Sorts a set's strings, because they hash differently in each process."""
     return sorted(items, key=lambda item: item if type(item) is str else "")

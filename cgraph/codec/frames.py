@@ -20,7 +20,10 @@ Flat = tuple[int, bytearray]  # a frame's kind and bytes, which `values.decode` 
 
 
 class Frame(NamedTuple):
-    """Parts to be laid end to end. They may still point into the sender's objects."""
+    """A serialised value, as parts to be laid end to end.
+
+    The parts may still point into the sender's objects.
+    """
 
     kind: int
     parts: list[Part]

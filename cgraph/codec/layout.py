@@ -40,17 +40,21 @@ _COUNT = struct.Struct("<Q")
 
 
 class MalformedFrameError(ValueError):
-    pass
+    """A frame's table of buffers does not fit its bytes."""
 
 
 def join(kind: int, pickled: list[Part], buffers: list[Part | None], *extras: Any) -> Frame:
-    """None stands for a diverted tensor. `extras` are the frame's last fields."""
+    """Makes a frame of a pickle and its buffers.
+
+    None stands for a diverted tensor. `extras` are the frame's last fields.
+    """
     parts = pickled
     if buffers:
         kind |= BUFFERS
         parts, sizes = [], []
         for buffer in buffers:
-            sizes.append(size := _DIVERTED if buffer is None else len(buffer))
+            size = _DIVERTED if buffer is None else len(buffer)
+            sizes.append(size)
             if buffer is not None:
                 parts += (buffer, _PADDING[: -size % _ALIGNMENT])
         parts += pickled
@@ -79,14 +83,16 @@ def split(kind: int, data: Any) -> tuple[Any, list[Any]]:
     if table_start < 0:
         raise MalformedFrameError("A frame's table of buffers is longer than the frame.")
     is_large = type(data) is Buffer and (table_end > INLINE_LIMIT or kind & HANDOVER)
-    view, room = memoryview(data), max(table_end // _COPIED_SHARE, INLINE_LIMIT // 2)
+    view = memoryview(data)
+    room = max(table_end // _COPIED_SHARE, INLINE_LIMIT // 2)
     buffers: list[memoryview | None] = []
     start = 0
     for size in struct.unpack_from(f"<{count}Q", data, table_start):
         if size == _DIVERTED:
             buffers.append(None)
             continue
-        if (end := start + size + -size % _ALIGNMENT) > table_start:
+        end = start + size + -size % _ALIGNMENT
+        if end > table_start:
             raise MalformedFrameError("A frame's buffers are longer than the frame.")
         if not is_large:
             buffers.append(view[start : start + size])

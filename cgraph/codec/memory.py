@@ -1,30 +1,38 @@
 """The memory behind a user's tensor. torch's own kernels crash where there is none."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def extent(tensor: Any) -> tuple[int, int]:
+def extent(tensor: "Tensor") -> tuple[int, int]:
     """The bytes of its storage from which, and up to which, a strided tensor reaches."""
     count, first, size = tensor.numel(), tensor.storage_offset(), tensor.itemsize
     if count and not tensor.is_contiguous():
         count = 1 + sum(
             (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
-    return first * size, (first + count) * size
+    return first * size, (first + count) * size  # type: ignore[return-value] # never a SymInt
 
 
-def check(tensor: Any) -> None:
-    """Call this before reading or writing a strided tensor."""
+def check(tensor: "Tensor") -> None:
+    """Raises if a strided tensor reaches beyond its storage. Call it before a read or write."""
     start, end = extent(tensor)
-    if end > (found := tensor.untyped_storage().nbytes()) and end > start:
+    found = tensor.untyped_storage().nbytes()
+    if end > found and end > start:
         raise ValueError(
-            f"A tensor of shape {[*tensor.shape]} needs {end} bytes, but its storage has {found}. "
-            "It has been freed or resized, as FSDP does between uses. Clone it while it is whole."
+            f"A tensor of shape {list(tensor.shape)} needs {end} bytes, but its storage has "
+            f"{found}. It has been freed or resized, as FSDP does between uses. Clone it while it "
+            "is whole."
         )
 
 
-def overwrite(source: Any, target: Any) -> None:
-    """Works on parameters and inference tensors too, and records nothing for autograd."""
+def overwrite(source: "Tensor", target: "Tensor") -> None:
+    """Copies `source` into `target`, which may be a parameter or an inference tensor.
+
+    It records nothing for autograd.
+    """
     import torch
 
     check(source)

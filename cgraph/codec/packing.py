@@ -33,7 +33,10 @@ pack, unpack = native.pack, native.unpack
 
 
 def why_slow(value: Any, frame: Frame, limit: int, with_tensors: bool) -> str | None:
-    """For a value that has become this frame. A lone tensor or array needs no real pickling."""
+    """Says why a value became this frame, and was not packed.
+
+    A lone tensor or array needs no real pickling, so it gets no reason.
+    """
     if frame.slow or frame.kind == TENSOR or frame.kind & FAILURE or type(value) is np.ndarray:
         return frame.slow
     match native.find_obstacle(value, limit, with_tensors):

@@ -29,7 +29,10 @@ class Receiver(native.Receiver):
 
     @staticmethod
     def decode(message: Any, unseen: bool = False) -> Any:
-        """`unseen` says that the value leads from this reader to no output."""
+        """Turns a message into its value, or its Failure.
+
+        `unseen` says that the value leads from this reader to no output.
+        """
         if type(message) is not Buffer:
             return message
         if not message.kind & _NO_VALUE:
@@ -39,7 +42,7 @@ class Receiver(native.Receiver):
 
     @staticmethod
     def decode_copy(message: Any) -> Any:
-        """For a message that has a value, and must stay as it is to be passed on."""
+        """Decodes a message that has a value, and must stay as it is to be passed on."""
         return decode(message.kind, message, copies=True) if type(message) is Buffer else message
 
 

@@ -44,7 +44,7 @@ class Sender(native.Sender):
     __slots__ = ()
 
     def send(self, value: Any, device: Literal["cpu"] | None = None) -> None:
-        """All three steps, for a value whose Ray handles need no care."""
+        """Encodes, stages and writes a value whose Ray handles need no care."""
         if not self.try_send(value):
             self.write(self.stage(serialise(value, device)))
 
@@ -85,17 +85,24 @@ class Sender(native.Sender):
         return kind, [part if isinstance(part, CONTIGUOUS) else part.gathered() for part in parts]
 
     def may_hand_over(self, frame: Frame) -> bool:
-        """If so, drop every other reference to the value, and call `stage_with_handover`."""
+        """Whether a reader might be handed the frame's blocks with no copy.
+
+        If so, drop every other reference to the value, and call `stage_with_handover`.
+        """
         if frame.size < HANDOVER_BYTES or not any(type(e) is RingEnd for e in self.ends):
             return False
         return native.slice_blocks(frame.parts)
 
     def stage_with_handover(self, frame: Frame, withheld: Sequence[End] = ()) -> Staged:
-        """One reader gets the blocks that nothing here refers to. Others get copies."""
+        """Stages a frame without copying, where it can.
+
+        One reader gets the blocks that nothing here refers to. Others get copies.
+        """
         index, reader = next(
             (i, end) for i, end in enumerate(self.ends) if isinstance(end, RingEnd)
         )
-        if not (offer := reader.offer_blocks(frame.parts, *withheld)):
+        offer = reader.offer_blocks(frame.parts, *withheld)
+        if not offer:
             return self.stage(frame)
         manifest, moved = offer
         messages = [frame] * len(self.ends)
@@ -105,6 +112,6 @@ class Sender(native.Sender):
         return staged
 
     def write(self, staged: Staged) -> None:
-        """Waits for room in a full ring."""
+        """Writes staged messages, and waits for room if a ring is full."""
         while not self.try_write(staged):
             self.wait_room(None)

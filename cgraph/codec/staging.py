@@ -46,42 +46,53 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(borrow(tensor, tensor.data_ptr(), tensor.nbytes))
 
 
-def copy_bytes(tensor: Any, limit: int) -> bytearray | None:
-    """Of a dense CPU tensor, if it has some and no more than `limit`."""
+def copy_bytes(tensor: Tensor, limit: int) -> bytearray | None:
+    """Copies the bytes of a dense CPU tensor, if it has some and no more than `limit`."""
     size = tensor.nbytes
     return bytearray(borrow(tensor, tensor.data_ptr(), size)) if 0 < size <= limit else None
 
 
 def download(tensors: Sequence[Tensor]) -> list[memoryview]:
     """The bytes of dense tensors, with one wait for each device that they are on."""
-    gpu, found = accelerators.current, [memoryview(b"")] * len(tensors)
-    pinned, start = gpu.pinned(sum(tensor.nbytes for tensor in tensors)), 0
-    whole, devices = bytes_of(pinned), {tensor.device for tensor in tensors}
+    gpu = accelerators.current
+    found = [memoryview(b"")] * len(tensors)
+    pinned = gpu.pinned(sum(tensor.nbytes for tensor in tensors))
+    start = 0
+    whole = bytes_of(pinned)
+    devices = {tensor.device for tensor in tensors}
     for device in devices:
-        for bundle in bundles.plan([t.nbytes * (t.device == device) for t in tensors]):
+        for bundle in bundles.plan([t.nbytes if t.device == device else 0 for t in tensors]):
             joined = bundles.as_bytes(bundles.join([tensors[index] for index in bundle]))
             pinned[start : start + len(joined)].copy_(joined, non_blocking=True)
             for index in bundle:
-                found[index] = whole[start : (start := start + tensors[index].nbytes)]
+                end = start + tensors[index].nbytes
+                found[index] = whole[start:end]
+                start = end
     for device in devices:
         gpu.current_stream(device).synchronize()
     return found
 
 
 def upload(sources: Sequence[Any], targets: Sequence[Tensor]) -> None:
-    """Fills dense tensors on one device from buffers, with one wait."""
-    gpu, sizes = accelerators.current, [target.nbytes for target in targets]
-    if not (planned := bundles.plan(sizes)):
+    """Copies buffers into dense tensors on one device, with one wait."""
+    gpu = accelerators.current
+    sizes = [target.nbytes for target in targets]
+    planned = bundles.plan(sizes)
+    if not planned:
         return
     ends = accumulate(sum(sizes[index] for index in bundle) for bundle in planned)
     pinned = gpu.pinned(max((end for end in ends if end <= MOST_PINNED_BYTES), default=0))
-    whole, start = bytes_of(pinned), 0
+    whole = bytes_of(pinned)
+    start = 0
     for bundle in planned:
-        members, first = [targets[index] for index in bundle], start
+        members = [targets[index] for index in bundle]
+        first = start
         joined = bundles.room_for(members)
         if start + joined.nbytes <= len(whole):
             for index in bundle:
-                whole[start : (start := start + sizes[index])] = sources[index]
+                end = start + sizes[index]
+                whole[start:end] = sources[index]
+                start = end
             host = pinned[first:start]
         else:
             host = bundles.join([torch.frombuffer(sources[i], dtype=torch.uint8) for i in bundle])

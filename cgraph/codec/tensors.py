@@ -57,8 +57,9 @@ def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Te
     """A tensor whose memory is the buffer, and which is no view of another tensor."""
     if not len(buffer):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    if not strides and (usual := _USUAL.get(dtype)) and len(shape) <= _MOST_DIMENSIONS:
-        return tensor_over(buffer, (usual[0], (*shape,), False))  # type: ignore[no-any-return]
+    usual = None if strides else _USUAL.get(dtype)
+    if usual and len(shape) <= _MOST_DIMENSIONS:
+        return tensor_over(buffer, (usual[0], tuple(shape), False))  # type: ignore[no-any-return]
     flat = torch.frombuffer(buffer, dtype=dtype)
     if strides:
         return flat.as_strided_(shape, strides)
@@ -66,7 +67,7 @@ def over(buffer: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> Te
 
 
 class _ScatteredTensor:
-    """A tensor that is strided or lazily conjugated."""
+    """A strided or lazily conjugated tensor, as a `Scattered` part of a frame."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.detach()
@@ -82,6 +83,8 @@ class _ScatteredTensor:
 
 
 class _OnGpu(_ScatteredTensor):
+    """The bytes of a dense GPU tensor, as a `Scattered` part of a frame."""
+
     def __init__(self, dense: Tensor) -> None:
         self.bytes = self._tensor = bundles.as_bytes(dense.detach())
 
@@ -97,8 +100,12 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
-    """`device` is the reader's: "cpu", "gpu", or None for the kind that the tensor is on."""
-    on_cpu, strides = tensor.is_cpu, None
+    """Returns a tensor's bytes as a part of a frame, and its spec.
+
+    `device` is the reader's: "cpu", "gpu", or None for the kind that the tensor is on.
+    """
+    on_cpu = tensor.is_cpu
+    strides = None
     part: Part
     dense = bytes_of if on_cpu else _OnGpu
     lazy = tensor.is_conj() or tensor.is_neg()
@@ -111,7 +118,7 @@ def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
     for_gpu = device == "gpu" if device else not on_cpu
     return part, (
         DTYPE_NAMES[tensor.dtype],
-        (*tensor.shape,),
+        tuple(tensor.shape),
         strides,
         for_gpu,
         tensor.requires_grad,
@@ -120,7 +127,8 @@ def describe(tensor: Tensor, device: str | None) -> tuple[Part, Spec]:
 
 def download(parts: list[Any], indices: Sequence[int]) -> None:
     """Replaces those of these parts that are on a GPU by pinned copies, as far as that goes."""
-    chosen, room = [], staging.MOST_PINNED_BYTES
+    chosen = []
+    room = staging.MOST_PINNED_BYTES
     for index in indices:
         if type(parts[index]) is _OnGpu and len(parts[index]) <= room:
             chosen.append(index)
@@ -147,13 +155,13 @@ def _upload(buffers: Sequence[Any], specs: Sequence[Spec]) -> list[Tensor]:
 def upload(buffers: list[Any], table: Any) -> None:
     """Replaces the buffers that the table lists by tensors on this process's GPU."""
     specs = marshal.loads(table)
-    uploaded = _upload([buffers[index] for index in specs], [*specs.values()])
+    uploaded = _upload([buffers[index] for index in specs], list(specs.values()))
     for index, tensor in zip(specs, uploaded, strict=True):
         buffers[index] = tensor
 
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """Takes contiguous tensors, and waits once for all of them."""
+    """Copies contiguous tensors to the host, and waits once for all of them."""
     parts = [tensor if tensor.is_cpu else _OnGpu(tensor) for tensor in tensors]
     download(parts, range(len(parts)))
     return [
@@ -163,9 +171,9 @@ def to_host(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def to_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Takes dense tensors, and waits once for all of them."""
+    """Copies dense CPU tensors to a device, and waits once for all of them."""
     targets = [torch.empty_like(tensor, device=device) for tensor in tensors]
-    staging.upload([*map(bytes_of, tensors)], targets)
+    staging.upload(list(map(bytes_of, tensors)), targets)
     return targets
 
 
@@ -185,7 +193,8 @@ def adopt(tensor: Tensor, requires_grad: bool) -> Tensor:
 
 def is_simple(value: Any) -> bool:
     """Whether a spec and bytes say all there is to say about it. Raises if it has no bytes."""
-    if simple := type(value) is Tensor and _has_plain_memory(value) and not value.__dict__:
+    simple = type(value) is Tensor and _has_plain_memory(value) and not value.__dict__
+    if simple:
         memory.check(value)
     return simple
 
@@ -217,9 +226,10 @@ _parse_spec = lru_cache(1024)(marshal.loads)
 
 
 def encode_simple(tensor: Tensor, device: str | None) -> Frame:
-    """A lone tensor needs no pickle: its bytes, its spec, and the spec's length."""
+    """Encodes a lone tensor with no pickle: its bytes, its spec, and the spec's length."""
     part, spec = describe(tensor, device)
-    parts = [part, trailer := _trailer(spec)]
+    trailer = _trailer(spec)
+    parts = [part, trailer]
     if type(part) is _OnGpu:
         download(parts, [0])
     return Frame(layout.TENSOR, parts, len(part) + len(trailer))
@@ -252,7 +262,7 @@ def make_compressed(major: Tensor, minor: Tensor, values: Tensor, shape: Any, ki
 
 
 def _attributes(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """Those in its dict, and those in slots."""
+    """Returns the attributes in a tensor's dict and those in its slots, or None if it has none."""
     names = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
     slots = {name: getattr(tensor, name) for name in names if hasattr(tensor, name)}
     return (tensor.__dict__, slots) if tensor.__dict__ or slots else None
@@ -277,18 +287,22 @@ def reduce(
     out_of_band: Callable[[Part, Spec | None], Any],
     divert: Callable[[Tensor], Any],
 ) -> Any:
-    """`divert` gives a placeholder for a tensor that goes another way, and else None.
+    """Reduces a tensor for the pickler, with its bytes out of band.
+
+    `divert` gives a placeholder for a tensor that goes another way, and else None.
 
     `out_of_band` also gets the spec of a tensor that leaves a GPU or goes to one.
     """
     if is_simple(tensor):
-        if (placeholder := divert(tensor)) is not None:
+        placeholder = divert(tensor)
+        if placeholder is not None:
             return adopt, (placeholder, tensor.requires_grad)
         part, spec = describe(tensor, device)
         if spec[FOR_GPU]:
             return adopt, (out_of_band(part, spec), tensor.requires_grad)
         return rebuild, (out_of_band(part, None if tensor.is_cpu else spec), spec)
-    if (whole := awaited(tensor)) is not tensor:
+    whole = awaited(tensor)
+    if whole is not tensor:
         return adopt, (whole.detach(), tensor.requires_grad)
     cls = type(tensor)
     sparse = tensor.layout is torch.sparse_coo or tensor.layout in _COMPRESSED

@@ -25,6 +25,8 @@ _FROZEN_STATE = dataclasses._dataclass_getstate, dataclasses._dataclass_setstate
 
 
 class TypeLayout(NamedTuple):
+    """Says how the C packs instances of one class, for as long as its guard holds."""
+
     cls: type
     letter: int  # 0 if it needs pickle
     detail: Any  # for the C, or else why it needs pickle
@@ -44,7 +46,10 @@ def _is_named_tuple(cls: type) -> bool:
 
 
 def _has_only_frozen_fields(value: Any) -> bool:
-    """A frozen dataclass with slots has hooks, which do no more than get and set its fields."""
+    """Whether a value's whole state is the fields of a frozen dataclass with slots.
+
+    Such a class has hooks, which do no more than get and set its fields.
+    """
     cls = type(value)
     hooks = getattr(cls, "__getstate__", None), getattr(cls, "__setstate__", None)
     return (
@@ -63,10 +68,13 @@ def _of_instance(value: Any) -> tuple[int, Any]:
         return (_ENUM, "_value_") if usual else (0, "has its own __reduce_ex__")
     if cls.__module__ == "builtins" or issubclass(cls, type):
         return 0, "only pickle can encode"
-    hooks, slots = {*_HOOKS}, copyreg._slotnames(cls)  # type: ignore[attr-defined]
-    if is_tuple := _is_named_tuple(cls):
+    hooks = set(_HOOKS)
+    slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    is_tuple = _is_named_tuple(cls)
+    if is_tuple:
         hooks -= {"__getnewargs__", "__new__", "__getattribute__"}
-    if is_frozen := _has_only_frozen_fields(value):
+    is_frozen = _has_only_frozen_fields(value)
+    if is_frozen:
         hooks -= {"__getstate__", "__setstate__"}
     if is_frozen or not slots:  # pickle writes straight to a dict
         hooks.remove("__setattr__")

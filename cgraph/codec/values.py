@@ -63,7 +63,10 @@ def _load_code(text: bytes) -> CodeType:
 
 
 class _DefinitionMarker:
-    """Pickled where the first class is met. Its buffer is filled in once all have been."""
+    """Stands in the pickle for the definition of the value's classes.
+
+    It is pickled where the first class is met, and its buffer is written once all have been.
+    """
 
 
 def _pickled_again(cls: type, why: str) -> str:
@@ -75,6 +78,8 @@ class _InPlace(Exception):
 
 
 class _Pickler(cloudpickle.Pickler):
+    """A reusable cloudpickler that sets arrays, tensors, classes and Ray's handles aside."""
+
     memo: Any
 
     def __init__(self) -> None:
@@ -100,7 +105,10 @@ class _Pickler(cloudpickle.Pickler):
             self._buffers.append(buffer.raw())
 
     def _out_of_band(self, part: Part | None, spec: Any = None) -> pickle.PickleBuffer:
-        """The result must be the first buffer that the reduction pickles."""
+        """Adds a buffer to the frame, and returns its placeholder.
+
+        The result must be the first buffer that the reduction pickles.
+        """
         if spec:
             self._staged[len(self._buffers)] = spec
         self._buffers.append(part)
@@ -127,8 +135,9 @@ class _Pickler(cloudpickle.Pickler):
         return pickling.reduce_function(self, function)
 
     def _define(self) -> None:
-        classes = (*self._classes,)
-        if not (found := definitions.define(classes)):
+        classes = tuple(self._classes)
+        found = definitions.define(classes)
+        if not found:
             raise _InPlace(_pickled_again(classes[0], definitions.obstacle(classes)))
         _, self._buffers[self._definition_index], members, _ = found
         if not members.isdisjoint(self.memo.copy()):
@@ -170,9 +179,14 @@ class _Pickler(cloudpickle.Pickler):
         return NotImplemented
 
     def encode(
-        self, value: Any, device: str | None, divert: Divert | None, seen: Any, slow: Any = None
+        self,
+        value: Any,
+        device: str | None,
+        divert: Divert | None,
+        seen: list[Any] | None,
+        slow: str | None = None,
     ) -> Frame:
-        """Given a reason to be `slow`, it pickles all classes in place."""
+        """Pickles one value. Given a reason to be `slow`, it pickles all classes in place."""
         self._device, self._divert, self._seen = device, divert, seen
         self._slow, self._is_in_place = slow, bool(slow)
         try:
@@ -193,7 +207,10 @@ class _Pickler(cloudpickle.Pickler):
             self._forget()
 
     def _stage(self) -> int:
-        """All of a value's tensors leave a GPU together, and reach one together."""
+        """Downloads GPU tensors, and lists those that go to a GPU. Returns the frame's flag.
+
+        All of a value's tensors leave a GPU together, and reach one together.
+        """
         tensors = tensor_codec()
         tensors.download(self._buffers, self._staged)
         table = {index: spec for index, spec in self._staged.items() if spec[tensors.FOR_GPU]}
@@ -227,8 +244,9 @@ def encode(
     divert: Divert | None = None,
     seen: list[Any] | None = None,
 ) -> Frame:
-    """`device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on.
+    """Pickles a value into a frame.
 
+    `device` is where tensors arrive: "cpu", "gpu", or None for the kind they are on.
     With `divert`, `seen` gets every tensor that is met, of any class.
     """
     if type(value) is tensor_class() and not divert and tensor_codec().is_simple(value):
@@ -251,7 +269,10 @@ def encode(
 def decode(
     kind: int, data: Any, diverted: Iterable[Any] | None = None, copies: bool = False
 ) -> Any:
-    """Arrays and tensors in the result are views of `data`, or with `copies` of copies of it."""
+    """Turns a frame's bytes back into a value.
+
+    Arrays and tensors in the result are views of `data`, or with `copies` of copies of it.
+    """
     if kind == layout.TENSOR:
         return tensor_codec().decode_simple(native.private_copy(data) if copies else data)
     if kind == layout.PICKLE:
@@ -282,5 +303,5 @@ def decode(
 
 
 def decode_handles(kind: int, data: Any) -> Handles:
-    """Runs no code of the user's."""
+    """Decodes only the Ray refs and handles of a frame, which runs no code of the user's."""
     return Handles(*pickle.loads(layout.split(kind, memoryview(data))[1][-1]))

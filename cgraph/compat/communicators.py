@@ -7,14 +7,14 @@ from cgraph.ir.reduce_op import ReduceOp
 
 
 def rays_op(op: ReduceOp) -> Any:
-    """Only for a subclass of Ray's Communicator, so Ray has this module."""
+    """Returns Ray's own ReduceOp. Only a subclass of Ray's Communicator needs it, so Ray has it."""
     from ray.experimental.util.types import ReduceOp as Rays
 
     return Rays[op.name]
 
 
 def registered_class() -> type | None:
-    """The last that `register_accelerator_context` was given."""
+    """Returns the last communicator class that `register_accelerator_context` was given."""
     module = sys.modules.get("ray.experimental.channel.accelerator_context")
     context = getattr(module, "_global_custom_context", None)
     return context.communicator_cls if context else None

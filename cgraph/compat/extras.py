@@ -39,7 +39,10 @@ def need_torch_release(purpose: str, first: str) -> None:
 
 
 def tensor_class() -> Any:
-    """Another thread may still be importing torch, and then there are no tensors yet."""
+    """Returns `torch.Tensor`, or `()` if torch is not loaded. It imports nothing.
+
+    Another thread may still be importing torch, and then there are no tensors yet.
+    """
     return getattr(sys.modules.get("torch"), "Tensor", ())
 
 

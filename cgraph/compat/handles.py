@@ -33,6 +33,8 @@ _ANY_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 
 @dataclass(frozen=True)
 class MethodFacts:
+    """What an actor's handle records about one of its methods."""
+
     signature: inspect.Signature
     num_returns: Any
     is_generator: bool
@@ -50,7 +52,8 @@ def method_facts(handle: Any, name: str) -> MethodFacts:
         return _table(handle, table).get(name)
 
     signature = _ANY_SIGNATURE
-    if (parameters := look_up("signatures")) is not None:
+    parameters = look_up("signatures")
+    if parameters is not None:
         signature = inspect.Signature([p for p in parameters if p.name != "_ray_trace_ctx"])
     retries = {option: look_up(option) for option in ("max_task_retries", "retry_exceptions")}
     return MethodFacts(
@@ -89,7 +92,10 @@ def users_class(instance: Any) -> type:
 
 
 def _is_main_thread() -> bool:
-    """Ray makes a call on this thread only if the actor is neither async nor threaded."""
+    """Whether this is the main thread.
+
+    Ray makes a call on this thread only if the actor is neither async nor threaded.
+    """
     return threading.current_thread() is threading.main_thread()
 
 

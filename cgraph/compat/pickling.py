@@ -58,7 +58,10 @@ def goes_by_name(item: Any) -> bool:
 
 
 def goes_by_value(cls: type) -> bool:
-    """Some built-in classes have no name either, and cloudpickle has a way for each of those."""
+    """Whether a class is pickled with its whole definition.
+
+    Some built-in classes have no name either, and cloudpickle has a way for each of those.
+    """
     return bool(cls.__flags__ & _HEAP_TYPE) and not goes_by_name(cls)
 
 
@@ -92,7 +95,10 @@ def _search(code: CodeType, modules: tuple[ModuleType, ...], imported: int) -> l
 
 
 def _submodules(code: CodeType, used: Iterable[Any]) -> list[ModuleType]:
-    """cloudpickle's search reads the name of every module, for each package that the code uses."""
+    """Finds the submodules that some code reaches, with a cache.
+
+    cloudpickle's search reads the name of every module, for each package that the code uses.
+    """
     modules = tuple(each for each in used if isinstance(each, ModuleType))
     return _search(code, modules, len(sys.modules)).copy() if modules else []
 
@@ -110,7 +116,7 @@ def function_state(function: FunctionType) -> tuple[dict[str, Any], dict[str, An
 
 
 def reduce_function(pickler: Any, function: FunctionType) -> tuple[Any, ...]:
-    """As cloudpickle does, for one that goes by value."""
+    """Reduces a function that goes by value, as cloudpickle does."""
     arguments, state = pickler._function_getnewargs(function), function_state(function)
     return _private._make_function, arguments, state, None, None, _private._function_setstate
 
@@ -122,7 +128,7 @@ def forget_globals(pickler: Any) -> None:
 
 @dataclass
 class PickledCall:
-    """Unpickles as what the function returns."""
+    """A function and its arguments, which unpickle as what the function returns."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()

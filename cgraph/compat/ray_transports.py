@@ -9,5 +9,8 @@ _HOMES = (
 
 
 def bases() -> tuple[type, ...]:
-    """Whoever has subclassed it has imported it."""
+    """Returns Ray's `TensorTransportManager`, from whichever of its modules are loaded.
+
+    Whoever has subclassed it has imported it.
+    """
     return tuple(sys.modules[home].TensorTransportManager for home in _HOMES if home in sys.modules)

@@ -44,7 +44,10 @@ def reduce_unpinned(reducer: Callable[[Any], Any], handle: Any) -> Any:
 
 @contextlib.contextmanager
 def blocking_on_purpose() -> Iterator[None]:
-    """In an async actor, Ray warns once of a blocking `get` or `wait`, even off the event loop."""
+    """Silences Ray's warning about blocking calls.
+
+    In an async actor, Ray warns once of a blocking `get` or `wait`, even off the event loop.
+    """
     flags = getattr(private.find("_private.worker"), "__dict__", {})
     names = "blocking_get_inside_async_warned", "blocking_wait_inside_async_warned"
     unset = [name for name in names if flags.get(name) is False]

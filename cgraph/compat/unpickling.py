@@ -46,18 +46,27 @@ def _frame_of_get() -> FrameType | None:
 
 def _set_when_made(set_future: Callable[..., None], result: Any, **keywords: Any) -> None:
     if type(result) is not _Later:
-        return set_future(result, **keywords)
+        set_future(result, **keywords)
+        return
     value = result.value
     value.add_done_callback(
         lambda made: None if made.cancelled() else set_future(made.result(), **keywords)
     )
     if awaited := keywords.get("py_future"):
         reference = weakref.ref(value)  # or the two would keep each other, and the tensors
-        awaited.add_done_callback(lambda _: (pending := reference()) and pending.cancel())
+
+        def cancel(_: object) -> None:
+            if pending := reference():
+                pending.cancel()
+
+        awaited.add_done_callback(cancel)
 
 
 def _hook_futures() -> bool:
-    """Each `await` holds a partial of one function of Ray's. Redirects those, and all to come."""
+    """Makes each `await` of a ref wait for a `_Later`. Returns whether it could.
+
+    Each `await` holds a partial of one function of Ray's. Redirects those, and all to come.
+    """
     original = private.find("_raylet._set_future_helper")
     if original is None:
         return False
@@ -74,15 +83,19 @@ def _resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any],
     def value_of(each: Any) -> Any:
         if type(each) is not _Later:
             return each
-        if isinstance(value := each.value.result(), RayError):  # as Ray treats an argument
+        value = each.value.result()
+        if isinstance(value, RayError):  # as Ray treats an argument
             raise value
         return value
 
-    return [*map(value_of, args)], {name: value_of(each) for name, each in kwargs.items()}
+    return list(map(value_of, args)), {name: value_of(each) for name, each in kwargs.items()}
 
 
 def _awaiting_arguments(name: str, method: Any) -> Any:
-    """Only Ray calls the result, so it can be async whether or not the method is."""
+    """Wraps an actor's method, so that it first waits for its `_Later` arguments.
+
+    Only Ray calls the result, so it can be async whether or not the method is.
+    """
     if inspect.ismethod(method):
         return MethodType(_awaiting_arguments(name, method.__func__), method.__self__)
 
@@ -102,13 +115,17 @@ def _awaiting_arguments(name: str, method: Any) -> Any:
             async for item in items:
                 yield item
 
-    is_coroutine, is_rays = inspect.iscoroutinefunction(method), name.startswith("__ray")
+    is_coroutine = inspect.iscoroutinefunction(method)
+    is_rays = name.startswith("__ray")
     wrapper = streaming if inspect.isasyncgenfunction(method) else once_made
     return functools.wraps(method)(at_once if is_rays else wrapper)  # those run off the event loop
 
 
 def _hook_methods() -> bool:
-    """Ray calls each method through a closure, which it has fetched already for this call."""
+    """Wraps this actor's methods with `_awaiting_arguments`. Returns whether it could.
+
+    Ray calls each method through a closure, which it has fetched already for this call.
+    """
     known = private.find(f"{_FUNCTION_MANAGER}._function_execution_info") or {}
     functions = [getattr(info, "function", None) for info in known.values()]
     executors: list[Any] = [f for f in functions if hasattr(f, "method") and hasattr(f, "name")]
@@ -124,7 +141,8 @@ def _hook_methods() -> bool:
 
 def _is_for_an_async_call() -> bool:
     with contextlib.suppress(RuntimeError):
-        coroutine = (task := asyncio.current_task()) and task.get_coro()
+        task = asyncio.current_task()
+        coroutine = task.get_coro() if task else None
         return "run_async_func_or_coro_in_event_loop" in getattr(coroutine, "__qualname__", "")
     return False
 
@@ -144,11 +162,14 @@ def _unlocked() -> Iterator[None]:
 def make_value(
     now: Callable[[float | None, dict[str, Any]], Any], start: Callable[[], "Future[Any]"]
 ) -> Any:
-    """For an object's reducer. `start` must not wait.
+    """Makes an object's value for its reducer: by `now`, or by `start` where Ray must not block.
 
-    `now` gets the timeout of `ray.get`, and a dict that all objects of that call share.
+    `start` must not wait. `now` gets the timeout of `ray.get`, and a dict that all objects of that
+    call share.
     """
-    caller, timeout, shared = _frame_of_get(), None, {}
+    caller = _frame_of_get()
+    timeout = None
+    shared = {}
     if caller:
         timeout = caller.f_locals.get("timeout")
         shared = caller.f_locals.setdefault("cgraph", {})

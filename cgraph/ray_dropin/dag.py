@@ -44,7 +44,7 @@ def _is_call(node: Any) -> bool:
 
 
 def _name(node: Any) -> str:
-    """Stands in for a bind site, which Ray does not record."""
+    """Names a node for error messages, in place of a bind site, which Ray does not record."""
     if _is_call(node) and (actor := node._get_actor_handle()):
         call = f"{handles.class_name(actor)}.{node.get_method_name()}"
         return f"Ray's node {call}, bind {node._get_bind_index()} of its actor"
@@ -53,7 +53,8 @@ def _name(node: Any) -> str:
 
 
 def _component(root: Any) -> list[Any]:
-    found, queue = {id(root): root}, [root]
+    found = {id(root): root}
+    queue = [root]
     while queue:
         node = queue.pop()
         for other in (*node._upstream_nodes, *node._downstream_nodes):
@@ -77,14 +78,19 @@ def _check(node: Any) -> None:
 
 
 def _in_order(component: list[Any]) -> Iterator[list[Any]]:
-    """Ray numbers binds only within an actor. The ranks of a collective come together."""
+    """Yields the nodes in an order that keeps each actor's binds, in groups.
+
+    Ray numbers binds only within an actor. The ranks of a collective come together.
+    """
 
     def event(node: Any) -> int:
         return id(
             node.collective_op if _kind(node) == "CollectiveOutputNode" and _is_call(node) else node
         )
 
-    order, members, by_actor = nx.DiGraph(), defaultdict(list), defaultdict(list)
+    order = nx.DiGraph()
+    members = defaultdict(list)
+    by_actor = defaultdict(list)
     for node in component:
         members[event(node)].append(node)
         order.add_node(event(node))
@@ -104,6 +110,8 @@ def _transport(hint: Any) -> Any:
 
 
 class _Translation:
+    """Builds cgraph's records from Ray's nodes, which it must be given in dependency order."""
+
     def __init__(self) -> None:
         self.records: list[dag.Input | dag.Invocation] = []
         self._made: dict[int, Any] = {}  # a value for each node, or a list of them
@@ -116,7 +124,7 @@ class _Translation:
         self._made[id(node)] = call.results() if call.returns > 1 else call.results()[0]
 
     def _call(self, node: Any) -> None:
-        hidden = {*map(id, node._upstream_nodes)}
+        hidden = set(map(id, node._upstream_nodes))
 
         def as_hole(item: Any) -> Hole[dag.Value] | None:
             hidden.discard(id(item))
@@ -138,7 +146,8 @@ class _Translation:
         )
 
     def _value(self, node: Any, reader: str) -> dag.Value:
-        if not isinstance(value := self._made.get(id(node)), dag.Value):
+        value = self._made.get(id(node))
+        if not isinstance(value, dag.Value):
             raise ValueError(f"{reader} got {_name(node)}, which is not one value.")
         return value
 
@@ -156,7 +165,8 @@ class _Translation:
 
     def _selection(self, node: Any) -> Any:
         if _kind(node) == "InputNode":
-            self.records.append(whole := dag.Input(dag.caller_site()))
+            whole = dag.Input(dag.caller_site())
+            self.records.append(whole)
             return dag.Value(whole, None)
         if _kind(node) == "InputAttributeNode":
             return self.of(node._dag_input_node).origin.select(node._key)
@@ -166,7 +176,8 @@ class _Translation:
         return self.of(call)[index]
 
     def add(self, event: list[Any]) -> None:
-        if not _is_call(first := event[0]):
+        first = event[0]
+        if not _is_call(first):
             self._made[id(first)] = self._selection(first)
         elif _kind(first) == "CollectiveOutputNode":
             self._collective(event)
@@ -192,7 +203,10 @@ def translate(root: Any) -> dag.Dag:
             f"The nodes of Ray {ray.__version__} are not as cgraph expects ({error}). Build the "
             "graph with cgraph.adopt() and cgraph.InputNode instead."
         ) from error
-    returns_list = isinstance(outputs := translation.of(root), list)
+    outputs = translation.of(root)
+    returns_list = isinstance(outputs, list)
     if outputs == []:
         raise ValueError("Ray's MultiOutputNode needs one list or tuple of nodes.")
-    return dag.Dag(translation.records, (*outputs,) if returns_list else (outputs,), returns_list)
+    return dag.Dag(
+        translation.records, tuple(outputs) if returns_list else (outputs,), returns_list
+    )

@@ -13,7 +13,10 @@ _USAGE = """usage: python -m cgraph SCRIPT [ARGUMENT ...]
 
 
 def _search_first(folder: Path) -> None:
-    """In place of the working directory, which importing Ray has moved from the front."""
+    """Puts a folder first on `sys.path`, in place of the working directory.
+
+    Importing Ray has moved that from the front.
+    """
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path.remove(str(Path.cwd()))
         sys.path.insert(0, str(folder))
@@ -30,8 +33,12 @@ def _run_folder(name: str) -> None:
 
 
 def _run_script(script: str) -> None:
-    """`runpy.run_path` would take `__main__` away before the script's threads have ended."""
-    path, namespace = Path(script).absolute(), vars(sys.modules["__main__"])
+    """Runs a file as `__main__`.
+
+    `runpy.run_path` would take `__main__` away before the script's threads have ended.
+    """
+    path = Path(script).absolute()
+    namespace = vars(sys.modules["__main__"])
     _search_first(path.resolve().parent)
     namespace["__file__"] = str(path)
     exec(compile(path.read_bytes(), path, "exec"), namespace)
@@ -43,7 +50,7 @@ def _is_own(frames: TracebackType) -> bool:
 
 
 def _hide_own_frames() -> None:
-    """From a crash's traceback, where they would suggest that cgraph had failed."""
+    """Hides the launcher from a crash's traceback, where it would suggest that cgraph failed."""
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -58,7 +65,8 @@ def main() -> None:
     # Whatever follows the program's name is its own, so argparse must not see it.
     match sys.argv[1:]:
         case ["-h" | "--help", *_]:
-            return print(f"{_USAGE}\n\n{__doc__}")
+            print(f"{_USAGE}\n\n{__doc__}")
+            return
         case ["-m", name, *arguments]:
             run: Callable[[str], None] = _run_module
         case [name, *arguments] if Path(name).is_file():

@@ -27,11 +27,12 @@ _CARRIED = "__cgraph_takeover__"
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """The replacement of a method gets the original as its first argument.
+    """Replaces a method by a function that gets the original as its first argument.
 
     If another library wraps it in turn, it stays in place after the exit, and only passes calls on.
     """
-    original, is_active = private.need(_FEATURE, owner, name), True
+    original = private.need(_FEATURE, owner, name)
+    is_active = True
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +79,7 @@ def defaults_left_out() -> contextlib.AbstractContextManager[None]:
 
 
 def chosen_settings() -> dict[str, Any]:
-    """It follows later changes."""
+    """Returns the DAGContext settings that the program has set. The dict follows later changes."""
     from ray.dag import DAGContext
 
     settings: dict[str, Any] = vars(DAGContext.get_current())
@@ -87,7 +88,7 @@ def chosen_settings() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def in_new_actors(make_call: Callable[[], Any]) -> Iterator[None]:
-    """Each actor that this process starts unpickles such a call along with its class."""
+    """Makes each actor that this process starts unpickle such a call along with its class."""
     marked: list[Any] = []
     any_class = ray.remote(type("Example", (), {}))
     for name in ("is_cross_language", "last_export_cluster_and_job", "modified_class"):
@@ -117,7 +118,10 @@ def in_new_actors(make_call: Callable[[], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_new_replicas(make_call: Callable[[], Any]) -> Iterator[None]:
-    """Serve's controller starts them, so the call goes with the definition of each deployment."""
+    """Makes each new Serve replica unpickle such a call.
+
+    Serve's controller starts them, so the call goes with the definition of each deployment.
+    """
 
     def second(_: Any, pickled: bytes) -> Any:  # local, so that it is pickled by value
         return pickle.loads(pickled)
@@ -141,7 +145,10 @@ def in_new_replicas(make_call: Callable[[], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_spawned_processes(call: PickledCall) -> Iterator[None]:
-    """multiprocessing copies these settings to each process object, which it then pickles."""
+    """Makes each spawned `multiprocessing` child unpickle this call.
+
+    multiprocessing copies these settings to each process object, which it then pickles.
+    """
     settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     settings[_CARRIED] = call
     try:
@@ -152,9 +159,14 @@ def in_spawned_processes(call: PickledCall) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _once_imported(name: str, callback: Callable[[Any], None]) -> Iterator[None]:
-    """Serve takes seconds to import, and most programs never do."""
+    """Calls back with a module once it is imported, without importing it.
+
+    Serve takes seconds to import, and most programs never do.
+    """
 
     class Finder(importlib.abc.MetaPathFinder):
+        """Wraps that module's loader, so that the callback follows its import."""
+
         def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
             if wanted != name or not (spec := PathFinder.find_spec(wanted, path)):
                 return None
@@ -170,7 +182,8 @@ def _once_imported(name: str, callback: Callable[[Any], None]) -> Iterator[None]
 
     if module := sys.modules.get(name):
         callback(module)
-    sys.meta_path.insert(0, finder := Finder())
+    finder = Finder()
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:

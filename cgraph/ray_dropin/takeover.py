@@ -86,7 +86,8 @@ def install() -> None:
     That holds in this process, and in the actors, Serve replicas and `multiprocessing` children
     that it starts from now on. Calling it again changes nothing.
     """
-    with (installation := _Installation.get()).lock, contextlib.ExitStack() as stack:
+    installation = _Installation.get()
+    with installation.lock, contextlib.ExitStack() as stack:
         if installation.undo:
             return
         node_class = patches.dag_node_class()
@@ -100,7 +101,8 @@ def install() -> None:
 
 def uninstall() -> None:
     """Undoes `install` here. Graphs that are compiled, and actors that have started, go on."""
-    with (installation := _Installation.get()).lock:
+    installation = _Installation.get()
+    with installation.lock:
         if undo := installation.undo:
             installation.undo = None
             undo.close()

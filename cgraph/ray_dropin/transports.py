@@ -1,4 +1,4 @@
-"""Chunks a `TensorTransportManager` that was written for Ray."""
+"""Runs a `TensorTransportManager` that was written for Ray."""
 
 import threading
 from concurrent.futures import Future, wait
@@ -12,7 +12,7 @@ from cgraph.rdt.pull import Pull
 from cgraph.rdt.push import Push
 from cgraph.rdt.transports.base import TensorTransport
 
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 def _own_actor() -> Any:
@@ -21,6 +21,8 @@ def _own_actor() -> Any:
 
 
 class RaysManager(TensorTransport):
+    """Adapts one of Ray's `TensorTransportManager`s to cgraph's `TensorTransport`."""
+
     def __init__(self, name: str, manager: Any) -> None:
         self._name, self._manager = name, manager
         self._sending = threading.Lock()  # Ray sends from one thread
@@ -36,10 +38,15 @@ class RaysManager(TensorTransport):
             self._manager.send_multiple_tensors(push.tensors, push.metadata[0], communicator)
 
     def receive(self, pull: Pull) -> None:
-        """The manager works on a thread of its own, so that it cannot hide a death or a timeout."""
-        manager, (metadata, producer), reader = self._manager, pull.metadata, _own_actor()
-        is_heard = manager.is_one_sided()
-        if not is_heard and not (reader and producer):
+        """Fetches all of the ref's tensors through the manager.
+
+        The manager works on a thread of its own, so that it cannot hide a death or a timeout.
+        """
+        manager = self._manager
+        metadata, producer = pull.metadata
+        reader = _own_actor()
+        is_answered = manager.is_one_sided()
+        if not is_answered and not (reader and producer):
             return  # only actors can be two sides, so the host brings them
         communicator = manager.get_communicator_metadata(producer, reader, self._name)
         received: Future[list[Any]] = Future()
@@ -53,20 +60,21 @@ class RaysManager(TensorTransport):
             except BaseException as error:
                 received.set_exception(error)
 
-        if not is_heard:
+        if not is_answered:
             pull.ask(communicator)
         spawn("pull", work)
         try:
-            while not wait([received], _LOOK_SECONDS).done:
+            while not wait([received], _POLL_SECONDS).done:
                 pull.check()
-                if not is_heard and (is_heard := pull.client.has_answer()):
+                if not is_answered and pull.client.has_answer():
+                    is_answered = True
                     pull.hear()  # which raises if the send has failed
             tensors = received.result()
-            if not is_heard:
+            if not is_answered:
                 pull.hear()
         except BaseException:
             if manager.can_abort_transport():
                 manager.abort_transport(pull.key.hex(), communicator)
             raise
-        for number, piece in [*pull.wanted.items()]:
+        for number, piece in list(pull.wanted.items()):
             pull.accept(number, piece.cut(tensors))

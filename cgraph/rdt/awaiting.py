@@ -1,4 +1,4 @@
-"""Fills a target on a thread of its own, so that an event loop goes on."""
+"""Loads into a target on a thread of its own, so that an event loop goes on."""
 
 import asyncio
 import contextlib
@@ -12,25 +12,29 @@ from cgraph.process.state import spawn
 from cgraph.rdt.request import GetRequest
 
 
-async def in_background(request: GetRequest, fill: Callable[[], Any]) -> Any:
-    """If the task is cancelled, it ends only once nothing more will be written."""
-    here, done = accelerators.current.as_this_thread(), Future[Any]()
+async def in_background(request: GetRequest, load: Callable[[], Any]) -> Any:
+    """Runs `load` on a new thread, and awaits its result.
+
+    If the task is cancelled, it ends only once nothing more will be written.
+    """
+    here = accelerators.current.as_this_thread()
+    done = Future[Any]()
 
     def work() -> None:
         try:
             with here, blocking_on_purpose():
-                done.set_result(fill())
+                done.set_result(load())
         except BaseException as error:
             done.set_exception(error)
 
     spawn("pull", work)
-    filled = asyncio.wrap_future(done)
+    loaded = asyncio.wrap_future(done)
     try:
-        return await asyncio.shield(filled)
+        return await asyncio.shield(loaded)
     except asyncio.CancelledError:
         request.give_up()
-        while not filled.done():
+        while not loaded.done():
             with contextlib.suppress(BaseException):
-                await asyncio.shield(filled)
-        filled.exception()  # which counts as read
+                await asyncio.shield(loaded)
+        loaded.exception()  # which counts as read
         raise

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,10 @@ def put(value: Any, *, tensor_transport: str | None = None, snapshot: bool = Fal
 
 @dataclass(frozen=True)
 class RefCall:
-    """Comes before a call's arguments. Keywords come last, by position, so no name can clash."""
+    """Tells an actor which method to run, and how to publish its result as a tensor ref.
+
+    It comes before the call's arguments. Keywords come last, by position, so no name can clash.
+    """
 
     method: str
     keywords: tuple[str, ...]
@@ -61,7 +65,7 @@ async def produce_async(self: Any, ref_call: RefCall, /, *arguments: Any) -> Any
 
 
 def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
-    """For `__ray_call__`."""
+    """Runs the method in the actor, and publishes its result. For `__ray_call__`."""
     if handles.is_async_actor():  # an adopted one, which has no such method
         return asyncio.run_coroutine_threadsafe(
             produce_async(instance, ref_call, *arguments), handles.event_loop()
@@ -71,12 +75,14 @@ def produce(instance: Any, ref_call: RefCall, /, *arguments: Any) -> Any:
 
 @dataclass
 class _Use:
+    """The ids of the actor that made one tensor ref, and of those that it was passed to."""
+
     producer: str
     readers: set[str] = field(default_factory=set)
 
 
 class _Uses(ProcessLocal):
-    """Of the tensor refs that this process's calls returned."""
+    """Tracks where the tensor refs that this process's calls returned have been passed."""
 
     def __init__(self) -> None:
         self.by_ref: dict[bytes, _Use] = {}
@@ -85,12 +91,13 @@ class _Uses(ProcessLocal):
 def call(
     actor: Any,
     name: str,
-    args: Any,
-    kwargs: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
     transport: str,
     snapshot: bool,
     options: dict[str, Any],
 ) -> Any:
+    """Checks and submits a call that returns a tensor ref, or a stream of them."""
     facts = handles.method_facts(actor, name)
     returns = options.get("num_returns", facts.num_returns)
     is_stream = returns == "streaming" or (facts.is_generator and returns is None)
@@ -110,7 +117,7 @@ def call(
             raise ValueError(f"{actor} does not have tensor transport {transport} available.")
     facts.signature.bind(*args, **kwargs)
     refs.need_out_of_scope_callback()
-    ref_call = ForActor(RefCall(name, (*kwargs,), transport, snapshot))
+    ref_call = ForActor(RefCall(name, tuple(kwargs), transport, snapshot))
     options = {"name": f"{handles.class_name(actor)}.{name}", **facts.retries, **options}
     if is_stream:
         return streams.call(actor, (ref_call, *args, *kwargs.values()), options)
@@ -129,7 +136,9 @@ def call(
 def track_arguments(actor: Any, arguments: tuple[Any, ...]) -> None:
     """Warns once if a ref goes both back to its producer, which may change it, and elsewhere."""
     uses = _Uses.get().by_ref
-    for ref in arguments if uses else ():
+    if not uses:
+        return
+    for ref in arguments:
         if isinstance(ref, ray.ObjectRef) and (use := uses.get(ref.binary())):
             was_risky = use.producer in use.readers and len(use.readers) > 1
             use.readers.add(handles.actor_id(actor))

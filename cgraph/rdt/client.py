@@ -30,13 +30,17 @@ _KEEP_SECONDS = 3.0
 
 
 class Client:
+    """Sends requests to one producer and reads its answers, for one pull at a time."""
+
     def __init__(self, source: Source) -> None:
-        self.source, self.deadline = source, Deadline(None)
+        self.source = source
+        self.deadline = Deadline(None)
         self.unfinished: dict[bytes, Any] = {}  # a pull that timed out, by its ref's key
         self.imports = Imports()
         self._expired: list[int] = []
-        self._early: list[Any] = []  # an answer that has been read, but not heard
-        network, me = cluster.network_here(), int.from_bytes(os.urandom(8), "little")
+        self._early: list[Any] = []  # an answer that has been read, but not yet returned
+        network = cluster.network_here()
+        me = int.from_bytes(os.urandom(8), "little")
         nearby = source.node == ray.get_runtime_context().get_node_id()
 
         def call(purpose: int) -> socket.socket:
@@ -55,7 +59,7 @@ class Client:
         self._connection.send(request)
 
     def poll(self) -> None:
-        """Raises Closed if the producer has gone."""
+        """Notes which exports have expired. Raises Closed if the producer has gone."""
         while expired := self._connection.receive(0):
             self._expired += expired.numbers
         links.poll(self._receiver.end)
@@ -71,7 +75,10 @@ class Client:
         return bool(self._early)
 
     def drop_expired(self) -> None:
-        """Only between pulls, when all exports so far have been heard."""
+        """Drops the exports that the producer has withdrawn.
+
+        Call it only between pulls, when all exports so far have been received.
+        """
         self.poll()
         expired, self._expired = self._expired, []
         self.imports.drop(expired, later=True)
@@ -85,15 +92,20 @@ class Client:
         return self._early.pop()
 
     def _open(self, message: Any) -> Any:
-        if isinstance(answer := self._receiver.decode(message), Exception):
+        answer = self._receiver.decode(message)
+        if isinstance(answer, Exception):
             raise answer
         return answer
 
     def hear(self) -> Any:
+        """Waits for the next answer and returns it, or raises it if it is an exception."""
         return self._open(self._read())
 
     def hear_block(self) -> Any:
-        """Bare bytes come under the kind that no other answer has."""
+        """Waits for the answer to a `ReadBlock`.
+
+        Bare bytes come under the kind that no other answer has.
+        """
         message = self._read()
         return message if message.kind == layout.TENSOR else self._open(message)
 
@@ -106,11 +118,14 @@ class Client:
 
 
 class ProducerClients(ProcessLocal):
-    """Also keeps what a timeout has cut short, so that trying again and again gets there."""
+    """This process's pool of idle connections to producers.
+
+    It also keeps what a timeout has cut short, so that trying again and again gets there.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._spare: dict[Client, Deadline] = {}
+        self._idle: dict[Client, Deadline] = {}
         self._dialling: dict[Source, SafeFuture[None]] = {}
         self._unclaimed: dict[bytes, tuple[Any, Deadline]] = {}  # by their ref's key
         self._is_sweeping = False
@@ -126,10 +141,11 @@ class ProducerClients(ProcessLocal):
         except BaseException as error:
             with self._lock:
                 self._dialling.pop(source, None)
-            return dialled.set_exception(error)
+            dialled.set_exception(error)
+            return
         with self._lock:
             self._dialling.pop(source, None)
-            self._spare[client] = Deadline(_KEEP_SECONDS)
+            self._idle[client] = Deadline(_KEEP_SECONDS)
             self._start_sweeping()
         dialled.set_result(None)
 
@@ -138,11 +154,12 @@ class ProducerClients(ProcessLocal):
             with self._lock:
                 fit = [
                     each
-                    for each in self._spare
+                    for each in self._idle
                     if each.source == source and (not each.unfinished or resumes in each.unfinished)
                 ]
-                if client := max(fit, key=lambda spare: len(spare.unfinished), default=None):
-                    del self._spare[client]
+                client = max(fit, key=lambda each: len(each.unfinished), default=None)
+                if client:
+                    del self._idle[client]
                     return client
                 dialled = self._dialling.get(source)
                 if not dialled:
@@ -156,8 +173,12 @@ class ProducerClients(ProcessLocal):
 
     @contextlib.contextmanager
     def of(self, source: Source, resumes: bytes | None, deadline: Deadline) -> Iterator[Client]:
-        """After a failure answers may be outstanding, so only an unfinished pull can use it."""
-        client, reusable = self._take(source, resumes, deadline), False
+        """Lends a client of this producer, and connects if none is idle.
+
+        After a failure answers may be outstanding, so only an unfinished pull can use it again.
+        """
+        client = self._take(source, resumes, deadline)
+        reusable = False
         client.deadline = deadline
         try:
             if client.imports:
@@ -165,11 +186,12 @@ class ProducerClients(ProcessLocal):
             yield client
             reusable = True
         finally:
-            if not (reusable := reusable or bool(client.unfinished)):
+            reusable = reusable or bool(client.unfinished)
+            if not reusable:
                 client.close()
             with self._lock:
                 if reusable:
-                    self._spare[client] = Deadline(_KEEP_SECONDS)
+                    self._idle[client] = Deadline(_KEEP_SECONDS)
                 self._start_sweeping()
 
     def keep(self, pulled: dict[bytes, Any]) -> None:
@@ -182,6 +204,7 @@ class ProducerClients(ProcessLocal):
         pulled.clear()
 
     def claim(self, key: bytes) -> Any:
+        """Takes the tensors that `keep` has for this ref, or returns None."""
         with self._lock:
             return self._unclaimed.pop(key, (None,))[0]
 
@@ -190,16 +213,16 @@ class ProducerClients(ProcessLocal):
         while True:
             time.sleep(TICK_SECONDS)
             with self._lock:
-                for client, keep in list(self._spare.items()):
+                for client, keep in list(self._idle.items()):
                     with contextlib.suppress(Exception):
                         client.drop_expired()
                         if (client.imports and not client.unfinished) or not keep.passed():
                             continue
-                    del self._spare[client]
+                    del self._idle[client]
                     client.close()
                 self._unclaimed = {k: v for k, v in self._unclaimed.items() if not v[1].passed()}
             lingering.unmap()  # outside the lock, as it may wait for the whole GPU
             with self._lock:
-                if not (self._spare or self._unclaimed or lingering.mappings):
+                if not (self._idle or self._unclaimed or lingering.mappings):
                     self._is_sweeping = False
                     return

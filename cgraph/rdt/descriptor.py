@@ -7,6 +7,8 @@ from cgraph.process.service import Address
 
 
 class TensorInfo(NamedTuple):
+    """What a reader knows about one of a ref's tensors before it pulls it."""
+
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
@@ -17,7 +19,7 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Where to pull from."""
+    """The address of a producer's tensor server, which readers pull from."""
 
     node: str
     address: Address
@@ -26,6 +28,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Descriptor:
+    """Says what a value's tensors are and where to pull them from, and holds the rest of it."""
+
     key: bytes  # in the store
     name: str  # of what made it
     source: Source
@@ -34,9 +38,8 @@ class Descriptor:
     tensors: list[TensorInfo]
     rest: tuple[int, bytes]  # the value's frame, with the tensors left out. Empty if it is large
     handles: Any  # the refs in that frame, which Ray must see
-    token: Any = (
-        None  # an ObjectRef. Ray counts it wherever this goes, and the tensors last as long
-    )
+    # An ObjectRef. Ray counts it wherever this goes, and the tensors last as long.
+    token: Any = None
     metadata: Any = None  # from its transport
     structure: Any = None  # if it has DTensors, which need their process group to be unpickled
     of_meshes: tuple[int, ...] = ()  # the tensors that only list the ranks of those DTensors

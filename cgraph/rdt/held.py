@@ -14,7 +14,7 @@ from cgraph.errors import ClosedByDeathError, GraphTimeoutError
 from cgraph.process.deadline import Deadline
 from cgraph.rdt import protocol
 from cgraph.rdt.client import ProducerClients
-from cgraph.rdt.descriptor import Descriptor
+from cgraph.rdt.descriptor import Descriptor, TensorInfo
 from cgraph.rdt.server import TensorServer
 from cgraph.rdt.snapshot import Snapshot
 from cgraph.rdt.store import Entry, Store
@@ -23,14 +23,19 @@ Finish = Callable[[], None]
 
 
 def hold(key: bytes, frame: Frame, pool: Pool | None, name: str) -> tuple[Descriptor, Finish]:
-    """Begins a snapshot, and gives a function that ends it. Diverted tensors are on devices."""
-    block, rest = None, b""
+    """Stores a result here for readers to pull.
+
+    Returns its descriptor, and a function that ends the snapshot which this begins. The frame's
+    diverted tensors are on devices.
+    """
+    block = None
+    rest = b""
     if frame.size <= HANDOVER_BYTES:
         rest = bytes(frame.joined())
     else:
         block = Snapshot(frame, pool.loan(frame.size) if pool else bytearray(frame.size))
     tensors = [tensor.detach().clone() for tensor in frame.diverted]
-    described: tuple[Any, Any, Any] = [], {}, {}
+    described: tuple[list[TensorInfo], dict[Any, Any], dict[bytes, int]] = [], {}, {}
     if tensors:
         from cgraph.rdt.producer import describe
 
@@ -56,7 +61,7 @@ def is_held(message: object) -> bool:
     return type(message) is Buffer and message.kind & (layout.HELD | layout.FAILURE) == layout.HELD
 
 
-def descriptor_in(message: Any) -> Descriptor:
+def descriptor_in(message: Buffer) -> Descriptor:
     return decode(message.kind, message.copy())
 
 
@@ -95,23 +100,29 @@ def _read_block(descriptor: Descriptor, deadline: Deadline) -> Any:
 
 
 class Fetch:
-    """Gives a new copy of the value. After a timeout, it goes on from where it was."""
+    """One reader's pull of a result that waits at its producer.
+
+    `run` gives a new copy of the value. After a timeout, it goes on from where it was.
+    """
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor = descriptor
         self._data: Any = None
 
     def run(self, deadline: Deadline) -> Any:
-        descriptor, (kind, rest) = self.descriptor, self.descriptor.rest
+        descriptor = self.descriptor
+        kind, rest = descriptor.rest
         if entry := Store.get().entries.get(descriptor.key):  # this process made it
             data = bytearray(entry.block.gathered() if entry.block else rest)
             return values.decode(kind, data, [tensor.clone() for tensor in entry.tensors])
-        tensors, data, self._data = None, self._data, None
+        tensors = None
+        data, self._data = self._data, None
         with _explained(descriptor, deadline):
             data = data or bytearray(rest) or _read_block(descriptor, deadline)
             if descriptor.tensors:
                 from cgraph.rdt.reader import pull
 
                 self._data = data
-                tensors, self._data = pull(descriptor, None, deadline), None
+                tensors = pull(descriptor, None, deadline)
+                self._data = None
         return values.decode(kind, data, tensors)

@@ -1,4 +1,7 @@
-"""`get(refs, into=target)`. Importing this imports torch."""
+"""Copies refs' tensors into a target, for `get(refs, into=target)`.
+
+Importing this imports torch.
+"""
 
 import random
 from collections.abc import Iterator
@@ -21,10 +24,10 @@ _PARTLY = "The target is partly written, with a mixture of old and new values."
 
 
 def _decoded_metadata(descriptor: Descriptor) -> metadata.Metadata:
-    """From the value with tensors that have no memory."""
+    """Describes a ref's value by unpickling it with meta tensors, which have no memory."""
     if not all(info.is_torchs for info in descriptor.tensors):
         raise TypeError(f"into= takes only torch tensors, and {descriptor.name} has others.")
-    metas: list[Any] = []
+    metas: list[torch.Tensor] = []
     for info in descriptor.tensors:
         new = torch.empty(info.shape, dtype=DTYPES[info.dtype], device="meta")
         metas.append(new if info.tied_to is None else metas[info.tied_to])
@@ -44,22 +47,26 @@ def _metadata_of(descriptor: Descriptor) -> metadata.Metadata:
     return found
 
 
-def _copy(source: Any, moves: list[ReadItem], request: GetRequest) -> None:
+def _copy(source: Any, items: list[ReadItem], request: GetRequest) -> None:
     entry = type(source) is Described and Store.get().entries.get(source.descriptor.key)
     if type(source) is Described and not entry:
-        reader.pull_for(request, source.descriptor, moves)
+        reader.pull_for(request, source.descriptor, items)
         return
-    for move in moves:
-        for place in move.places:
+    for item in items:
+        for place in item.places:
             request.has_written = True
-            overwrite((entry.tensors[move.local] if entry else move.local)[move.box], place)
+            tensor = entry.tensors[item.local] if entry else item.local
+            overwrite(tensor[item.box], place)
 
 
 def load_into(
     refs: Any, target: Any, request: GetRequest, cast: bool, strict: bool, **options: Any
 ) -> Any:
-    """Works for any ObjectRefs. Only tensor refs are spared a second copy of their tensors."""
-    refs = [*refs] if isinstance(refs, list | tuple) else [refs]
+    """Copies the refs' tensors into the target's, and returns the target.
+
+    It works for any ObjectRefs, but only tensor refs avoid a second copy of their tensors.
+    """
+    refs = list(refs) if isinstance(refs, list | tuple) else [refs]
     if not refs or not all(isinstance(ref, ray.ObjectRef) for ref in refs):
         raise TypeError(
             "into= needs an ObjectRef, or a list with one from each rank, not "
@@ -76,12 +83,12 @@ def load_into(
         for each in sources
     ]
     first = random.SystemRandom().randrange(len(refs))  # whatever seed the program has set
-    moves = Planner(len(refs), cast, strict, first).plan(
+    items = Planner(len(refs), cast, strict, first).plan(
         sources_metadata, metadata.describe(target, is_target=True)
     )
     try:
-        for number in sorted(moves, key=lambda number: (number - first) % len(refs)):
-            _copy(sources[number], moves[number], request)
+        for number in sorted(items, key=lambda number: (number - first) % len(refs)):
+            _copy(sources[number], items[number], request)
     except Exception as error:
         if not request.has_written:
             raise

@@ -13,6 +13,8 @@ from cgraph.compat.dtensor import Chunks
 
 
 class Leaf(NamedTuple):
+    """Describes one tensor of a value, and the chunks of it that one process holds."""
+
     local: Any  # the shard itself, or its index among a ref's tensors
     dtype: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -20,10 +22,12 @@ class Leaf(NamedTuple):
     problem: str | None = None  # why it cannot be copied, in words that follow its name
 
     def __str__(self) -> str:
-        return f"torch.{self.dtype} {[*self.shape]}"
+        return f"torch.{self.dtype} {list(self.shape)}"
 
 
 class Branch(NamedTuple):
+    """Describes a container in a value, such as a dict, list, dataclass or module."""
+
     kind: str
     children: "dict[Any, Metadata]"
     is_sequence: bool = False
@@ -47,21 +51,27 @@ def _children(value: Any) -> dict[Any, Any] | None:
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """The same for all tensors that show the same memory in the same way, such as tied weights."""
+    """Returns a key that is equal for tensors that show the same memory in the same way.
+
+    Tied weights are an example.
+    """
     view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.untyped_storage()._cdata, tensor.dtype, *view
 
 
 def _leaf(tensor: Tensor, locate: Callable[[Tensor], Any]) -> Leaf:
-    dtype, shape, local = DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), dtensor.awaited(tensor)
-    runs: Chunks | None = tuple(((0, 0, size),) * bool(size) for size in shape)
+    dtype = DTYPE_NAMES[tensor.dtype]
+    shape = tuple(tensor.shape)
+    local = dtensor.awaited(tensor)
+    chunks: Chunks | None = tuple(((0, 0, size),) if size else () for size in shape)
     try:
         if dtensor.is_dtensor(tensor):
-            local, runs = dtensor.local_of(tensor), dtensor.runs_of(tensor)
+            local = dtensor.local_of(tensor)
+            chunks = dtensor.chunks_of(tensor)
         if local.layout is not strided or is_wrapper(local):
             kind = type(local).__name__ if is_wrapper(local) else local.layout
             raise ValueError(f"is a {kind} tensor. Both sides must be dense, or DTensors")
-        return Leaf(locate(local), dtype, shape, runs)
+        return Leaf(locate(local), dtype, shape, chunks)
     except ValueError as problem:
         return Leaf(None, dtype, shape, None, str(problem))
 
@@ -69,12 +79,15 @@ def _leaf(tensor: Tensor, locate: Callable[[Tensor], Any]) -> Leaf:
 def describe(
     value: Any, locate: Callable[[Tensor], Any] = lambda tensor: tensor, is_target: bool = False
 ) -> Metadata:
+    """Returns a value's metadata. `locate` gives each leaf's `local` from its tensor."""
     if isinstance(value, Tensor):
         return _leaf(value, locate)
-    if (children := _children(value)) is None:
+    children = _children(value)
+    if children is None:
         return type(value).__name__
     described = {key: describe(child, locate, is_target) for key, child in children.items()}
-    if (is_module := isinstance(value, nn.Module)) and is_target:
+    is_module = isinstance(value, nn.Module)
+    if is_module and is_target:
         described = _own_only(value, described)
     return Branch(type(value).__name__, described, isinstance(value, list | tuple), is_module)
 
@@ -90,7 +103,10 @@ def has_module(of: Metadata) -> bool:
 
 
 def _own_only(module: nn.Module, state: dict[Any, Metadata]) -> dict[Any, Metadata]:
-    """A hook may have put a copy in the state dict, and writing to that would load nothing."""
+    """Marks the entries of a state dict that are not the module's own memory.
+
+    A hook may have put a copy in the state dict, and writing to that would load nothing.
+    """
     extras = (item for each in module.modules() for item in vars(each).values())
     own = leaves(
         describe([*module.parameters(), *module.buffers(), *filter(torch.is_tensor, extras)])
@@ -107,11 +123,12 @@ def _own_only(module: nn.Module, state: dict[Any, Metadata]) -> dict[Any, Metada
 
 
 def among(tensors: list[Tensor]) -> Callable[[Tensor], int]:
-    """Gives a tensor's index. Those that are tied all get the first one's."""
-    indices = {identity(tensor): index for index, tensor in reversed([*enumerate(tensors)])}
+    """Returns a function that gives a tensor's index. Tied tensors all get the first one's."""
+    indices = {identity(tensor): index for index, tensor in reversed(list(enumerate(tensors)))}
 
     def locate(tensor: Tensor) -> int:
-        if (index := indices.get(identity(tensor))) is None:
+        index = indices.get(identity(tensor))
+        if index is None:
             raise ValueError("has no memory of its own, or is made anew each time that it is read")
         return index
 

@@ -23,7 +23,10 @@ _HOST = "host:Host"
 
 
 class Custom(str):
-    """A registered name. It carries its class, so that no other process has to register it."""
+    """The name of a transport that a user has registered.
+
+    It carries its class, so that no other process has to register it.
+    """
 
     devices: tuple[str, ...]
     cls: type
@@ -35,6 +38,8 @@ class Custom(str):
 
 
 class Transports(ProcessLocal):
+    """This process's registered transport names, and its one instance of each transport."""
+
     def __init__(self) -> None:
         self.registered: dict[str, Custom] = {}
         self._lock = threading.RLock()
@@ -49,7 +54,10 @@ class Transports(ProcessLocal):
         return adapter(str(name), name.cls())  # type: ignore[no-any-return]
 
     def behind(self, name: str) -> dict[str, TensorTransport]:
-        """In the order in which a pull tries them. Only the first exposes and withdraws."""
+        """Returns the transports that a name stands for, in the order in which a pull tries them.
+
+        Only the first exposes and withdraws.
+        """
         names = (name, _HOST) if isinstance(name, Custom) else (*_BUILT_IN[name], _HOST)
         with self._lock:
             keys = {each: (str(each), getattr(each, "cls", None)) for each in names}
@@ -62,10 +70,14 @@ class Transports(ProcessLocal):
 def parse_transport(transport: Any) -> str:
     if isinstance(transport, Custom):
         return transport
-    if (name := str(transport).upper()) == "NIXL":
+    name = str(transport).upper()
+    if name == "NIXL":
         need_nixl()
-    if name in _BUILT_IN or name in (registered := Transports.get().registered):
-        return name if name in _BUILT_IN else registered[name]
+    if name in _BUILT_IN:
+        return name
+    registered = Transports.get().registered
+    if name in registered:
+        return registered[name]
     raise ValueError(
         f'Invalid tensor transport {transport!r}. Use "auto", which needs no group and picks the '
         'best way for each reader, one of "gloo", "nccl", "cuda_ipc" and "nixl", or a name that '
@@ -81,11 +93,9 @@ def register_tensor_transport(
     The class is a subclass of `cgraph.rdt.TensorTransport`, or of Ray's `TensorTransportManager`.
     It carries the values of `data_type`, such as `torch.Tensor`, that are on these kinds of device.
     """
-    name, registered, cls = (
-        Custom(transport_name.upper()),
-        Transports.get().registered,
-        transport_manager_class,
-    )
+    name = Custom(transport_name.upper())
+    registered = Transports.get().registered
+    cls = transport_manager_class
     if name in _BUILT_IN or name in registered:
         raise ValueError(f"Transport {name} already registered.")
     if not (isinstance(cls, type) and issubclass(cls, (TensorTransport, *ray_transports.bases()))):

@@ -23,7 +23,7 @@ from cgraph.rdt.store import Entry, Store
 
 
 class PublishedValue:
-    """Becomes the value when Ray unpickles it."""
+    """Wraps a descriptor for Ray to store, and becomes the value when Ray unpickles it."""
 
     def __init__(self, descriptor: Descriptor) -> None:
         self._descriptor = descriptor
@@ -33,12 +33,12 @@ class PublishedValue:
 
 
 def describe(tensors: list[Any]) -> tuple[list[TensorInfo], dict[Any, Any], dict[bytes, int]]:
-    """Also returns the events that say when they are ready, and this process's NCCL ranks."""
+    """Returns each tensor's info, the events that say when they are ready, and our NCCL ranks."""
     gpu = accelerators.current
     infos = [
-        TensorInfo(DTYPE_NAMES[t.dtype], (*t.shape,), t.nbytes, gpu.gpu_of(t))
+        TensorInfo(DTYPE_NAMES[t.dtype], tuple(t.shape), t.nbytes, gpu.gpu_of(t))
         if isinstance(t, Tensor)
-        else TensorInfo(str(t.dtype), (*t.shape,), t.nbytes, None, is_torchs=False)
+        else TensorInfo(str(t.dtype), tuple(t.shape), t.nbytes, None, is_torchs=False)
         for t in tensors
     ]
     devices = {tensor.device for tensor, info in zip(tensors, infos, strict=True) if info.gpu}
@@ -68,21 +68,25 @@ def _divert_for(transport: str) -> values.Divert:
 def _with_ties(infos: list[TensorInfo], tensors: list[Tensor]) -> list[TensorInfo]:
     firsts = map(among(tensors), tensors)
     return [
-        i._replace(tied_to=f) if f < n else i
-        for n, (i, f) in enumerate(zip(infos, firsts, strict=True))
+        info._replace(tied_to=first) if first < index else info
+        for index, (info, first) in enumerate(zip(infos, firsts, strict=True))
     ]
 
 
 def _structure_of(
     value: Any, tensors: list[Tensor], seen: list[Any]
 ) -> tuple[Any, tuple[int, ...]]:
-    """Only for a value with DTensors. Also gives the tensors that are parts of their meshes."""
-    if not (meshes := {id(t.device_mesh): t.device_mesh for t in seen if is_dtensor(t)}):
+    """Returns the metadata of a value with DTensors, and the indices of their meshes' tensors.
+
+    Any other value has neither.
+    """
+    meshes = {id(t.device_mesh): t.device_mesh for t in seen if is_dtensor(t)}
+    if not meshes:
         return None, ()
-    inside = values.encode([*meshes.values()], None, lambda tensor: True).diverted
-    known = {*map(identity, inside)}
+    inside = values.encode(list(meshes.values()), None, lambda tensor: True).diverted
+    known = set(map(identity, inside))
     of_meshes = (n for n, tensor in enumerate(tensors) if identity(tensor) in known)
-    return describe_value(value, among(tensors)), (*of_meshes,)
+    return describe_value(value, among(tensors)), tuple(of_meshes)
 
 
 def _copied(tensor: Any) -> Any:
@@ -90,27 +94,35 @@ def _copied(tensor: Any) -> Any:
 
 
 def publish(value: Any, transport: str, snapshot: bool, name: str) -> Any:
+    """Stores a value's tensors, and returns what Ray carries instead.
+
+    One without any stays as it is.
+    """
     seen: list[Tensor] = []
     frame = values.encode(value, None, _divert_for(transport), seen)
-    if not (originals := [*frame.diverted]):
+    originals = list(frame.diverted)
+    if not originals:
         return value
-    tensors = [*map(_copied, originals)] if snapshot else originals
+    tensors = list(map(_copied, originals)) if snapshot else originals
     infos, ready, groups = describe(tensors)
     are_torchs = infos[0].is_torchs
     if are_torchs and len(tensors) > 1:
         infos = _with_ties(infos, originals)
     structure, of_meshes = _structure_of(value, originals, seen) if are_torchs else (None, ())
 
-    token, store = ray.put(None), Store.get()
+    token = ray.put(None)
+    store = Store.get()
     refs.when_out_of_scope(token, store.remove)
-    key, carrier = token.binary(), next(iter(Transports.get().behind(transport).values()))
-    wrappers = [] if snapshot else [*filter(is_wrapper, seen)]
+    key = token.binary()
+    carrier = next(iter(Transports.get().behind(transport).values()))
+    wrappers = [] if snapshot else list(filter(is_wrapper, seen))
     is_unchecked = (transport == "CUDA_IPC" and bool(ready)) or not are_torchs
     metadata = carrier.expose(key, tensors)
     entry = Entry(tensors, wrappers, ready, is_unchecked, transport=transport, metadata=metadata)
     if isinstance(transport, Custom):
         weakref.finalize(entry, carrier.withdraw, key, tensors, metadata).atexit = False
     store.add(key, entry)
-    source, rest = TensorServer.get().source(), (frame.kind, bytes(frame.joined()))
+    source = TensorServer.get().source()
+    rest = frame.kind, bytes(frame.joined())
     extras = frame.handles, token, metadata, structure, of_meshes
     return PublishedValue(Descriptor(key, name, source, transport, groups, infos, rest, *extras))

@@ -39,10 +39,11 @@ class Piece(NamedTuple):
         return Piece(index, box, dtype, shape, size, info.gpu)
 
     def cut(self, tensors: Sequence[Any], rows: slice | None = None) -> Any:
-        """Takes it out of all of the ref's tensors."""
+        """Takes this piece, or some of its rows, out of the list of the ref's tensors."""
         tensor = tensors[self.index]
         if isinstance(tensor, tensor_class()):
-            memory.check(tensor := tensor.detach())
+            tensor = tensor.detach()
+            memory.check(tensor)
         if self.box is None:
             return tensor
         part = tensor[self.box][rows] if rows else tensor[self.box]
@@ -51,36 +52,38 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class PullRequest:
+    """The base of all requests about one ref."""
+
     key: bytes  # of the ref
 
 
 class BeginPull(PullRequest):
-    """For a transport that may ask nothing. Any other request begins a pull too."""
+    """Begins a pull, for a transport that may ask nothing. Any other request begins one too."""
 
 
 @dataclass(frozen=True)
 class Ask(PullRequest):
-    """Answered by a transport's `send`."""
+    """Carries a transport's message to its `send` in the producer, which answers it."""
 
     transport: str
     message: Any
 
 
 class ReadBlock(PullRequest):
-    """Answered with the bytes of a held result's frame. It is a whole pull."""
+    """Asks for the bytes of a large result's frame. It is a whole pull."""
 
 
 class Go:
-    """Ends a wait of the producer's. A reader may give up at any time before it sends this."""
+    """Tells a waiting producer to go on. A reader may give up at any time before it sends this."""
 
 
 class EndPull(PullRequest):
-    """Answered with whether the tensors have changed."""
+    """Ends a pull. The answer says whether the tensors have changed."""
 
 
 @dataclass(frozen=True)
 class LetGo:
-    """From a stream's caller, of these of its items. It gets no answer."""
+    """Tells a producer that a stream's caller has dropped these items. It gets no answer."""
 
     lease: bytes
     first: int
@@ -89,7 +92,7 @@ class LetGo:
 
 @dataclass(frozen=True)
 class Expired:
-    """From the producer: exports that the reader must drop."""
+    """Tells a reader which of the producer's exports it must drop."""
 
     numbers: list[int]
 
@@ -99,7 +102,7 @@ class Changed(Exception):
 
 
 class Freed(LookupError):
-    """The producer no longer has it."""
+    """The producer no longer has the ref's tensors."""
 
 
 class ExportedTensor(NamedTuple):

@@ -5,7 +5,7 @@ transfer. So all of its work on a GPU goes on streams of its own.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from cgraph.rdt.client import Client
 from cgraph.rdt.descriptor import Descriptor
 from cgraph.rdt.protocol import Piece
 from cgraph.rdt.resharding import ReadItem
+from cgraph.rdt.transports.base import TensorTransport
 
 _BUSY_SECONDS = 1.0  # how long `into=` waits for a stream that a transfer may be holding up
 _BATCH_BYTES = 2 << 20  # small enough to stay in the cache between its two copies
@@ -43,39 +44,40 @@ class Pull:
         self,
         descriptor: Descriptor,
         client: Client,
-        moves: list[ReadItem] | None,
+        items: list[ReadItem] | None,
         on_write: Callable[[], None],
     ) -> None:
         self.descriptor, self.client, self._on_write = descriptor, client, on_write
-        self.key, self.metadata, self._gpu = (
-            descriptor.key,
-            descriptor.metadata,
-            accelerators.current,
-        )
+        self.key = descriptor.key
+        self.metadata = descriptor.metadata
+        self._gpu = accelerators.current
         infos = descriptor.tensors
-        pieces = [Piece.of(m.local, infos[m.local], m.box, m.dtype) for m in moves or ()]
+        pieces = [
+            Piece.of(item.local, infos[item.local], item.box, item.dtype) for item in items or ()
+        ]
         self.wanted = dict(enumerate(pieces or map(Piece.of, range(len(infos)), infos)))
-        self.targets = [move.places for move in moves or ()]  # by piece
+        self.targets = [item.places for item in items or ()]  # by piece
         self.has_changed = False
         self.rest: Callable[[], None] | None = None  # goes on after a timeout
-        self._pieces, self._transport = self.wanted.copy(), ""
-        self._unheard = 0
+        self._pieces = self.wanted.copy()
+        self._transport = ""
+        self._unanswered = 0
         self._arrived: dict[int, Any] = {}
         self.home = None  # where the producer's GPU tensors go, if not into targets
-        if not moves and self.on_gpus() and self._gpu.is_available():
+        if not items and self.on_gpus() and self._gpu.is_available():
             self.home = staging.arrival_device()
         places = {t.device for some in self.targets for t in some if not t.is_cpu}
-        self._devices = {*filter(None, (*places, self.home))}
+        self._devices = set(filter(None, (*places, self.home)))
         # Earlier kernels may still be using the targets.
         self.busy = {d for d in places if not _has_caught_up(self._gpu.current_stream(d))}
-        self._copies: list[Any] = []
+        self._copies: list[Tensor] = []
         self._deferred: list[tuple[Tensor, Tensor]] = []
 
     def on_gpus(self) -> dict[int, Piece]:
         return {number: piece for number, piece in self.wanted.items() if piece.gpu}
 
-    def run(self, transports: dict[str, Any]) -> list[Any] | None:
-        """Returns None if the tensors changed on the way."""
+    def run(self, transports: dict[str, TensorTransport]) -> list[Any] | None:
+        """Lets each transport bring what it can. Returns the tensors, or None if they changed."""
         self.callers: dict[Any, Any] = {}  # the current streams, before it went aside
         with contextlib.ExitStack() as self._aside, contextlib.ExitStack() as self.at_end:
             for device in self._devices:
@@ -86,7 +88,7 @@ class Pull:
                 for name, transport in () if self.rest else transports.items():
                     self._transport = name
                     transport.receive(self)
-                    while self._unheard > 0:  # or the next to ask would get its answer
+                    while self._unanswered > 0:  # or the next to ask would get its answer
                         self.hear()
             finally:
                 self.synchronize()
@@ -109,19 +111,20 @@ class Pull:
 
     def ask(self, message: Any) -> None:
         """Has the producer call this transport's `send`. `hear` gives the answers, in order."""
-        self._unheard += 1
+        self._unanswered += 1
         self.request(message)
 
     def request(self, message: Any) -> None:
-        """The same, for a transport that reads the client's answers itself."""
+        """Like `ask`, for a transport that reads the client's answers itself."""
         self.client.ask(protocol.Ask(self.key, self._transport, message))
 
     def hear(self) -> Any:
-        if not self._unheard:
+        """Waits for the answer to the oldest `ask` that has had none."""
+        if not self._unanswered:
             raise RuntimeError(
                 f"Transport {self._transport} waits for an answer, but has not asked."
             )
-        self._unheard -= 1
+        self._unanswered -= 1
         return self.client.hear()
 
     def check(self) -> None:
@@ -134,7 +137,8 @@ class Pull:
             return self.home if self._pieces[number].gpu else None
         return next((target.device for target in self.targets[number] if not target.is_cpu), None)
 
-    def batches(self, numbers: Any, split: bool) -> Iterator[list[Rows]]:
+    def batches(self, numbers: Iterable[int], split: bool) -> Iterator[list[Rows]]:
+        """Groups pieces into batches of about `_BATCH_BYTES`. `split` cuts large ones by rows."""
         batch: list[Rows] = []
         size = 0
         for number in numbers:
@@ -167,20 +171,21 @@ class Pull:
         self, number: int, tensor: Any, rows: slice | None = None, is_borrowed: bool = False
     ) -> None:
         """Takes a wanted piece. One that is a target itself has been written in place."""
-        if self.descriptor.tensors[self._pieces[number].index].is_torchs and not torch.is_tensor(
-            tensor
-        ):
+        piece = self._pieces[number]
+        if self.descriptor.tensors[piece.index].is_torchs and not torch.is_tensor(tensor):
             raise TypeError(f"Transport {self._transport} gave a {type(tensor)} for a tensor.")
-        if not rows and tuple(tensor.shape) != (shape := self._pieces[number].shape):
+        if not rows and tuple(tensor.shape) != piece.shape:
             raise ValueError(
-                f"Transport {self._transport} gave a tensor of shape {[*tensor.shape]} for a piece "
-                f"of shape {[*shape]}."
+                f"Transport {self._transport} gave a tensor of shape {list(tensor.shape)} for a "
+                f"piece of shape {list(piece.shape)}."
             )
         self.wanted.pop(number, None)
         if not self.targets:
             self._arrived[number] = tensor
-            self._copies += [tensor] * (isinstance(tensor, Tensor) and not is_borrowed)
-        for target in self.targets[number] if self.targets else ():
+            if isinstance(tensor, Tensor) and not is_borrowed:
+                self._copies.append(tensor)
+            return
+        for target in self.targets[number]:
             place = target[rows] if rows else target
             if target.device in self.busy:
                 self._deferred.append((tensor.to(target.device, copy=True), place))

@@ -13,12 +13,17 @@ from cgraph.rdt.store import Entry
 
 
 class Push:
-    """It keeps the tensors, even if their ref goes meanwhile."""
+    """One pull as its producer sees it, which a transport's `send` reads from and answers.
+
+    It keeps the tensors, even if their ref goes meanwhile.
+    """
 
     def __init__(
         self, key: bytes, entry: Entry, connection: Connection, sender: Sender, exports: Exports
     ) -> None:
-        self.key, self.entry, self.exports = key, entry, exports
+        self.key = key
+        self.entry = entry
+        self.exports = exports
         self.tensors, self.metadata = entry.tensors, entry.metadata
         self.passing: set[int] = set()  # the exports that end with this pull
         self.is_answered = False
@@ -38,8 +43,10 @@ class Push:
         self._sender.send(value, "cpu")
         self.is_answered = True
 
-    def await_go(self, meanwhile: Callable[[], Any] = bool, pause: float = TICK_SECONDS) -> bool:
-        """False if the reader has given up."""
-        while not (word := self._connection.receive(pause)):
+    def await_go(
+        self, meanwhile: Callable[[], object] = lambda: None, pause: float = TICK_SECONDS
+    ) -> bool:
+        """Waits for the reader's `Go`. Returns False if the reader has given up."""
+        while not (message := self._connection.receive(pause)):
             meanwhile()
-        return isinstance(word, protocol.Go)
+        return isinstance(message, protocol.Go)

@@ -26,15 +26,19 @@ from cgraph.rdt.store import Store
 
 def pull(
     descriptor: Descriptor,
-    moves: list[ReadItem] | None,
+    items: list[ReadItem] | None,
     deadline: Deadline,
     on_write: Callable[[], None] = lambda: None,
 ) -> list[Any] | None:
-    """Returns None if the tensors have changed."""
-    key, transports = descriptor.key, Transports.get().behind(descriptor.transport)
-    with ProducerClients.get().of(descriptor.source, None if moves else key, deadline) as client:
+    """Pulls a ref's tensors, or only `items` into their targets.
+
+    Returns None if they have changed.
+    """
+    key = descriptor.key
+    transports = Transports.get().behind(descriptor.transport)
+    with ProducerClients.get().of(descriptor.source, None if items else key, deadline) as client:
         attempt: Pull = client.unfinished.pop(key, None) or Pull(
-            descriptor, client, moves, on_write
+            descriptor, client, items, on_write
         )
         try:
             if isinstance(descriptor.transport, Custom) and not attempt.rest:
@@ -48,13 +52,15 @@ def pull(
 
 
 def pull_for(
-    request: GetRequest, descriptor: Descriptor, moves: list[ReadItem] | None
+    request: GetRequest, descriptor: Descriptor, items: list[ReadItem] | None
 ) -> list[Any]:
-    deadline, tensors = request.deadline(), None
+    """Pulls within a `get`'s deadline, and turns each failure into an error for the user."""
+    deadline = request.deadline()
+    tensors = None
     try:
         if request.has_timed_out:  # and Ray goes on through the list
             raise TimeoutError
-        tensors = pull(descriptor, moves, deadline, request.note_write)
+        tensors = pull(descriptor, items, deadline, request.note_write)
     except Changed:
         pass
     except (Closed, ConnectionError, TimeoutError) as error:
@@ -83,7 +89,8 @@ def pull_for(
 def _rebuild(descriptor: Descriptor, request: GetRequest) -> Any:
     if request.only_describes:
         return Described(descriptor)
-    if entry := Store.get().entries.get(key := descriptor.key):  # this process made it
+    key = descriptor.key
+    if entry := Store.get().entries.get(key):  # this process made it
         tensors = entry.tensors
     else:
         claimed = not request.has_timed_out and ProducerClients.get().claim(key)
@@ -93,7 +100,10 @@ def _rebuild(descriptor: Descriptor, request: GetRequest) -> Any:
 
 
 class _TimedOut(RayTaskError):
-    """Ray raises a new error for this. Raising the value itself would keep the ref in a cycle."""
+    """Stands for a pull that timed out, and makes Ray raise a new GraphTimeoutError.
+
+    Raising the value itself would keep the ref in a cycle.
+    """
 
     def __init__(self, text: str) -> None:
         self.traceback_str = text
@@ -103,8 +113,12 @@ class _TimedOut(RayTaskError):
 
 
 def _as_value(descriptor: Descriptor, error: BaseException) -> Any:
-    """Ray would turn an exception into a RaySystemError, but raises a RayTaskError as its cause."""
-    where, text = f"Pulling the result of {descriptor.name}", traceback.format_exc()
+    """Wraps a pull's error as a value that Ray will raise.
+
+    Ray would turn an exception into a RaySystemError, but raises a RayTaskError as its cause.
+    """
+    where = f"Pulling the result of {descriptor.name}"
+    text = traceback.format_exc()
     # Their frames hold what has arrived, in a cycle that an idle actor would never collect.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if type(error) is GraphTimeoutError:
@@ -138,7 +152,7 @@ def _start(descriptor: Descriptor) -> "Future[Any]":
 
 
 def materialise(descriptor: Descriptor) -> Any:
-    """Chunks as Ray unpickles the ref's object."""
+    """Turns a descriptor into its value. It runs as Ray unpickles the ref's object."""
 
     def now(timeout: float | None, of_the_get: dict[str, Any]) -> Any:
         request = current_request.get() or of_the_get.setdefault("request", GetRequest(timeout))

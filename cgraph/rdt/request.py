@@ -13,12 +13,14 @@ _LEAST_SECONDS = 0.05  # so that getting it again and again always makes progres
 
 
 class Described(NamedTuple):
-    """In place of a tensor ref's value, for a `get` that will pull only parts of it."""
+    """Stands in for a tensor ref's value, in a `get` that will pull only parts of it."""
 
     descriptor: Descriptor
 
 
 class GetRequest:
+    """The state that all pulls of one `get` share: its deadline, and what has arrived."""
+
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
         self.only_describes = False
@@ -29,7 +31,7 @@ class GetRequest:
         self._pulls: Deadline | None = None
 
     def deadline(self) -> Deadline:
-        """One for all of its pulls."""
+        """Returns the one deadline for all of its pulls."""
         self._pulls = self._pulls or self.for_pulls(self._whole)
         if self._has_given_up:
             self._pulls.cut_short()
@@ -37,7 +39,10 @@ class GetRequest:
 
     @staticmethod
     def for_pulls(whole: Deadline | None) -> Deadline:
-        if not whole or (left := whole.remaining()) is None:
+        if not whole:
+            return Deadline(None)
+        left = whole.remaining()
+        if left is None:
             return Deadline(None)
         return Deadline(max(left, _POLL_SECONDS if whole.timeout == 0 else _LEAST_SECONDS))
 
@@ -49,10 +54,12 @@ class GetRequest:
             current_request.reset(reset)
 
     def describe(self, refs: list[Any], **options: Any) -> list[Any]:
-        self.only_describes, waiting = True, [*dict.fromkeys(refs)]
+        """Gets the refs, with a `Described` in place of each tensor ref's value."""
+        self.only_describes = True
+        waiting = list(dict.fromkeys(refs))
         while waiting and not self._whole.passed():  # in slices, as it may be told to give up
-            patience = self._whole.remaining(0.1)
-            ready, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=patience)
+            timeout = self._whole.remaining(0.1)
+            ready, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=timeout)
             if ready and waiting:
                 self.get(ready)  # for any error
         return self.get(refs, **options)  # type: ignore[no-any-return]
@@ -61,7 +68,7 @@ class GetRequest:
         self.has_written = True
 
     def give_up(self) -> None:
-        """From any thread."""
+        """Makes its waits end as if the time were up. Any thread may call it."""
         self._has_given_up = True
         self._whole.cut_short()
         if self._pulls:

@@ -1,4 +1,4 @@
-"""Works out which slices of which sources fill a target. It checks all, and moves nothing."""
+"""Plans which slices of which sources to copy into a target. It checks all, and copies nothing."""
 
 import itertools
 from collections import defaultdict
@@ -20,6 +20,8 @@ Box = tuple[slice, ...]
 
 
 class ReadItem(NamedTuple):
+    """One slice to read from a source's tensor, and the places in the target that it goes to."""
+
     local: Any  # the source's, as in its leaf
     box: Box
     dtype: str  # on the way
@@ -41,9 +43,12 @@ class _Chunk(NamedTuple):
         )
 
 
-def _blocks(leaf: Leaf) -> Iterator[_Chunk]:
-    for runs in () if leaf.runs is None else itertools.product(*leaf.runs):
-        yield _Chunk((*((at, at + size) for at, _, size in runs),), (*(run[1] for run in runs),))
+def _chunks(leaf: Leaf) -> Iterator[_Chunk]:
+    if leaf.runs is None:
+        return
+    for spans in itertools.product(*leaf.runs):
+        extent = tuple((start, start + size) for start, _, size in spans)
+        yield _Chunk(extent, tuple(offset for _, offset, _ in spans))
 
 
 def _overlap(one: Extent, other: Extent) -> Extent | None:
@@ -52,6 +57,7 @@ def _overlap(one: Extent, other: Extent) -> Extent | None:
 
 
 def _around(whole: Extent, hole: Extent) -> Iterator[Extent]:
+    """Yields the boxes that cover what is left of `whole` without `hole`."""
     for dimension, ((a, b), (c, d)) in enumerate(zip(whole, hole, strict=True)):
         for span in ((a, c), (d, b)):
             if span[0] < span[1]:
@@ -74,7 +80,10 @@ def _size(extent: Extent, dtype: str) -> int:
 
 @dataclass
 class Planner:
-    """`first` is the source that wins a tie. Readers differ in it, which spreads their load."""
+    """Matches the sources' metadata with a target's, and lists the `ReadItem`s for each source.
+
+    `first` is the source that wins a tie. Readers differ in it, which spreads their load.
+    """
 
     count: int
     cast: bool
@@ -89,13 +98,14 @@ class Planner:
     def plan(self, sources: list[Metadata], target: Metadata) -> dict[int, list[ReadItem]]:
         self._match(dict(enumerate(_flattened(sources, target))), target, "into")
         for path, children in self._absent:  # a tied weight needs only one of its keys
-            if spare := [key for key, child in children.items() if not self._is_filled(child)]:
-                raise _keys_differ(path, [], spare)
+            extra = [key for key, child in children.items() if not self._is_planned(child)]
+            if extra:
+                raise _keys_differ(path, [], extra)
         if not self.strict and not self.matched and leaves(target):
             raise ValueError(f"into has no key in common with the ref: {_some_keys(sources)}.")
-        return {source: [*moves.values()] for source, moves in self.moves.items()}
+        return {source: list(items.values()) for source, items in self.moves.items()}
 
-    def _is_filled(self, target: Metadata) -> bool:
+    def _is_planned(self, target: Metadata) -> bool:
         is_tensor = isinstance(target, Leaf) and not target.problem
         return is_tensor and identity(target.local) in self._filled  # type: ignore[union-attr]
 
@@ -104,22 +114,24 @@ class Planner:
             if type(source) is not type(target) and (leaves(source) or leaves(target)):
                 raise ValueError(f"{path} is {target}, but the ref has {source} there.")
         if isinstance(target, Leaf):
-            return self._fill(sources, target, path)  # type: ignore[arg-type]
+            self._plan_tensor(sources, target, path)  # type: ignore[arg-type]
+            return
         branches = {
             n: source.children for n, source in sources.items() if isinstance(source, Branch)
         }
         if not (branches and isinstance(target, Branch)):
-            return None
-        theirs, ours = {key: None for some in branches.values() for key in some}, target.children
-        spare = {key: child for key, child in ours.items() if key not in theirs}
-        if self.strict and (lacking := [key for key in theirs if key not in ours]):
-            raise _keys_differ(path, lacking, [*spare])
+            return
+        theirs = {key: None for some in branches.values() for key in some}
+        ours = target.children
+        extra = {key: child for key, child in ours.items() if key not in theirs}
         if self.strict:
-            self._absent.append((path, spare))
+            lacking = [key for key in theirs if key not in ours]
+            if lacking:
+                raise _keys_differ(path, lacking, list(extra))
+            self._absent.append((path, extra))
         for key in filter(ours.__contains__, theirs):
             having = {n: children[key] for n, children in branches.items() if key in children}
             self._match(having, ours[key], f"{path}[{key!r}]")
-        return None
 
     def _check(self, source: Leaf, target: Leaf, path: str) -> None:
         if target.problem or source.problem:
@@ -131,7 +143,7 @@ class Planner:
             advice = "Pass cast=True to convert it" if may_cast else "Both must be alike"
             raise ValueError(f"{path} is {target}, but the ref has {source} there. {advice}.")
 
-    def _fill(self, sources: dict[int, Leaf], target: Leaf, path: str) -> None:
+    def _plan_tensor(self, sources: dict[int, Leaf], target: Leaf, path: str) -> None:
         for source in sources.values():
             self._check(source, target, path)
         self.matched += 1
@@ -139,21 +151,23 @@ class Planner:
             raise ValueError(f"{path} is on the meta device. Give it memory with to_empty() first.")
         memory.check(target.local)
         origin = [(number, _name_of(source)) for number, source in sources.items()]
-        if self._filled.get(key := identity(target.local)) == origin:
+        key = identity(target.local)
+        if self._filled.get(key) == origin:
             return
         self._filled[key] = origin
         holders: dict[Extent, dict[int, _Chunk]] = defaultdict(dict)
         for number, source in sources.items():
-            for block in _blocks(source):
-                holders[block.extent][number] = block
-        for block in _blocks(target):
-            left = [block.extent]
+            for chunk in _chunks(source):
+                holders[chunk.extent][number] = chunk
+        for chunk in _chunks(target):
+            left = [chunk.extent]
             for extent, replicas in holders.items():
-                for whole in [*left]:
-                    if (part := _overlap(whole, extent)) is not None:
+                for whole in list(left):
+                    part = _overlap(whole, extent)
+                    if part is not None:
                         left.remove(whole)
                         left += _around(whole, part)
-                        self._take(part, replicas, sources, block, target)
+                        self._take(part, replicas, sources, chunk, target)
             if left:
                 missing = ", ".join(f"{start}:{end}" for start, end in left[0])
                 raise ValueError(
@@ -166,14 +180,14 @@ class Planner:
         part: Extent,
         replicas: dict[int, _Chunk],
         sources: dict[int, Leaf],
-        block: _Chunk,
+        chunk: _Chunk,
         target: Leaf,
     ) -> None:
         is_shared = len(replicas) > 1 and _size(part, target.dtype) >= _SHARED_BYTES
         for piece in _split(part, len(replicas)) if is_shared else [part]:
             keys = {
-                n: (_name_of(sources[n]), str(b.box(piece)), target.dtype)
-                for n, b in replicas.items()
+                n: (_name_of(sources[n]), str(replica.box(piece)), target.dtype)
+                for n, replica in replicas.items()
             }
             number = min(  # a tied weight may be on its way already
                 replicas,
@@ -188,11 +202,14 @@ class Planner:
                 dtype = min(source.dtype, target.dtype, key=lambda name: DTYPES[name].itemsize)
                 self.moves[number][key] = ReadItem(source.local, box, dtype, [])
                 self._loads[number] += _size(piece, dtype)
-            self.moves[number][key].places.append(target.local.detach()[block.box(piece)])
+            self.moves[number][key].places.append(target.local.detach()[chunk.box(piece)])
 
 
 def _flattened(sources: list[Metadata], target: Metadata) -> list[Metadata]:
-    """A flat list of tensors takes those of any value, in their order."""
+    """Flattens the sources if the target is a flat list.
+
+    A flat list of tensors takes those of any value, in their order.
+    """
 
     def is_flat(metadata: Metadata) -> bool:
         if not (isinstance(metadata, Branch) and metadata.is_sequence):
@@ -203,7 +220,8 @@ def _flattened(sources: list[Metadata], target: Metadata) -> list[Metadata]:
         return sources
     if any(_keys(source) != _keys(sources[0]) for source in sources):
         raise ValueError("into is a flat list, so all of the refs must have the same keys.")
-    if (count := len(leaves(sources[0]))) != len(leaves(target)):
+    count = len(leaves(sources[0]))
+    if count != len(leaves(target)):
         raise ValueError(
             f"into is a flat list of {len(leaves(target))} tensors, but the ref has {count}. They "
             "go by position, so to take only some, pass a dict or a module with strict=False."
@@ -221,8 +239,8 @@ def _some_keys(sources: list[Metadata]) -> str:
     return f"it has {keys[:5]}"
 
 
-def _keys_differ(path: str, lacking: list[Any], spare: list[Any]) -> ValueError:
+def _keys_differ(path: str, lacking: list[Any], extra: list[Any]) -> ValueError:
     return ValueError(
-        f"{path} does not match the ref: it lacks {lacking[:5]}, and has {spare[:5]} to spare. "
+        f"{path} does not match the ref: it lacks {lacking[:5]}, and has {extra[:5]} to spare. "
         "With strict=False, only the keys that both have are taken."
     )

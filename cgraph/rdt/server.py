@@ -28,6 +28,8 @@ _IDLE_SECONDS = 2.0
 
 
 class TensorServer(state.ProcessLocal):
+    """Accepts readers' connections, and serves each on a thread. It closes when it is idle."""
+
     def __init__(self) -> None:
         self.sessions: set[_ReaderSession] = set()
         self._lock = threading.Lock()
@@ -35,7 +37,10 @@ class TensorServer(state.ProcessLocal):
         self._idle = Deadline(_IDLE_SECONDS)
 
     def source(self) -> Source:
-        """Call this after storing, so that the server cannot close in between."""
+        """Starts the server if need be, and returns its address.
+
+        Call this after storing, so that the server cannot close in between.
+        """
         with self._lock:
             self._idle = Deadline(_IDLE_SECONDS)
             if not self._source:
@@ -55,7 +60,8 @@ class TensorServer(state.ProcessLocal):
                 or any(session.exports for session in self.sessions.copy())
             ):
                 self._idle = Deadline(_IDLE_SECONDS)
-            if over := self._idle.passed():
+            over = self._idle.passed()
+            if over:
                 self._source = None
             return over
 
@@ -73,14 +79,15 @@ class TensorServer(state.ProcessLocal):
             stack.callback(end.close)
             requests = service.take((reader, protocol.REQUESTS), Deadline(timeout).passed)
             connection = stack.enter_context(contextlib.closing(Connection(requests, timeout)))
-            self.sessions.add(session := _ReaderSession(connection, end))
+            session = _ReaderSession(connection, end)
+            self.sessions.add(session)
             stack.callback(self.sessions.discard, session)
             stack.callback(session.close)
             session.serve()
 
 
 class _ReaderSession:
-    """Serves one reader."""
+    """Answers one reader's requests, and tracks the GPU memory that was exported to it."""
 
     def __init__(self, connection: Connection, answers: End) -> None:
         self.exports = Exports()
@@ -90,8 +97,9 @@ class _ReaderSession:
 
     def serve(self) -> None:
         while self._connection.peer_state is PeerState.ALIVE:
-            if isinstance(request := self._connection.receive(TICK_SECONDS), protocol.PullRequest):
-                self._obey(request)
+            request = self._connection.receive(TICK_SECONDS)
+            if isinstance(request, protocol.PullRequest):
+                self._handle(request)
             elif isinstance(request, protocol.LetGo):
                 if lease := Store.get().leases.get(request.lease):
                     lease.let_go(request.first, request.end)
@@ -104,7 +112,10 @@ class _ReaderSession:
             links.poll(self._sender.ends[0])
 
     def close(self) -> None:
-        """A reader that leaves says how many exports it has received. A dead one has none."""
+        """Ends the session's exports.
+
+        A reader that leaves says how many exports it has received. A dead one has none.
+        """
         connection = self._connection
         with contextlib.suppress(Closed):
             while self.exports and connection.peer_state is PeerState.ALIVE:
@@ -118,16 +129,21 @@ class _ReaderSession:
     def _answer(self, value: Any) -> None:
         self._sender.send(value, "cpu")
 
-    def _obey(self, request: protocol.PullRequest) -> None:
+    def _handle(self, request: protocol.PullRequest) -> None:
         try:
-            if not (push := self._push) or push.key != request.key:
-                if not (entry := Store.get().entries.get(request.key)):
-                    return self._answer(protocol.Freed("Its producer has freed it. Make it again."))
+            push = self._push
+            if not push or push.key != request.key:
+                entry = Store.get().entries.get(request.key)
+                if not entry:
+                    self._answer(protocol.Freed("Its producer has freed it. Make it again."))
+                    return
                 if entry.has_changed():  # so no target is touched
-                    return self._answer(Changed())
+                    self._answer(Changed())
+                    return
                 push = Push(request.key, entry, self._connection, self._sender, self.exports)
-            self._push, push.is_answered = push, False
-            answer = self._work_out(push, request)
+            self._push = push
+            push.is_answered = False
+            answer = self._compute_answer(push, request)
             if not push.is_answered:
                 self._answer(answer)
         except Closed:
@@ -135,7 +151,7 @@ class _ReaderSession:
         except Exception as error:
             self._answer(RuntimeError(f"Its producer could not send it: {error!r}."))
 
-    def _work_out(self, push: Push, request: protocol.PullRequest) -> Any:
+    def _compute_answer(self, push: Push, request: protocol.PullRequest) -> Any:
         match request:
             case protocol.Ask():
                 transport = Transports.get().behind(push.entry.transport)[request.transport]
@@ -146,7 +162,8 @@ class _ReaderSession:
             case protocol.ReadBlock():
                 frame = Frame(layout.TENSOR, [push.entry.block], len(push.entry.block))
                 self._sender.write(self._sender.stage(frame))
-                self._push, push.is_answered = None, True
+                self._push = None
+                push.is_answered = True
                 return None
         return self._end_pull(push)
 

@@ -11,15 +11,18 @@ _STEP = 2 << 20  # small enough to stay in the cache between its two copies
 
 
 def _bytes_of(buffer: Any) -> Any:
-    """numpy copies without the GIL."""
+    """Views a buffer as a numpy array, because numpy copies without the GIL."""
     return np.frombuffer(buffer, np.uint8)
 
 
 class Snapshot:
+    """Copies a frame into a block in steps, and lets other threads read as far as it has got."""
+
     def __init__(self, frame: Frame, block: Any) -> None:
         """Does at once whatever can fail. `finish` must follow."""
         self.size, self._block = frame.size, block
-        self._changed, self._done = threading.Condition(), 0
+        self._changed = threading.Condition()
+        self._done = 0
         self._left: list[tuple[int, Any]] = []
         start = 0
         for part in frame.parts:
@@ -30,7 +33,8 @@ class Snapshot:
             start += len(part)
 
     def finish(self) -> None:
-        whole, left, self._left = _bytes_of(self._block), self._left, []
+        whole = _bytes_of(self._block)
+        left, self._left = self._left, []
         for start, part in left:
             for at in range(0, len(part), _STEP):
                 piece = part[at : at + _STEP]
@@ -48,16 +52,18 @@ class Snapshot:
             self._changed.wait_for(lambda: self._done > position)
             return self._done
 
-    # It is a scattered part of a frame.
+    # These methods make it a `Scattered` part of a frame.
 
     def __len__(self) -> int:
         return self.size
 
     def copy_to(self, target: memoryview) -> None:
-        source, into, start = _bytes_of(self._block), _bytes_of(target), 0
+        source, into = _bytes_of(self._block), _bytes_of(target)
+        start = 0
         while start < self.size:
             end = self._await_beyond(start)
-            into[start:end], start = source[start:end], end
+            into[start:end] = source[start:end]
+            start = end
 
     def gathered(self) -> memoryview:
         self._await_beyond(self.size - 1)

@@ -4,14 +4,18 @@ import math
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cgraph.codec import memory, values
 from cgraph.compat.dtensor import is_dtensor, local_of
 from cgraph.process.state import ProcessLocal
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
 
-def _version(tensor: Any) -> int | None:
+
+def _version(tensor: "Tensor") -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
@@ -19,13 +23,15 @@ def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
 
 
-def _span(tensor: Any) -> tuple[Any, int, int]:
+def _span(tensor: "Tensor") -> tuple[Any, int, int]:
     """A tensor's storage, and the part of it that the tensor reaches."""
     return (tensor.device, tensor.untyped_storage().data_ptr()), *memory.extent(tensor)
 
 
 @dataclass(eq=False)
 class Entry:
+    """The tensors of one ref, with what is needed to tell whether they have changed since."""
+
     tensors: list[Any]
     wrappers: list[Any]  # such as DTensors, which count writes in place of the tensors inside
     ready: dict[Any, Any]  # by device: events that follow the kernels which wrote them
@@ -37,7 +43,7 @@ class Entry:
 
     def __post_init__(self) -> None:
         self._states = [] if self.shared else self._read_states()
-        self.spans = [] if self.shared else [*map(_span, self.tensors)]
+        self.spans = [] if self.shared else list(map(_span, self.tensors))
 
     def _read_states(self) -> list[Any]:
         sizes = (tensor.untyped_storage().nbytes() for tensor in self.tensors)
@@ -48,7 +54,7 @@ class Entry:
 
 
 class StreamLease:
-    """Keeps the items of one stream."""
+    """Keeps the items of one stream alive until its caller has dropped them."""
 
     def __init__(self) -> None:
         self._items: dict[int, Any] = {}
@@ -60,7 +66,7 @@ class StreamLease:
             self._items.pop(index, None)
 
     def let_go(self, first: int, end: int | None) -> None:
-        """Without an end, also of all that are yet to come."""
+        """Drops the items from `first` up to `end`. Without an end, also all that are to come."""
         if end is None:
             self._end = first
         for index in range(first, end) if end else [n for n in self._items.copy() if n >= first]:
@@ -68,6 +74,8 @@ class StreamLease:
 
 
 class Store(ProcessLocal):
+    """Holds this process's entries and stream leases, until their refs go out of scope."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.entries: dict[bytes, Entry] = {}  # by their descriptors' keys
@@ -80,14 +88,14 @@ class Store(ProcessLocal):
         self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
         self.entries[key] = entry
 
-    def _before_step(self, optimizer: Any, *arguments: Any) -> None:
+    def _before_step(self, optimizer: "Optimizer", *arguments: Any) -> None:
+        """Marks the entries whose memory an optimiser's step is about to write."""
         import torch
 
         if torch.compiler.is_compiling():  # which could not trace this
             return
-        if not (
-            entries := [entry for entry in self.entries.copy().values() if not entry.is_stepped]
-        ):
+        entries = [entry for entry in self.entries.copy().values() if not entry.is_stepped]
+        if not entries:
             return
         written = defaultdict(list)
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
@@ -121,7 +129,7 @@ def num_objects() -> int:
     return len(Store.get().entries)
 
 
-def _extent(tensor: Any) -> tuple[Any, int, int]:
+def _extent(tensor: "Tensor") -> tuple[Any, int, int]:
     storage = tensor.untyped_storage()
     return tensor.device, storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
@@ -131,7 +139,9 @@ def wait_tensor_freed(tensor: Any, timeout: float | None = None) -> None:
     if not hasattr(tensor, "untyped_storage"):
         raise TypeError(f"wait_tensor_freed takes one torch tensor, not {type(tensor).__name__}.")
 
-    store, tensor = Store.get(), local_of(tensor) if is_dtensor(tensor) else tensor
+    store = Store.get()
+    if is_dtensor(tensor):
+        tensor = local_of(tensor)
 
     def is_free() -> bool:
         device, start, end = _extent(tensor._values() if tensor.is_sparse else tensor)

@@ -24,16 +24,19 @@ from cgraph.rdt.descriptor import Source
 from cgraph.rdt.server import TensorServer
 from cgraph.rdt.store import Store, StreamLease
 
-_PATIENCE_SECONDS = 30.0  # after which an item stays until its lease ends
+_LET_GO_TIMEOUT_SECONDS = 30.0  # after which an item stays until its lease ends
 
 
 class Opened(NamedTuple):
+    """A stream's lease as its caller knows it: the token that keeps it, and where it is."""
+
     token: Any
     source: Source
 
 
 def _open(instance: Any) -> Opened:
-    token, store = ray.put(None), Store.get()
+    token = ray.put(None)
+    store = Store.get()
     refs.when_out_of_scope(token, store.remove)
     store.leases[token.binary()] = StreamLease()
     return Opened(token, TensorServer.get().source())
@@ -48,7 +51,8 @@ def _leased(opened: Opened, index: int, item: Any) -> Any:
 async def stream_async(
     self: Any, opened: Opened, ref_call: Any, /, *arguments: Any
 ) -> AsyncGenerator[Any, None]:
-    items, indices = ref_call.run(self, arguments), count()
+    items = ref_call.run(self, arguments)
+    indices = count()
     if not inspect.isasyncgen(items):
         with contextlib.closing(items):
             for value in items:
@@ -62,40 +66,56 @@ async def stream_async(
 
 
 def _stream(instance: Any, opened: Opened, ref_call: Any, /, *arguments: Any) -> Iterator[Any]:
-    """For `__ray_call__`. A value is published under the actor lock, for a true snapshot."""
-    if inspect.isasyncgen(made := actor_lock.run(ref_call.run, instance, arguments)):
+    """Runs a generator method for `__ray_call__`, and yields each value as a tensor ref.
+
+    A value is published under the actor lock, for a true snapshot.
+    """
+    made = actor_lock.run(ref_call.run, instance, arguments)
+    if inspect.isasyncgen(made):
         raise TypeError(
             f"{ref_call.method} is an async generator, which can yield tensor refs only if its "
             "class is decorated with cgraph.remote."
         )
-    items, end, indices = iter(made), object(), count()
+    items = iter(made)
+    end = object()
+    indices = count()
 
     def step() -> Any:
-        if (value := next(items, end)) is end:
+        value = next(items, end)
+        if value is end:
             return end
         return _leased(opened, next(indices), ref_call.publish(instance, value))
 
     try:
-        while (box := [actor_lock.run(step)])[0] is not end:
+        while True:
+            box = [actor_lock.run(step)]  # so that no variable keeps the item once it is yielded
+            if box[0] is end:
+                break
             yield box.pop()
     finally:
-        actor_lock.run(getattr(items, "close", bool))
+        actor_lock.run(getattr(items, "close", lambda: None))
 
 
 def _let_go(opened: Any, first: int, end: int | None) -> None:
-    """For a callback of Ray's, so the work is another thread's."""
+    """Tells the producer to drop these items.
+
+    Ray calls it back, so another thread does the work.
+    """
 
     def tell() -> None:
         with contextlib.suppress(Exception):  # the producer has gone, or the lease will end anyway
             if ray.is_initialized():
-                token, source = opened.future().result(_PATIENCE_SECONDS)
-                with ProducerClients.get().of(source, None, Deadline(_PATIENCE_SECONDS)) as client:
+                token, source = opened.future().result(_LET_GO_TIMEOUT_SECONDS)
+                deadline = Deadline(_LET_GO_TIMEOUT_SECONDS)
+                with ProducerClients.get().of(source, None, deadline) as client:
                     client.ask(protocol.LetGo(token.binary(), first, end))
 
     Background.get().run(opened.binary(), tell)
 
 
 class RefStream(ray.ObjectRefGenerator):
+    """Ray's generator of refs, which also tells the producer when each ref has gone."""
+
     _opened: Any
     _taken: list[int]  # one count, which outlives this
 
@@ -119,6 +139,9 @@ def call(actor: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any
         stream = method.options(**options).remote(opened, *arguments)
     else:
         stream = handles.stream_call(actor, ForActor(_stream), (opened, *arguments), **options)
-    stream._opened, stream._taken, stream.__class__ = opened, (taken := [0]), RefStream
+    taken = [0]
+    stream._opened = opened
+    stream._taken = taken
+    stream.__class__ = RefStream
     refs.when_out_of_scope(stream.completed(), lambda _: _let_go(opened, taken[0], None))
     return stream

@@ -22,21 +22,24 @@ def _uploaded(pull: Pull, batch: list[Rows], received: list[Any]) -> list[Any]:
 
 
 class Host(TensorTransport):
+    """The transport of last resort, which copies tensors through host memory."""
+
     def receive(self, pull: Pull) -> None:
         """Keeps a few batches in flight, and ends by asking whether the tensors have changed."""
-        unasked = iter([*pull.batches(pull.wanted, split=bool(pull.targets)), None])
+        to_ask = iter([*pull.batches(pull.wanted, split=bool(pull.targets)), None])
         asked: deque[list[Rows] | None] = deque()
 
-        def go_on() -> None:
+        def transfer() -> None:
             while True:
-                for batch in islice(unasked, protocol.ANSWERS_IN_FLIGHT - 1 - len(asked)):
+                for batch in islice(to_ask, protocol.ANSWERS_IN_FLIGHT - 1 - len(asked)):
                     if batch:
                         pull.request([(pull.piece(number), rows) for number, rows in batch])
                     else:
                         pull.client.ask(protocol.EndPull(pull.key))
                     asked.append(batch)
                 answer = pull.client.hear()
-                if not (batch := asked.popleft()):
+                batch = asked.popleft()
+                if not batch:
                     pull.has_changed = bool(answer)
                     return
                 for (number, rows), tensor in zip(
@@ -45,12 +48,12 @@ class Host(TensorTransport):
                     pull.accept(number, tensor, rows)
 
         try:
-            go_on()
+            transfer()
         except TimeoutError:
             if not pull.targets:  # which may change before the next try
-                pull.rest = go_on
+                pull.rest = transfer
             raise
 
-    def send(self, push: Push, message: list[tuple[Piece, slice | None]]) -> Any:
+    def send(self, push: Push, message: list[tuple[Piece, slice | None]]) -> None:
         with push.reading():
-            return push.answer([piece.cut(push.tensors, rows) for piece, rows in message])
+            push.answer([piece.cut(push.tensors, rows) for piece, rows in message])

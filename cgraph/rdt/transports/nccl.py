@@ -16,17 +16,25 @@ from cgraph.rdt.transports.base import TensorTransport
 
 
 class Nccl(TensorTransport):
+    """The NCCL transport: a send and a receive in a group that holds both producer and reader."""
+
     def receive(self, pull: Pull) -> None:
         members = map(Registry.get().member_with, pull.descriptor.groups)
         member = next((each for each in members if each and each.group), None)
-        if member and member.group and (wanted := pull.on_gpus()):
-            pull.use(member.group.device)
-            # Targets are filled a batch at a time, so that there is no second copy of all.
-            batches = ([n for n, _ in batch] for batch in pull.batches(wanted, split=False))
-            all(self._bring(pull, member, b) for b in (batches if pull.targets else [[*wanted]]))
+        if not (member and member.group):
+            return
+        wanted = pull.on_gpus()
+        if not wanted:
+            return
+        pull.use(member.group.device)
+        # Targets are written a batch at a time, so that there is no second copy of all.
+        batches = ([n for n, _ in batch] for batch in pull.batches(wanted, split=False))
+        for numbers in batches if pull.targets else [list(wanted)]:
+            if not self._bring(pull, member, numbers):
+                break
 
     def _bring(self, pull: Pull, member: Any, numbers: list[int]) -> bool:
-        """Returns whether the tensors came."""
+        """Receives these pieces if both sides are free. Returns whether they came."""
         pieces = [pull.wanted[number] for number in numbers]
         with TransferQueue.get().if_free(PROMPT_SECONDS) as free:
             if not free or member.peers.is_broken():
@@ -44,14 +52,15 @@ class Nccl(TensorTransport):
             pull.accept(number, tensor)
         return True
 
-    def send(self, push: Push, message: tuple[list[Piece], bytes, int]) -> Any:
-        """Answers whether it is ready. If so, it sends on hearing `Go`."""
+    def send(self, push: Push, message: tuple[list[Piece], bytes, int]) -> bool | None:
+        """Answers whether it is ready. If so, it sends once it receives `Go`."""
         pieces, identifier, peer = message
         member = Registry.get().member_with(identifier)
         sources = [push.tensors[piece.index] for piece in pieces]
         for tensor in sources:
             memory.check(tensor)
-        if not member or not isinstance(group := member.group, NcclGroup):
+        group = member.group if member else None
+        if not member or not isinstance(group, NcclGroup):
             return False
         if member.peers.is_broken() or not all(map(group.carries, sources)):
             return False

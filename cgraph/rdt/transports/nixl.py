@@ -24,15 +24,15 @@ from cgraph.rdt.push import Push
 from cgraph.rdt.transports.base import TensorTransport
 from cgraph.rdt.transports.nixl_agent import NixlAgent, NixlAgents, place_of
 
-_SHORTEST_RUN = 256  # a slice that is scattered in fewer bytes is quicker to gather at its source
-_LONGEST_RUN = 4 << 20
-_READ_BYTES, _READ_RUNS = 32 << 20, 4096  # the most in one read, which is always seen through
+_SHORTEST_SEGMENT = 256  # a slice in shorter segments is quicker to gather at its source
+_LONGEST_SEGMENT = 4 << 20
+_READ_BYTES, _READ_SEGMENTS = 32 << 20, 4096  # the most in one read, which runs to its end
 _PAUSE_SECONDS = 20e-6
 _LINGER_SECONDS = 0.5  # for NIXL to learn that a peer has gone
 
 
 class TensorLocation(NamedTuple):
-    """Where a tensor lies."""
+    """The memory kind, device, address and strides of a tensor, for a NIXL read."""
 
     place: tuple[str, int]
     address: int
@@ -52,42 +52,53 @@ class TensorLocation(NamedTuple):
         return found
 
 
-def _runs(piece: Piece, here: TensorLocation, there: TensorLocation) -> Any:
-    """A row for each stretch that is contiguous on both sides: its two addresses, and its size."""
+def _segments(piece: Piece, here: TensorLocation, there: TensorLocation) -> Any:
+    """Returns a row for each stretch that is contiguous on both sides: two addresses and a size.
+
+    Returns None if they are too short to be worth reading one by one.
+    """
     size, outer = DTYPES[piece.dtype].itemsize, len(piece.shape)
     while outer and (
         piece.shape[outer - 1] == 1 or here.strides[outer - 1] == there.strides[outer - 1] == size
     ):
-        size *= piece.shape[outer := outer - 1]
-    if size < _SHORTEST_RUN and prod(piece.shape[:outer]) > 1:
+        outer -= 1
+        size *= piece.shape[outer]
+    if size < _SHORTEST_SEGMENT and prod(piece.shape[:outer]) > 1:
         return None
-    steps = np.arange(0, size, _LONGEST_RUN)
+    steps = np.arange(0, size, _LONGEST_SEGMENT)
     ends = [np.add.outer(side.starts(piece.shape[:outer]), steps) for side in (here, there)]
-    sizes = np.broadcast_to(np.minimum(size - steps, _LONGEST_RUN), ends[0].shape)
+    sizes = np.broadcast_to(np.minimum(size - steps, _LONGEST_SEGMENT), ends[0].shape)
     return np.stack([*ends, sizes], -1).reshape(-1, 3)
 
 
-def _in_reads(runs: Any) -> Iterator[Any]:
-    while len(runs):
-        count = np.searchsorted(runs[:_READ_RUNS, 2].cumsum(), _READ_BYTES, "right")
-        yield runs[:count]
-        runs = runs[count:]
+def _in_reads(segments: Any) -> Iterator[Any]:
+    while len(segments):
+        count = np.searchsorted(segments[:_READ_SEGMENTS, 2].cumsum(), _READ_BYTES, "right")
+        yield segments[:count]
+        segments = segments[count:]
 
 
 class Nixl(TensorTransport):
+    """The NIXL transport: the producer registers its memory, and the reader reads it directly."""
+
     def expose(self, key: bytes, tensors: list[Tensor]) -> None:
-        """Memory is registered only once a reader asks for it."""
+        """Starts the agent. Memory is registered only once a reader asks for it."""
         NixlAgents.get().current()
 
     def send(self, push: Push, message: tuple[list[Piece], dict[str, int]]) -> None:
-        """Without RDMA a read needs this side's help, which it gives until the reader says `Go`."""
-        (pieces, known), agent = message, NixlAgents.get().current()
+        """Registers the pieces' memory, and answers with where they are.
+
+        Without RDMA a read needs this side's help, which it gives until the reader says `Go`.
+        """
+        pieces, known = message
+        agent = NixlAgents.get().current()
         with push.reading(), agent.lock:
             for index in {piece.index for piece in pieces}:
                 memory.check(push.tensors[index])
                 agent.register(push.tensors[index])
             layouts = [TensorLocation.of(piece.cut(push.tensors)) for piece in pieces]
-            is_known = known.get(name := agent.nixl.name) == agent.version
+            name = agent.nixl.name
+            is_known = known.get(name) == agent.version
             peer = name, agent.version, None if is_known else agent.nixl.get_agent_metadata()
         push.answer((layouts, peer))
         try:
@@ -113,7 +124,7 @@ class Nixl(TensorTransport):
         with _holding(NixlAgents.get().turn_at(pull.descriptor.source), pull):
             agent = NixlAgents.get().current()
             try:
-                pull.ask(([*pieces.values()], agent.peers.copy()))
+                pull.ask((list(pieces.values()), agent.peers.copy()))
                 layouts, peer = pull.hear()
                 agent.meet(*peer)
                 _Reading(pull, agent, peer[0], dict(zip(pieces, layouts, strict=True))).run(pieces)
@@ -124,6 +135,8 @@ class Nixl(TensorTransport):
 
 @dataclass
 class _Reading:
+    """The NIXL reads of one pull, straight into the targets where possible."""
+
     pull: Pull
     agent: NixlAgent
     peer: str
@@ -137,7 +150,8 @@ class _Reading:
             fit = (
                 t for t in targets if t.dtype == DTYPES[piece.dtype] and t.device not in pull.busy
             )
-            if (target := next(fit, None)) is not None:
+            target = next(fit, None)
+            if target is not None:
                 direct[number] = target
         self._read_into(direct, is_in_place=True)
         rest = [number for number in pieces if number not in direct]
@@ -159,12 +173,15 @@ class _Reading:
         taken: dict[int, Tensor] = {}
         for number, tensor in tensors.items():
             here, there = TensorLocation.of(tensor), self.layouts[number]
-            if here and there and (runs := _runs(pull.wanted[number], here, there)) is not None:
+            if not (here and there):
+                continue
+            segments = _segments(pull.wanted[number], here, there)
+            if segments is not None:
                 self.agent.register(taken.setdefault(number, tensor))
-                by_places[here.place, there.place].append(runs)
+                by_places[here.place, there.place].append(segments)
         pull.synchronize()  # new memory may still be in use by earlier kernels
-        for places, runs in by_places.items():
-            for some in _in_reads(np.concatenate(runs)):
+        for places, segments in by_places.items():
+            for some in _in_reads(np.concatenate(segments)):
                 pull.check()
                 if is_in_place:
                     pull.writing_in_place()
@@ -181,8 +198,11 @@ class _Reading:
             except Exception as error:  # NIXL's errors have no common class
                 return repr(error)
 
-    def _see_through(self, read: Any, errors: list[BaseException]) -> str:
-        """Gives its last state, and notes what must be raised. A live producer is waited for."""
+    def _run_to_end(self, read: Any, errors: list[BaseException]) -> str:
+        """Starts a read and polls it, for as long as its producer lives.
+
+        Returns its last state, and notes in `errors` what must be raised.
+        """
         nixl, state, linger = self.agent.nixl, "NEW", Deadline(None)
         while state in ("NEW", "PROC") and not (linger.passed() or self.agent.is_retired):
             try:
@@ -197,16 +217,19 @@ class _Reading:
                 errors[:] = [interrupt]
         return state
 
-    def _read(self, places: Any, runs: Any, tensors: Any) -> None:
-        """Nothing is written after it has ended, however it ends."""
-        agent, sides = self.agent, []
+    def _read(self, places: Any, segments: Any, tensors: dict[int, Tensor]) -> None:
+        """Makes one NIXL read. Nothing is written after it has ended, however it ends."""
+        agent = self.agent
+        sides = []
         with agent.lock:
             for side, (kind, device) in enumerate(places):
-                rows = np.stack([runs[:, side], runs[:, 2], np.full(len(runs), device)], 1)
+                rows = np.stack(
+                    [segments[:, side], segments[:, 2], np.full(len(segments), device)], 1
+                )
                 sides.append(agent.nixl.get_xfer_descs(rows.astype(np.uint64), kind))
             read = agent.nixl.initialize_xfer("READ", *sides, self.peer)
         errors: list[BaseException] = []
-        state = self._see_through(read, errors)
+        state = self._run_to_end(read, errors)
         if state == "PROC":
             NixlAgents.get().retire(agent, self.peer, (read, tensors))
         else:

@@ -6,20 +6,26 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cgraph import accelerators
 from cgraph.compat.extras import need_nixl
 from cgraph.process.state import ProcessLocal
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def place_of(tensor: Any) -> tuple[str, int]:
+
+def place_of(tensor: "Tensor") -> tuple[str, int]:
     """NIXL's name for a kind of memory, and the number of a device."""
     return ("DRAM", 0) if tensor.is_cpu else (accelerators.current.nixl_memory, tensor.device.index)
 
 
 class NixlAgent:
-    """Its progress thread would spin for ever, so whoever waits on a read makes the progress."""
+    """Wraps one NIXL agent, with its lock, its registered memory and its peers.
+
+    Its progress thread would spin for ever, so whoever waits on a read makes the progress.
+    """
 
     def __init__(self) -> None:
         need_nixl()
@@ -36,13 +42,15 @@ class NixlAgent:
         self._regions: dict[int, tuple[tuple[int, int], Any]] = {}  # by the id of a storage
         self._freed: deque[Any] = deque()
 
-    def register(self, tensor: Any) -> None:
-        """Once for each storage, until that is freed or moves, as FSDP's do."""
-        storage, (kind, device) = tensor.untyped_storage(), place_of(tensor)
+    def register(self, tensor: "Tensor") -> None:
+        """Registers a tensor's storage once, until it is freed or moves, as FSDP's do."""
+        storage = tensor.untyped_storage()
+        kind, device = place_of(tensor)
         span = storage.data_ptr(), storage.nbytes()
         with self.lock:
             self._deregister()
-            if (known := self._regions.get(id(storage))) and known[0] != span:
+            known = self._regions.get(id(storage))
+            if known and known[0] != span:
                 known[1]()
             if span[1] and id(storage) not in self._regions:
                 region = self.nixl.register_memory([(*span, device, "")], kind)
@@ -52,7 +60,10 @@ class NixlAgent:
                 self.version += 1
 
     def _forget(self, key: int, region: Any) -> None:
-        """A finaliser. If another thread is in NIXL, the next registration does the rest."""
+        """Deregisters a storage, as its finaliser.
+
+        If another thread is in NIXL, the next registration does the rest.
+        """
         del self._regions[key]
         self._freed.append(region)
         if self._pid == os.getpid() and not self.is_retired and self.lock.acquire(blocking=False):
@@ -72,7 +83,10 @@ class NixlAgent:
                 self.nixl.get_new_notifs()
 
     def meet(self, peer: str, version: int, metadata: bytes | None) -> None:
-        """An address that a peer has registered again has a new key, so all is loaded afresh."""
+        """Loads a peer's metadata, if it has sent any.
+
+        An address that a peer has registered again has a new key, so all is loaded afresh.
+        """
         with self.lock:
             if metadata:
                 self.part_with(peer)
@@ -86,9 +100,10 @@ class NixlAgent:
 
 
 class NixlAgents(ProcessLocal):
-    """UCX cannot cancel a read, and goes on with it whenever its agent makes progress.
+    """Holds this process's current agent, and replaces one that has been retired.
 
-    So a reader that has to leave one retires its agent, and whatever the read may touch is kept.
+    UCX cannot cancel a read, and goes on with it whenever its agent makes progress. So a reader
+    that has to leave one retires its agent, and whatever the read may touch is kept.
     """
 
     def __init__(self) -> None:
@@ -104,7 +119,7 @@ class NixlAgents(ProcessLocal):
             return self._agent
 
     def turn_at(self, producer: Any) -> Any:
-        """A lock, as loading a peer afresh would end any read from it."""
+        """Returns the lock for pulls from one producer. Loading it afresh would end any read."""
         with self._lock:
             return self._turns.setdefault(producer, threading.Lock())
 
