@@ -43,7 +43,7 @@ def of_an_echo() -> dict[str, float]:
         executor(CGRAPH, chain_of(workers(CGRAPH, 1) * (1 + EXTRA_CALLS))) as longer,
     ):
         check((ray.get(execute(1)), ray.get(longer(1))), (2, 2 + EXTRA_CALLS))
-        submit = execute.__self__._loader.loaded.try_send
+        submit = execute.__self__._loader.executor.try_send
         took = in_turns(
             {
                 "whole": lambda i: ray.get(execute(i)),

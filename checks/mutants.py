@@ -64,8 +64,8 @@ MUTANTS = [
     Mutant(
         "nccl: own stream",
         "runtime/worker/joining.py",
-        "True, part.is_unloaded",
-        "False, part.is_unloaded",
+        "True, graph.is_unloaded",
+        "False, graph.is_unloaded",
         "may_call_the",
     ),
     Mutant(
@@ -186,8 +186,8 @@ MUTANTS = [
     Mutant(
         "lock: held for a send",
         "runtime/worker/steps.py",
-        "openings.add(last)",
-        "openings.add(index)",
+        "releases.add(last)",
+        "releases.add(index)",
         "cannot_tear",
     ),
     without(

@@ -127,4 +127,4 @@ def test_a_dead_reader_pins_none_of_the_senders_memory(ranks):
 
 
 def _is_exporting():
-    return any(session.exports for session in cgraph.rdt.server.Server.get().sessions)
+    return any(session.exports for session in cgraph.rdt.server.TensorServer.get().sessions)

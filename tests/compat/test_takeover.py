@@ -165,7 +165,7 @@ def test_settings_are_read_when_ray_would_read_them(plain, latch):
 def test_rays_default_timeout_counts_only_if_the_program_sets_it(plain):
     def timeout():
         with waiting(plain[0]) as graph:
-            return graph.execute(None)._deadline(None).timeout
+            return graph.execute(None)._origin.timeout
 
     assert (DAGContext.get_current().get_timeout, timeout()) == (10, None)
     DAGContext.get_current().get_timeout = 10

@@ -43,7 +43,7 @@ def test_replies_find_their_requests_in_any_order(connect):
         answerer.reply(request, 2 * request.number)
     answerer.send("done")
     assert asker.receive(10) == "done"
-    assert [future.result(0) for future in futures] == [0, 2, 4]
+    assert [future.wait(0) and future.result() for future in futures] == [0, 2, 4]
 
 
 @pytest.mark.parametrize(

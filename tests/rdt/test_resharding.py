@@ -29,7 +29,7 @@ MESHES = st.lists(st.tuples(st.integers(1, 3), PLACEMENTS), min_size=1, max_size
 def reshard(sources, target):
     """Returns the elements that each source gave."""
     planner = Planner(len(sources), cast=False, strict=True)
-    moves = planner.plan([*map(metadata.outline, sources)], metadata.describe(target))
+    moves = planner.plan([*map(metadata.describe, sources)], metadata.describe(target))
     for move in (move for some in moves.values() for move in some):
         for place in move.places:
             place.copy_(move.local[move.box])

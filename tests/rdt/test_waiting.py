@@ -113,7 +113,7 @@ def test_many_awaits_share_a_few_threads_and_cancelled_ones_are_not_pulled(a, mo
     wait_until(lambda: "cgraph-pull" not in footprint())
     with stopped(a):
         futures = [ref.future() for _ in range(200)]
-        wait_until(lambda: sum(len(x.jobs) for x in Background.get()._lines.values()) == 196)
+        wait_until(lambda: sum(len(x.jobs) for x in Background.get()._pools.values()) == 196)
         assert footprint().count("cgraph-pull") == 4
         assert all(future.cancel() for future in futures[100:])
     assert [future.result(30).tolist() for future in futures[:100]] == [[0, 1, 2]] * 100

@@ -88,7 +88,7 @@ def test_teardown_releases_a_waiting_execute(a, latch):
 def test_a_pending_ref_keeps_its_graph_and_collection_tears_it_down(a, latch):
     ref = compiled(lambda inp: a.wait_for.bind(inp, "done")).execute(latch)
     await_entry(latch)
-    assert not ref._output.deployment.is_stopping
+    assert not ref._origin.target.attachment.is_stopping
     latch.touch()
     assert ref.get() == "done"
     wait_until(lambda: is_clean(a))

@@ -38,7 +38,7 @@ static Buffer *buffer_new(char *data, size_t size, unsigned kind) {
     self->owner = self->slices = NULL;
     self->indexed = self->is_in_transit = self->is_detached = false;
     self->mapping = NULL;
-    self->original = NULL;
+    self->unmap = NULL;
     self->pool = NULL;
     self->is_part = self->is_gapped = self->has_holes = false;
     return self;
@@ -173,7 +173,7 @@ static void buffer_dealloc(Buffer *self) {
     } else if (self->is_part) {
         part_dealloc(self, (Buffer *)self->owner);
     } else if (self->owner) {
-        if (self->original) private_copy_unmap(self);
+        if (self->unmap) self->unmap(self);
         Py_DECREF(self->owner);
     } else {
         free(self->data);

@@ -66,8 +66,9 @@ typedef struct Buffer {
     Py_ssize_t part_count, part_bytes, kept_bytes;
     bool is_part, is_gapped, has_holes;
 
-    struct Buffer *original; /* the block that a private copy maps, which its owner keeps */
-    bool has_own_pages;      /* all of that mapping's */
+    void (*unmap)(struct Buffer *); /* as a private copy is freed. NULL in any other buffer */
+    struct Buffer *original;        /* the block that a private copy maps, which its owner keeps */
+    bool has_own_pages;             /* all of that mapping's */
     LIST_ENTRY(Buffer) among_private;
 } Buffer;
 
@@ -96,7 +97,6 @@ void pools_disown(void);
 
 /* private_copy.c */
 PyObject *private_copy(PyObject *module, PyObject *data);
-void private_copy_unmap(Buffer *copy); /* as it is freed */
 void private_copies_prepare_fork(void);
 
 /* fork.c. Before a fork, makes every block that is held ordinary memory. */

@@ -24,6 +24,13 @@ static Buffer *block_to_map(Py_buffer *view) {
     return block && block->owned && !block->mapping && block->pool->pool.fd >= 0 ? block : NULL;
 }
 
+static void unmap(Buffer *copy) {
+    size_t skipped = offset_in_page(copy->data);
+    munmap(copy->data - skipped, skipped + copy->size);
+    LIST_REMOVE(copy, among_private);
+    mapped_count--;
+}
+
 /* Returns NULL, with no exception, if the bytes must be copied instead. */
 static Buffer *map_privately(PyObject *data, Py_buffer *view) {
     Buffer *block = block_to_map(view);
@@ -39,6 +46,7 @@ static Buffer *map_privately(PyObject *data, Py_buffer *view) {
         PyErr_Clear();
         return NULL;
     }
+    copy->unmap = unmap;
     copy->original = block;
     copy->has_own_pages = false;
     LIST_INSERT_HEAD(&mapped, copy, among_private);
@@ -53,13 +61,6 @@ PyObject *private_copy(PyObject *Py_UNUSED(module), PyObject *data) {
     if (!copy) copy = buffer_new_copy(view.buf, view.len, KIND_PLAIN);
     PyBuffer_Release(&view);
     return (PyObject *)copy;
-}
-
-void private_copy_unmap(Buffer *copy) {
-    size_t skipped = offset_in_page(copy->data);
-    munmap(copy->data - skipped, skipped + copy->size);
-    LIST_REMOVE(copy, among_private);
-    mapped_count--;
 }
 
 /* After a fork the original's pages may be reused, so each copy first gets its own. */

@@ -89,6 +89,8 @@ def _credit_program(workload: Workload, work_queue: WorkQueue, runner: CallRunne
 class CallServer(WorkloadServer):
     """Connects the link for replies, and adds the programs that run calls to the loop."""
 
+    noun = "the server of direct calls"
+
     # These two exist once it has loaded, which is before the caller sends anything more.
     _replies: ReplyWriter
     _runner: CallRunner

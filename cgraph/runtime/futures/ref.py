@@ -276,7 +276,7 @@ class Ref(GraphRefBase, Generic[T]):
                 siblings.add_failure(slot.number, failure)
             return failure
 
-    def _decode(self, message: object, deadline: Deadline | None) -> object:
+    def _decode(self, message: Any, deadline: Deadline | None) -> object:
         if not held.is_held(message):
             return Receiver.decode_copy(message)
         attachment = self._origin.target.attachment

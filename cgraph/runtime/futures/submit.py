@@ -12,6 +12,8 @@ from cgraph.runtime.futures.events import BRIEF_SECONDS, Awaited, StateChange, w
 from cgraph.runtime.futures.submission import Submission
 from cgraph.runtime.session.attachment import State
 
+_STOP_SECONDS = 0.1  # a wait for room notices this soon that its target has been stopped
+
 
 @dataclass(frozen=True)
 class Deferral:
@@ -57,7 +59,7 @@ def submit(submission: Submission, deferral: Deferral, deadline: Deadline) -> Aw
         limit = _deadline_for_wait(submission, deadline, blocks=True)
         if limit.passed():
             return event
-        event.wait(limit)
+        event.wait(Deadline(limit.remaining(_STOP_SECONDS)))
     return None
 
 
@@ -73,6 +75,6 @@ async def submit_async(
         if is_brief:
             event.wait(Deadline(BRIEF_SECONDS))
         else:
-            await wait_async(event, limit)
+            await wait_async(event, Deadline(limit.remaining(_STOP_SECONDS)))
         is_brief = not is_brief
     return None

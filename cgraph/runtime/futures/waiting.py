@@ -61,7 +61,10 @@ def get(
         raise ValueError("get() needs a ref. Await execute_async() for one, or call execute().")
     if not isinstance(refs, list | tuple) or not any(isinstance(ref, Ref) for ref in refs):
         return GetRequest(seconds("timeout", timeout)).get(refs, **ray_options)
-    return _get_list(refs, timeout, ray_options)
+    try:
+        return _get_list(refs, timeout, ray_options)
+    finally:
+        del refs  # whoever keeps an error keeps this frame
 
 
 def _get_list(refs: Sequence[Any], timeout: float | None, ray_options: dict[str, Any]) -> list[Any]:

@@ -29,7 +29,7 @@ from cgraph.runtime.futures.dispatcher import Dispatcher
 from cgraph.runtime.futures.events import Awaited, InboxSpace, StateChange, wait_async
 from cgraph.runtime.futures.ref import Ref
 from cgraph.runtime.futures.submit import Deferral, submit, submit_async
-from cgraph.runtime.graph.loaded import LoadedGraph
+from cgraph.runtime.graph.executor import Executor
 from cgraph.runtime.graph.loader import GraphLoader
 from cgraph.runtime.graph.options import Options
 
@@ -75,17 +75,17 @@ class CompiledGraph(Generic[R]):
         Returns a ref, or a list of refs if the graph ends in a MultiOutputNode.
         """
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
-        loaded, backlog = self._loader.loaded, self._backlog
-        if backlog.by_order and backlog.holds_up(loaded):
+        executor, backlog = self._loader.executor, self._backlog
+        if backlog.by_order and backlog.holds_up(executor.loaded):
             return self._submit(inputs)
         try:
-            slots = loaded.try_send(*inputs)
+            slots = executor.try_send(*inputs)
         except Closed as closed:  # some actors may have it, so it must fail with this load
-            loaded.attachment.lose_inbox(*closed.args)
-            return self._submit(inputs, loaded)
+            executor.loaded.attachment.lose_inbox(*closed.args)
+            return self._submit(inputs, executor)
         if slots is None:
             return self._submit(inputs)
-        outputs = loaded.outputs
+        outputs = executor.outputs
         if outputs.only_origin:
             return Ref(outputs.only_origin, slots[0], self)  # type: ignore[return-value]
         return outputs.returned(outputs.refs(slots, self))  # type: ignore[no-any-return]
@@ -93,49 +93,49 @@ class CompiledGraph(Generic[R]):
     async def execute_async(self, /, *args: Any, **kwargs: Any) -> R:
         """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
-        loaded, backlog = self._loader.loaded, self._backlog
-        if (backlog.by_order and backlog.holds_up(loaded)) or self._turn().locked():
+        executor, backlog = self._loader.executor, self._backlog
+        if (backlog.by_order and backlog.holds_up(executor.loaded)) or self._turn().locked():
             return await self._submit_async(inputs)
         try:
-            slots = loaded.try_send(*inputs)
+            slots = executor.try_send(*inputs)
         except Closed as closed:
-            loaded.attachment.lose_inbox(*closed.args)
-            return await self._submit_async(inputs, loaded)
+            executor.loaded.attachment.lose_inbox(*closed.args)
+            return await self._submit_async(inputs, executor)
         if slots is None:
             return await self._submit_async(inputs)
-        outputs = loaded.outputs
+        outputs = executor.outputs
         if outputs.only_origin:
             return Ref(outputs.only_origin, slots[0], self)  # type: ignore[return-value]
         return outputs.returned(outputs.refs(slots, self))  # type: ignore[no-any-return]
 
-    def _submit(self, inputs: Sequence[object], loaded: LoadedGraph | None = None) -> R:
+    def _submit(self, inputs: Sequence[object], executor: Executor | None = None) -> R:
         """Takes any inputs, and waits for room. By default it goes to the latest load."""
         deadline = Deadline(self._loader.options.submit_timeout)
-        while not loaded and (recovery := self._recovery(deadline)):
+        while not executor and (recovery := self._recovery(deadline)):
             recovery.wait(deadline)
-        loaded = loaded or self._loader.loaded
-        submission = loaded.submission(inputs, self)
+        executor = executor or self._loader.executor
+        submission = executor.submission(inputs, self)
         refs = submission.refs
         if obstacle := submit(submission, self._deferral, deadline):
             del submission, refs  # whoever keeps the error keeps this frame
             raise self._timeout_error(obstacle)
-        return loaded.outputs.returned(refs)  # type: ignore[no-any-return]
+        return executor.outputs.returned(refs)  # type: ignore[no-any-return]
 
-    async def _submit_async(self, inputs: Sequence[object], loaded: LoadedGraph | None = None) -> R:
+    async def _submit_async(self, inputs: Sequence[object], executor: Executor | None = None) -> R:
         deadline, turn = Deadline(self._loader.options.submit_timeout), self._turn()
         if turn.locked() and deadline.passed():
             raise self._timeout_error(None)
-        while not loaded and (recovery := self._recovery(deadline)):
+        while not executor and (recovery := self._recovery(deadline)):
             await wait_async(recovery, deadline)
-        loaded = loaded or self._loader.loaded
-        submission = loaded.submission(inputs, self)
+        executor = executor or self._loader.executor
+        submission = executor.submission(inputs, self)
         refs = submission.refs
         async with turn:
             obstacle = await submit_async(submission, self._deferral, deadline)
         if obstacle:
             del submission, refs
             raise self._timeout_error(obstacle)
-        return loaded.outputs.returned(refs)  # type: ignore[no-any-return]
+        return executor.outputs.returned(refs)  # type: ignore[no-any-return]
 
     def _turn(self) -> asyncio.Lock:
         """The lock by which this event loop's waiting tasks submit in the order that they came."""

@@ -1,8 +1,6 @@
 """A graph as it runs on its actors, from the end of one load to its teardown."""
 
 import logging
-import sys
-from collections.abc import Callable, Sequence
 
 import ray
 
@@ -11,34 +9,25 @@ from cgraph.codec.frames import Frame
 from cgraph.codec.sender import Message, Staged
 from cgraph.compiler.graph import Graph
 from cgraph.errors import (
-    ClosedByDeathError,
-    GraphActorDiedError,
-    GraphClosedError,
     GraphTimeoutError,
     TornDownError,
 )
 from cgraph.process.deadline import Deadline
 from cgraph.runtime import borrowing, protocol
-from cgraph.runtime.futures.arguments import Arguments
 from cgraph.runtime.futures.events import Awaited, InboxSpace, NextResult
 from cgraph.runtime.futures.failures import Failures
 from cgraph.runtime.futures.results import DRAIN_SECONDS, ResultLink
-from cgraph.runtime.futures.submission import Submission
 from cgraph.runtime.futures.target import Target
 from cgraph.runtime.graph.cancelling import Cancellation
 from cgraph.runtime.graph.inspection import Inspector
 from cgraph.runtime.graph.meter import Meter
 from cgraph.runtime.graph.options import Options
-from cgraph.runtime.graph.outputs import Outputs
+from cgraph.runtime.graph.refusals import Refusals
 from cgraph.runtime.graph.wiring import Wiring
 from cgraph.runtime.native import ResultSlot
 from cgraph.runtime.session.attachment import Attachment, State, stuck_error
 
 logger = logging.getLogger("cgraph")
-
-
-def _send_nothing(*inputs: object) -> None:
-    """In place of `Submitter.try_send`, for a graph whose every execution needs Python."""
 
 
 class LoadedGraph(Target):
@@ -53,65 +42,22 @@ class LoadedGraph(Target):
         self, attachment: Attachment, graph: Graph, wiring: Wiring, options: Options, meter: Meter
     ) -> None:
         self.attachment, self.wiring = attachment, wiring
-        self.failures = Failures("execution", on_fatal=self._break_promise)
-        self.outputs = Outputs(self, graph, wiring.plan.driver, options, self._fail_execution)
-        self.inspector = Inspector(attachment, wiring, self.refusal)
+        self.refusals = Refusals(attachment)
+        self.failures = Failures("execution", on_fatal=self.refusals.break_promise)
+        self.inspector = Inspector(attachment, wiring, self.refusals.error)
         self.counts = meter.add_load()
         self.abandoned = 0  # executions that teardown cut short
-        self.try_send: Callable[..., tuple[ResultSlot, ...] | None] = _send_nothing
-        if self.outputs.may_send_at_once:
-            self.try_send = wiring.submitter.try_send
-
         self._graph: Graph | None = graph  # until the end, as it keeps the actors alive
         self._meter, self._fails_fast = meter, options.fail_fast
-        self._selectors = graph.signature.selectors
-        inputs = range(len(self._selectors))
+        inputs = range(len(graph.signature.selectors))
         self._readers = {v: processes for v, processes in graph.readers().items() if v in inputs}
-        # A trigger's value is -1, so it finds the None at the end.
-        self._devices = [
-            *(graph.hints[v].device if v in graph.hints else None for v in inputs),
-            None,
-        ]
-        wiring.sender.to_gpu = "gpu" in self._devices
         self._results = [
             ResultLink(queue, attachment, wiring.plan.links[link].writer, self.failures)
             for link, queue in wiring.results.items()
         ]
         self._cancellations: set[Cancellation] = set()
-        self._remarks: dict[str, object] = {}  # for whoever executes it after its end
 
-    def _name_argument(self, index: int) -> str:
-        return f"Argument {self._selectors[index]!r} of execute()"
-
-    def submission(self, inputs: Sequence[object], keeps: object) -> Submission:
-        """Encodes an execution, and makes its slots and refs. Those keep `keeps` until read."""
-        outputs, sender = self.outputs, self.wiring.sender
-        if self.attachment.is_stopping:
-            raise self.refusal()
-        outputs.check_unread()
-        arguments = Arguments((*inputs, None), self._devices, sender.limit, self._name_argument)
-        if (slow_paths := self.inspector.slow_paths) is not None:
-            for index, value in enumerate(inputs):
-                if reason := sender.why_slow(value, arguments.messages[index]):
-                    slow_paths[self._name_argument(index)] = reason
-        slots = tuple(ResultSlot() for _ in range(outputs.read_count))
-        echoes = {ResultSlot(): value for value in outputs.echoed}
-        refs = outputs.refs((*slots, *echoes), keeps)
-        return Submission(self, "An execution", arguments, slots, refs, echoes)
-
-    def add_remark(self, remark: str) -> bool:
-        """Adds a sentence to its refusals. Returns whether that is new."""
-        mine = object()
-        return self._remarks.setdefault(remark, mine) is mine
-
-    def _break_promise(self, failure: Failure) -> None:
-        """Submitted executions still finish, so that the one at fault raises its own error."""
-        summary = failure.summary()
-        if self.add_remark(summary):  # the actor and the ref both report it
-            print(f"cgraph: {summary} The graph is being torn down.", file=sys.stderr, flush=True)
-        self.attachment.stop()
-
-    def _fail_execution(self, number: int, failure: Failure) -> None:
+    def fail_execution(self, number: int, failure: Failure) -> None:
         """For `fail_fast`: gives the failure to every slot of the execution that still waits."""
         slots = [slot for link in self._results for slot in link.queue.slots_of(number)]
         record = self.failures.record(number, failure) if slots else None
@@ -152,7 +98,7 @@ class LoadedGraph(Target):
     def cancel(self, number: int, waits: bool) -> None:
         graph, sessions = self._graph, self.attachment.sessions
         if self._fails_fast:
-            self._fail_execution(number, CANCELLED)
+            self.fail_execution(number, CANCELLED)
         if graph and not self.attachment.is_over:
             connections = [session.connection for session in sessions if session.connection]
             cancellation = Cancellation(graph, connections, self.attachment.tag, number)
@@ -160,13 +106,7 @@ class LoadedGraph(Target):
             cancellation.start(waits)
 
     def refusal(self) -> Exception:
-        cause = self.attachment.cause
-        if isinstance(cause, GraphActorDiedError):
-            return ClosedByDeathError(str(cause), cause.actor_id)
-        sentences = ["This graph has been torn down, so compile it again to execute it."]
-        if cause and not isinstance(cause, TornDownError):
-            sentences.append(str(cause))
-        return GraphClosedError(" ".join([*sentences, *self._remarks.copy()]))
+        return self.refusals.error()
 
     def timeout_error(self, name: str, number: int, deadline: Deadline) -> Exception:
         text = (
@@ -189,9 +129,9 @@ class LoadedGraph(Target):
                 self.failures.receive_notice(message.number, message.failure)
                 if self._fails_fast:
                     self.wiring.collect()  # a result that has come has the whole exception
-                    self._fail_execution(message.number, message.failure)
+                    self.fail_execution(message.number, message.failure)
             case protocol.PromiseBroken():
-                self._break_promise(message.failure)
+                self.refusals.break_promise(message.failure)
 
     def _take_results(self) -> int:
         """Returns the number of unfinished executions."""
@@ -199,7 +139,7 @@ class LoadedGraph(Target):
         for link in self._results:
             for slot in link.poll(budget):
                 if self._fails_fast and slot.has_failed:  # not every failure has a notice
-                    self._fail_execution(slot.number, Failure.received(slot.value))
+                    self.fail_execution(slot.number, Failure.received(slot.value))
         if self.attachment.state is State.RUNNING:  # or else polls are too quick for late notices
             self.failures.poll(finished)
         return self.wiring.sender.count - self.wiring.finished()

@@ -15,6 +15,7 @@ from cgraph.ir.plan import Plan
 from cgraph.process.state import spawn
 from cgraph.process.waking import Notifier, SafeFuture
 from cgraph.runtime.graph import assignments, wiring
+from cgraph.runtime.graph.executor import Executor
 from cgraph.runtime.graph.loaded import LoadedGraph
 from cgraph.runtime.graph.meter import Meter
 from cgraph.runtime.graph.options import Options
@@ -64,7 +65,7 @@ class GraphLoader:
     It holds no reference to the `CompiledGraph`, so that collecting one tears it down.
     """
 
-    loaded: LoadedGraph  # the latest, once there is one
+    executor: Executor  # of the latest load, once there is one
 
     def __init__(self, graph: Graph, options: Options) -> None:
         _check_actors(graph)
@@ -76,6 +77,10 @@ class GraphLoader:
         self._may_recover = options.recover
         self._attachment = self._new_attachment()  # the latest, which may still be loading
         self.meter = Meter("{}-{}".format(*self._attachment.key), graph.names)
+
+    @property
+    def loaded(self) -> LoadedGraph:
+        return self.executor.loaded
 
     def _new_attachment(self) -> Attachment:
         graph, options = self.graph, self.options
@@ -100,7 +105,7 @@ class GraphLoader:
 
     def _load(self, attachment: Attachment) -> None:
         try:
-            self.loaded = self._connect(attachment)
+            self.executor = Executor(self._connect(attachment), self.graph, self.options)
         except BaseException as error:
             try:
                 explained = diagnosis.explain(attachment, error)
@@ -185,6 +190,6 @@ class GraphLoader:
                 continue
             except Exception as error:
                 if self._is_wanted():
-                    self.loaded.add_remark(f"It could not recover: {error}")
+                    self.loaded.refusals.add_remark(f"It could not recover: {error}")
                     logger.warning("A graph could not recover. %s", error)
             return self._give_up()

@@ -1,19 +1,5 @@
 #include "results.h"
 
-static bool make_due(Poller *self, PyObject *callbacks) {
-    if (PyList_Append(self->due, callbacks)) return false;
-    if (self->is_asleep) selector_wake(&self->selector);
-    return true;
-}
-
-void watchers_wake(watchers *w) {
-    if (!w->callbacks) return;
-    if (!make_due(w->poller, w->callbacks)) PyErr_Clear();
-    w->poller->watched--;
-    Py_CLEAR(w->callbacks);
-    Py_CLEAR(w->poller);
-}
-
 static bool is_watched(ResultQueue *queue) {
     return queue->watchers.callbacks || queue->watched_slots;
 }

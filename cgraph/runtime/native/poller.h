@@ -23,5 +23,17 @@ typedef struct {
 
 extern PyTypeObject Poller_Type;
 
+static inline bool make_due(Poller *self, PyObject *callbacks) {
+    if (PyList_Append(self->due, callbacks)) return false;
+    if (self->is_asleep) selector_wake(&self->selector);
+    return true;
+}
+
 /* Makes the callbacks due, and forgets them. It raises nothing, and runs no Python code. */
-void watchers_wake(watchers *w);
+static inline void watchers_wake(watchers *w) {
+    if (!w->callbacks) return;
+    if (!make_due(w->poller, w->callbacks)) PyErr_Clear();
+    w->poller->watched--;
+    Py_CLEAR(w->callbacks);
+    Py_CLEAR(w->poller);
+}

@@ -5,6 +5,28 @@
 
 #define FEWEST_BUCKETS 64
 
+bool slot_leave_execution(ResultSlot *self) {
+    bool is_last = !self->unfilled || !--*self->unfilled;
+    if (is_last) PyMem_Free(self->unfilled);
+    self->unfilled = NULL;
+    return is_last;
+}
+
+bool slot_has_failed(ResultSlot *self) {
+    if (self->error) return true;
+    if (!self->value || !Py_IS_TYPE(self->value, &Buffer_Type)) return false;
+    unsigned kind = ((Buffer *)self->value)->kind;
+    return kind & KIND_FAILURE || kind == KIND_DROPPED;
+}
+
+void slot_announce(ResultSlot *self) {
+    if (self->failures && slot_has_failed(self) && PyList_Append(self->failures, (PyObject *)self))
+        PyErr_Clear();
+    watchers_wake(&self->watchers);
+    Py_CLEAR(self->failures); /* or the two would hold each other */
+    Py_CLEAR(self->needs);
+}
+
 /* Where the table has the first slot of this call, or else where it would go. */
 static ResultSlot **place_of(ResultQueue *self, uint64_t number) {
     ResultSlot **place = &self->buckets[number & (self->bucket_count - 1)];
@@ -93,7 +115,7 @@ static void deliver(ResultQueue *self, PyObject *value, uint64_t number, uint32_
     if (!slot || slot->number != number) return receiver_reject(self->receiver, value);
     bool has_sibling = tag == TAG_FOR_ALL && slot->next && slot->next->number == number;
     if ((slot->weight = tag == TAG_FOR_ALL ? 0 : tag)) {
-        if (!(successor = slot_new())) {
+        if (!(successor = slot_like(slot))) {
             end_fail(self->receiver->end, "there is no memory for a message");
             Py_DECREF(value);
             return;

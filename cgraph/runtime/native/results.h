@@ -50,18 +50,19 @@ typedef struct ResultQueue {
 
 extern PyTypeObject ResultSlot_Type, ResultQueue_Type;
 
-/* slot.c */
 static inline bool slot_is_ready(ResultSlot *slot) {
     return slot->value || slot->error;
 }
-ResultSlot *slot_new(void);
+
+/* A new, empty one. */
+static inline ResultSlot *slot_like(ResultSlot *other) {
+    return (ResultSlot *)PyType_GenericAlloc(Py_TYPE(other), 0);
+}
+
+bool slot_has_failed(ResultSlot *slot);
 bool slot_leave_execution(ResultSlot *slot); /* returns whether it was the last */
 void slot_announce(ResultSlot *slot);        /* once it is ready. It may run finalisers */
 
-/* Gives it an error. If it waits in a queue, a new slot takes its place and its result. */
-bool slot_fail(ResultSlot *slot, PyObject *error, PyObject *kept);
-
-/* results.c */
 void results_expect(ResultQueue *queue, ResultSlot *slot, uint64_t number);
 
 /* Takes a slot out, and puts any `successor` in its place. The caller gets the queue's reference

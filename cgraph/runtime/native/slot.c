@@ -1,37 +1,11 @@
 /* The place of one result, from the moment of its call. */
-#include "codec/native/packing.h"
 #include "results.h"
 
-ResultSlot *slot_new(void) {
-    return (ResultSlot *)PyType_GenericAlloc(&ResultSlot_Type, 0);
-}
-
-bool slot_leave_execution(ResultSlot *self) {
-    bool is_last = !self->unfilled || !--*self->unfilled;
-    if (is_last) PyMem_Free(self->unfilled);
-    self->unfilled = NULL;
-    return is_last;
-}
-
-static bool has_failed(ResultSlot *self) {
-    if (self->error) return true;
-    if (!self->value || !Py_IS_TYPE(self->value, &Buffer_Type)) return false;
-    unsigned kind = ((Buffer *)self->value)->kind;
-    return kind & KIND_FAILURE || kind == KIND_DROPPED;
-}
-
-void slot_announce(ResultSlot *self) {
-    if (self->failures && has_failed(self) && PyList_Append(self->failures, (PyObject *)self))
-        PyErr_Clear();
-    watchers_wake(&self->watchers);
-    Py_CLEAR(self->failures); /* or the two would hold each other */
-    Py_CLEAR(self->needs);
-}
-
-bool slot_fail(ResultSlot *self, PyObject *error, PyObject *kept) {
+/* Gives it an error. If it waits in a queue, a new slot takes its place and its result. */
+static bool slot_fail(ResultSlot *self, PyObject *error, PyObject *kept) {
     ResultQueue *queue = (ResultQueue *)Py_XNewRef(self->queue);
     if (queue) {
-        ResultSlot *successor = slot_new();
+        ResultSlot *successor = slot_like(self);
         if (!successor) return Py_DECREF(queue), false;
         successor->is_first = self->is_first;
         successor->spent = self->spent;
@@ -101,13 +75,13 @@ static PyObject *report_to_method(ResultSlot *self, PyObject *failures) {
     if (!PyList_CheckExact(failures)) return PyErr_Format(PyExc_TypeError, "expected a list");
     if (!slot_is_ready(self))
         Py_XSETREF(self->failures, Py_NewRef(failures));
-    else if (has_failed(self) && PyList_Append(failures, (PyObject *)self))
+    else if (slot_has_failed(self) && PyList_Append(failures, (PyObject *)self))
         return NULL;
     Py_RETURN_NONE;
 }
 
 static PyObject *get_has_failed(ResultSlot *self, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(has_failed(self));
+    return PyBool_FromLong(slot_has_failed(self));
 }
 
 static PyObject *get_is_ready(ResultSlot *self, void *Py_UNUSED(closure)) {

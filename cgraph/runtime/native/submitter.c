@@ -68,7 +68,7 @@ typedef struct {
 static PyObject *new_slots(Py_ssize_t count) {
     PyObject *slots = PyTuple_New(count);
     for (Py_ssize_t i = 0; slots && i < count; i++) {
-        PyTuple_SET_ITEM(slots, i, (PyObject *)slot_new());
+        PyTuple_SET_ITEM(slots, i, PyType_GenericAlloc(&ResultSlot_Type, 0));
         if (!PyTuple_GET_ITEM(slots, i)) Py_CLEAR(slots);
     }
     return slots;

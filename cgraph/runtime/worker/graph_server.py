@@ -19,6 +19,8 @@ from cgraph.runtime.worker.server import AgentContext, WorkloadServer
 class GraphServer(WorkloadServer):
     """Loads an `Assignment` as a program in the loop, and handles the driver's messages for it."""
 
+    noun = "the graph"
+
     def __init__(
         self, context: AgentContext, request: protocol.AttachRequest, load: protocol.Load
     ) -> None:

@@ -31,6 +31,8 @@ class WorkloadServer(ABC):
     A subclass is made from an `AgentContext`, the `AttachRequest` and the `Load`.
     """
 
+    noun: str  # for what it loads, in errors
+
     def __init__(self, context: AgentContext, workload: Workload) -> None:
         self.context, self.workload = context, workload
 
@@ -52,7 +54,7 @@ class WorkloadServer(ABC):
         try:
             reply = load()
         except BaseException as error:
-            reply = Failure.capture(error, f"{workload.name}, loading its work,")
+            reply = Failure.capture(error, f"{workload.name}, loading {self.noun},")
         if workload.is_unloaded():  # the agent may have missed what was added since
             workload.unload()
             self.context.work_queue.remove(workload.tag)
