@@ -25,6 +25,13 @@ class FailedArgument(Exception):
         self.failure = failure
 
 
+class EchoKeepalive(NamedTuple):
+    """What the slot of an echo keeps alive. An echo is an input that is also an output."""
+
+    needs: list[object]  # which keep any held results inside it at their producers
+    handles: object
+
+
 class SerializedResult(NamedTuple):
     """A ref's result, still encoded."""
 
@@ -44,12 +51,15 @@ class SerializedResult(NamedTuple):
         message = slot.value
         if type(message) is not Buffer:
             return SerializedResult.of(message)
-        if message.kind & layout.HANDOVER:  # its parts lie in several blocks
+        is_echo = not slot.is_sent
+        needs_its_slot = held.is_held(message) or (is_echo and slot.kept.needs)
+        # A message that was handed over lies in several blocks. An echo has the messages of its
+        # refs inside, so a loop that feeds it back would nest them ever deeper.
+        if message.kind & layout.HANDOVER or (is_echo and not needs_its_slot):
             return SerializedResult.of(Receiver.decode_copy(message))
         has_handles = message.kind & layout.HANDLES
         handles = values.decode_handles(message.kind, message) if has_handles else None
-        is_on_loan = held.is_held(message) or not slot.is_sent  # an echo may hold such a one
-        return SerializedResult(message.kind, message, handles, slot if is_on_loan else None)
+        return SerializedResult(message.kind, message, handles, slot if needs_its_slot else None)
 
     def reduction(self, device: str | None) -> tuple[Any, ...]:
         """What pickles as the result. `device` is where its tensors must arrive."""

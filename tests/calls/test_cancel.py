@@ -101,3 +101,18 @@ def test_a_future_fails_fast_if_its_graph_does(a, b, latch):
 def test_a_future_never_holds_a_stop_iteration_which_would_crash_asyncio(a):
     error = a.check.submit(StopIteration()).future().exception(30)
     assert (type(error), type(error.cause)) == (cgraph.RayTaskError, StopIteration)
+
+
+def test_a_ref_that_waits_only_for_a_call_with_no_output_stays_cancelled(a, b, latch):
+    def build(inp):
+        b.wait_for.bind(inp)
+        return a.echo.bind(inp)
+
+    with compiled(build) as graph:
+        ref = graph.execute(latch)
+        await_entry(latch)
+        a.echo.submit(None).get(timeout=30)
+        assert (ref.cancel(), ref.cancel()) == (True, True)
+        assert_cancelled(ref)
+        assert ref.cancel()
+        latch.touch()

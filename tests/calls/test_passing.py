@@ -146,3 +146,11 @@ def test_a_large_result_that_was_read_is_each_sides_own_after_a_fork(a):
         assert [graph.execute(n).get(timeout=30)[-1] for n in (2, 3)] == [2, 3]
         assert (value == 1).all()
         assert child.agrees()
+
+
+def test_an_input_that_is_also_an_output_can_be_fed_back_for_ever(a):
+    with compiled(lambda inp: [a.echo.bind(inp), inp]) as graph:
+        echoed = [1]
+        for _ in range(1500):
+            result, echoed = graph.execute(echoed)
+        assert cgraph.get([result, echoed], timeout=30) == [[1], [1]]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,3 +148,10 @@ def test_a_stream_that_is_collected_before_it_is_sent_never_runs(a, b, latch):
     gc.collect()
     assert a.get_total.submit().get(timeout=30) == 0
     latch.touch()
+
+
+def test_threads_that_share_a_stream_each_get_items_of_their_own_and_miss_none(a):
+    stream = a.items.submit(range(20_000))
+    with ThreadPoolExecutor(4) as pool:
+        shares = list(pool.map(list, [stream] * 4))
+    assert sorted(item for share in shares for item in share) == list(range(20_000))

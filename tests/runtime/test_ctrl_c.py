@@ -143,3 +143,15 @@ def test_a_first_call_that_is_interrupted_anywhere_leaves_the_actor_usable(clust
         attachment = actor.echo.submit.__self__._client.channel().attachment
         attachment.stop()
         wait_until(lambda attachment=attachment: not attachment.sessions)
+
+
+def test_a_large_call_that_was_interrupted_holds_up_no_other(pair, monkeypatch):
+    def trace(frame, event, function):
+        if event == "c_return" and function.__name__ == "try_write":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("cgraph.runtime.futures.backlog.MOST_BYTES", 1 << 20)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        sys.setprofile(trace)  # which raising takes off again
+        pair[0].apply.submit(len, bytes(1 << 20))
+    assert pair[0].apply.submit(len, bytes(1 << 20)).get(timeout=30) == 1 << 20, kept

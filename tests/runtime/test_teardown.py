@@ -136,3 +136,13 @@ def test_nothing_is_left_after_many_compiles(a, b):
     assert not footprint()
     wait_until(lambda: is_clean(a, b) and open_files() <= before)
     assert all(graph.is_teardown for graph in graphs)
+
+
+def test_an_error_in_the_supervisor_ends_one_graph_whole(a, latch, monkeypatch):
+    graph = compiled(a.wait_for.bind)
+    ref = graph.execute(latch)
+    monkeypatch.setattr("cgraph.runtime.futures.results.ResultLink.poll", lambda *_: 1 / 0)
+    with pytest.raises(cgraph.RayChannelError, match="supervisor failed"):
+        ref.get(timeout=30)
+    latch.touch()
+    wait_until(lambda: is_clean(a))

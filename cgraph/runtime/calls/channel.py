@@ -88,7 +88,7 @@ class CallChannel(Target):
         """While the lock is held, no client is made."""
         self._name, self._actor_id = handles.class_name(actor), handles.actor_id(actor)
         self.attachment = Attachment((actor,), (self._name,), _WORDING)
-        self.failures = Failures("call")
+        self.failures = Failures("call", has_notices=False)
         self.is_own_actor = self._actor_id == ray.get_runtime_context().get_actor_id()
         self.try_send: Callable[[object], tuple[ResultSlot, ...] | None] = _send_nothing
         self._has_client, self._clients_lock = has_client, lock
@@ -152,7 +152,7 @@ class CallChannel(Target):
     def _is_full(self, size: int) -> bool:
         in_flight = sum(self._large_calls.copy().values())
         is_heavy = in_flight > 0 and in_flight + size > backlog.MOST_BYTES
-        return is_heavy or self._unanswered() >= MOST_CALLS
+        return self._unanswered() >= (1 if is_heavy else MOST_CALLS)
 
     def backpressure(self, size: int) -> Awaited | None:
         queue = self._links.replies.queue
@@ -170,12 +170,15 @@ class CallChannel(Target):
     def stage(self, messages: list[Message]) -> Staged:
         return self._links.sender.stage_each(messages)
 
+    def _count_large_call(self, size: int) -> _Unanswered:
+        call = _Unanswered()
+        self._large_calls[weakref.ref(call, self._large_calls.pop)] = size
+        return call
+
     def write(self, staged: Staged, slots: tuple[ResultSlot, ...], size: int) -> Awaited | None:
         needs = slots[-1].needs
-        if size > INLINE_LIMIT:
-            call = _Unanswered()
-            self._large_calls[weakref.ref(call, self._large_calls.pop)] = size
-            slots[-1].needs = needs, call
+        if size > INLINE_LIMIT:  # in no variable, where a kept traceback would keep it counted
+            slots[-1].needs = needs, self._count_large_call(size)
         if self._links.submitter.try_write(staged, slots) is not None:
             return None
         slots[-1].needs = needs
@@ -237,11 +240,14 @@ class CallChannel(Target):
         return self._unanswered()
 
     def fail_unfinished(self) -> None:
-        self._take_replies()
-        unanswered, error = self._unanswered(), self.refusal()
+        error = self.refusal()
+        try:
+            self._take_replies()
+        finally:
+            unanswered = self._unanswered()
+            self._links.replies.queue.close(error)
         level = logging.WARNING if unanswered and ray.is_initialized() else logging.DEBUG
         logger.log(level, "%d direct calls were cut short. %s", unanswered, error)
-        self._links.replies.queue.close(error)
         self._take_replies()  # other threads may have collected some with handles since
 
     def finish(self) -> None:

@@ -28,7 +28,7 @@ class MethodStub:
     def __init__(self, actor: Any, method: str, returns: int) -> None:
         """`returns` is the number of results, or STREAM."""
         self._client = Clients.get().client_of(actor)
-        self._actor_id, self._held_up = handles.actor_id(actor), Backlog.get().by_order
+        self._actor_id, self._held_up = handles.actor_id(actor), Backlog.get().by_ordering_key
         self._key = method if returns == 1 else (method, returns)
         self._name = f"{handles.class_name(actor)}.{method}"
         self._returns = returns

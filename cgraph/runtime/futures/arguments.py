@@ -52,7 +52,7 @@ class Arguments:
         index = len(self.messages)
         self._brief_wait = self._brief_wait or Deadline(BRIEF_SECONDS)
         ref._slot.wait(self._brief_wait.remaining())
-        if not ref._pending():
+        if not ref._poll_pending():
             return self._result_of(ref).reduction(self._devices[index])
         late = self._late.setdefault(index, [])
         late.append(ref)
@@ -77,7 +77,7 @@ class Arguments:
     def resolve(self) -> ResultSlot | None:
         """Puts in the results of the awaited refs, or returns a slot that must be ready first."""
         while self.awaited:
-            if slot := self.awaited[-1]._pending():
+            if slot := self.awaited[-1]._poll_pending():
                 return slot
             self.awaited.pop()
         for index, refs in self._late.items():

@@ -61,8 +61,8 @@ class Backlog(ProcessLocal):
     """Keeps a queue for each target that has submissions waiting, and writes them in order."""
 
     def __init__(self) -> None:
-        # The queues in each of their attachments' `orders`. If empty, all may be written at once.
-        self.by_order: dict[str | int, set[_TargetQueue]] = {}
+        # The queues by their attachments' keys. If empty, anything may be written at once.
+        self.by_ordering_key: dict[str | int, set[_TargetQueue]] = {}
         self.changed = Notifier()  # as submissions leave it
         self._queues: dict[Target, _TargetQueue] = {}
         self._positions = itertools.count()
@@ -71,7 +71,7 @@ class Backlog(ProcessLocal):
 
     def holds_up(self, target: Target) -> bool:
         """Whether a submission to it must wait behind some that are here."""
-        return not self.by_order.keys().isdisjoint(target.attachment.orders)
+        return not self.by_ordering_key.keys().isdisjoint(target.attachment.ordering_keys)
 
     def count(self, target: Target) -> int:
         queue = self._queues.get(target)
@@ -88,8 +88,8 @@ class Backlog(ProcessLocal):
     def _neighbours(self, target: Target) -> set[_TargetQueue]:
         """The queues that share an actor with it, and its own."""
         with self._lock:
-            orders = target.attachment.orders
-            return {queue for order in orders for queue in self.by_order.get(order, ())}
+            orders = target.attachment.ordering_keys
+            return {queue for order in orders for queue in self.by_ordering_key.get(order, ())}
 
     def self_calls_before(self, target: Target) -> list[ResultSlot]:
         """The unfinished calls to this process's own actor that the work for it waits for."""
@@ -110,10 +110,10 @@ class Backlog(ProcessLocal):
     def _open(self, target: Target) -> _TargetQueue:
         advance = functools.partial(self._advance, target)
         queue = self._queues.get(target) or _TargetQueue(target, advance, self._dispatcher)
-        self._dispatcher.hold(target, advance)
+        self._dispatcher.keep_running(target, advance)
         self._queues[target] = queue
-        for order in target.attachment.orders:
-            self.by_order.setdefault(order, set()).add(queue)
+        for order in target.attachment.ordering_keys:
+            self.by_ordering_key.setdefault(order, set()).add(queue)
         return queue
 
     def wait_until_written(self, target: Target, timeout: float | None) -> int:
@@ -132,10 +132,10 @@ class Backlog(ProcessLocal):
             queue = self._queues.get(target)
             if queue and queue.waiting:
                 return queue.waiting[0]
-            for order in target.attachment.orders:
-                self.by_order.get(order, set()).difference_update([queue])
-                if not self.by_order.get(order):
-                    self.by_order.pop(order, None)
+            for order in target.attachment.ordering_keys:
+                self.by_ordering_key.get(order, set()).difference_update([queue])
+                if not self.by_ordering_key.get(order):
+                    self.by_ordering_key.pop(order, None)
             self._queues.pop(target, None)
             self._dispatcher.release(target)
             return None

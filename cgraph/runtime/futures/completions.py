@@ -1,4 +1,4 @@
-"""Waits for many refs at once, at a cost that is linear in their number."""
+"""Waits for many refs at once, with no look at those that have not changed."""
 
 import functools
 from collections import deque
@@ -24,6 +24,7 @@ class Completions:
         self._watched: dict[Ref[Any], Callback] = {}  # with what undoes each watch
         self._of_ray = [ref for ref in refs if not isinstance(ref, Ref)]
         self._fetch_local, self._sleeper = fetch_local, Sleeper()
+        self._next_ray_poll = Deadline(0)
 
     def _note_change(self, ref: Ref[Any]) -> None:
         self._changed.append(ref)
@@ -33,7 +34,7 @@ class Completions:
         ready = []
         for _ in range(len(self._changed)):
             ref = self._changed.popleft()
-            if slot := ref._pending():
+            if slot := ref._poll_pending():
                 self._watched[ref] = SlotChange(slot).watch(
                     functools.partial(self._note_change, ref)
                 )
@@ -54,7 +55,10 @@ class Completions:
     def wait(self, deadline: Deadline) -> list[Any]:
         """Returns those that have become ready, or none at the deadline."""
         while True:
-            ready = self._ready_of_ours() + self._ready_of_ray(len(self._of_ray), 0)
+            ready = self._ready_of_ours()
+            if self._next_ray_poll.passed() or not ready:
+                ready += self._ready_of_ray(len(self._of_ray), 0)
+                self._next_ray_poll = Deadline(_RAY_POLL_SECONDS)
             if ready or deadline.passed():
                 return ready
             if not self._watched:

@@ -51,7 +51,7 @@ class Dispatcher(ProcessLocal):
             callbacks = self._poller.watch(watched, callback)
         return partial(callbacks.discard, callback)
 
-    def hold(self, holder: object, callback: Callback) -> None:
+    def keep_running(self, holder: object, callback: Callback) -> None:
         """Calls back soon, and then keeps the thread running until `release`."""
         with self._lock:
             self._start()
@@ -77,6 +77,9 @@ class Dispatcher(ProcessLocal):
             self._may_linger = False
             self._poller.post(do_nothing)
             thread.join(_JOIN_SECONDS)
+
+    def disown(self) -> None:
+        self._poller.close()  # or the child would wake the parent's thread
 
     def _serve(self) -> None:
         with self._lock:

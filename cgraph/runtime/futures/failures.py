@@ -70,14 +70,16 @@ class Failures:
     It holds a record until that execution is over. After that, only those results do.
     """
 
-    def __init__(self, unit: str, on_fatal: Callable[[Failure], None] | None = None) -> None:
-        """A call has no notice and no end but its result, which alone holds its record."""
+    def __init__(
+        self, unit: str, has_notices: bool, on_fatal: Callable[[Failure], None] | None = None
+    ) -> None:
+        """`unit` names a submission in the log. With no notices, only results hold records."""
         self._log, self._lock, self._on_fatal = _Log(unit), threading.RLock(), on_fatal
         self._pid = os.getpid()
         self._records: weakref.WeakValueDictionary[tuple[int, Hashable], FailureRecord]
         self._records = weakref.WeakValueDictionary()
         self._open: dict[int, dict[FailureRecord, None]] = {}  # by execution, oldest first
-        self._over = math.inf if unit == "call" else 0  # the executions before this one
+        self._over = 0 if has_notices else math.inf  # the executions before this one
         self._finished = 0
         self.count = 0  # of the executions that have had any
         self._of_unfinished: dict[int, Failure | None] = {}  # once the graph has ended

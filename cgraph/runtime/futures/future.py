@@ -19,24 +19,25 @@ class RefFuture(Future[T]):
     def __init__(
         self,
         read: Callable[[], T],
-        pool: Hashable,
+        pool: Callable[[], Hashable],
         check_wait: Callback,
         on_cancel: Callback | None,
     ) -> None:
         """`check_wait` raises if the calling thread must not wait for the ref."""
         super().__init__()
-        self._pool, self._is_over = pool, SafeFuture[None]()
+        self._is_over = SafeFuture[None]()
         self._device = accelerators.current.chosen_device() if "torch" in sys.modules else None
-        # These three keep the ref, so they go once the future is done.
+        # These keep the ref, so they go once the future is done.
         self._read: Callable[[], T] | None = read
         self._check_wait: Callback | None = check_wait
+        self._pool: Callable[[], Hashable] | None = pool
         self._on_cancel = on_cancel
         self.add_done_callback(RefFuture._let_go)  # type: ignore[arg-type]
 
     def start_reading(self) -> None:
         """Call this once the ref is ready."""
-        if self._read:
-            Background.get().run(self._pool, self._complete)
+        if pool := self._pool:
+            Background.get().run(pool(), self._complete)
 
     def _complete(self) -> None:
         read = self._read
@@ -51,7 +52,7 @@ class RefFuture(Future[T]):
 
     def _let_go(self) -> None:
         on_cancel = self._on_cancel
-        self._read = self._check_wait = self._on_cancel = None
+        self._read = self._pool = self._check_wait = self._on_cancel = None
         self._is_over.set_result(None)
         if self.cancelled():
             if on_cancel:

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import functools
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -67,7 +67,8 @@ class Ref(GraphRefBase, Generic[T]):
     _value: Any = _UNREAD  # what `get` gives, or the Failure that it raises
     _unsent: Unsent | None = None
     _fetch: held.Fetch | None = None  # of a result that waits at its producer
-    _is_cancelled = False
+    _cancelled_slot: ResultSlot | None = None
+    _is_cancelled = False  # and its actors have been told
 
     def __init__(
         self,
@@ -118,7 +119,7 @@ class Ref(GraphRefBase, Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         self._slot.wait(BRIEF_SECONDS)
-        if self._pending():
+        if self._poll_pending():
             yield from self._wait_async().__await__()
         if self._is_held():
             return (yield from self._pull_async().__await__())
@@ -156,7 +157,7 @@ class Ref(GraphRefBase, Generic[T]):
 
     # Waiting. A ref is ready once it has no pending slot.
 
-    def _pending(self) -> ResultSlot | None:
+    def _poll_pending(self) -> ResultSlot | None:
         """The slot that it waits for, after a look at the links."""
         slot, siblings = self._slot, self._siblings
         pending: ResultSlot | None = None
@@ -180,7 +181,7 @@ class Ref(GraphRefBase, Generic[T]):
 
     def _wait(self, deadline: Deadline) -> bool:
         """Blocks until it is ready, and returns whether that was in time."""
-        while slot := self._pending():
+        while slot := self._poll_pending():
             if deadline.passed():
                 return False
             self._check_wait(blocks=True)
@@ -188,12 +189,12 @@ class Ref(GraphRefBase, Generic[T]):
         return True
 
     async def _wait_async(self) -> None:
-        while slot := self._pending():
+        while slot := self._poll_pending():
             self._check_wait(blocks=False)
             await wait_async(SlotChange(slot), Deadline(None))
 
     def _when_ready(self, callback: Callback) -> None:
-        if slot := self._pending():
+        if slot := self._poll_pending():
             SlotChange(slot).watch(functools.partial(self._when_ready, callback))
         else:
             callback()
@@ -204,7 +205,7 @@ class Ref(GraphRefBase, Generic[T]):
         return self._result(deadline)
 
     def _timeout_error(self, deadline: Deadline) -> Exception:
-        origin, slot = self._origin, self._pending() or self._slot
+        origin, slot = self._origin, self._poll_pending() or self._slot
         if slot.is_sent:
             return origin.target.timeout_error(origin.name, slot.number, deadline)
         return GraphTimeoutError(
@@ -307,16 +308,22 @@ class Ref(GraphRefBase, Generic[T]):
     def _serialized(self) -> SerializedResult:
         """Its result, to pass on. It raises nothing, as a failure is passed on too."""
         slot = self._decided_slot()
-        if slot.is_ready and not slot.has_failed:
-            return SerializedResult.in_slot(slot)
         try:
+            if slot.is_ready and not slot.has_failed:
+                return SerializedResult.in_slot(slot)
             return SerializedResult.of(self._failure(slot))
+        except FailedArgument as failed:
+            return SerializedResult.of(failed.failure)
         except Exception as error:
             return SerializedResult.of(Failure.capture(error, self._origin.name))
 
     def _future(self, on_cancel: Callback | None) -> "RefFuture[T]":
         check_wait = functools.partial(self._check_wait, blocks=True)
-        return RefFuture(self._result_for_asyncio, self._origin.target, check_wait, on_cancel)
+        return RefFuture(self._result_for_asyncio, self._pool, check_wait, on_cancel)
+
+    def _pool(self) -> Hashable:
+        """Names the threads that read it. Pulls have their own, as they may take long."""
+        return self._origin.target, self._is_held()
 
     async def _pull_async(self) -> T:
         future = self._future(on_cancel=None)
@@ -324,11 +331,14 @@ class Ref(GraphRefBase, Generic[T]):
         return await asyncio.wrap_future(future)
 
     def _cancel(self, waits: bool) -> bool:
-        slot = self._pending() or self._slot
+        # It may be a sibling's. It is noted first, so that a try that Ctrl-C cuts short can resume.
+        slot = self._cancelled_slot = self._poll_pending() or self._cancelled_slot
+        if not slot:
+            return False
         slot.fail(CANCELLED)
         if slot.error is not CANCELLED:
             return False
-        if not self._is_cancelled:  # or Ctrl-C has cut an earlier try short
+        if not self._is_cancelled:
             if slot.is_sent:
                 self._origin.target.cancel(slot.number, waits)
             elif self._unsent:

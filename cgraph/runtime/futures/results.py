@@ -20,7 +20,7 @@ _FLOW_SECONDS = 0.005  # a socket that is silent for this long has no more to gi
 
 
 class ResultLink:
-    """The queue of one actor's results, and what must be done for each that is no plain value."""
+    """Drains one actor's results for the supervisor, records failures, and claims Ray handles."""
 
     def __init__(
         self, queue: ResultQueue, attachment: Attachment, process: int, failures: Failures

@@ -84,7 +84,9 @@ class Stream(Ref[Any]):
         slot = self._slot
         following = slot.following
         if not following:
-            return _TAKEN if slot.weight or self._pending() else self._end(slot, stop)
+            # Looking at the link may fill this slot, so that comes before reading its weight.
+            is_the_end = not self._poll_pending() and not slot.weight
+            return self._end(slot, stop) if is_the_end else _TAKEN
         item = slot.value
         ref = self._ref_of(slot) if type(item) is Buffer else None
         if ref:

@@ -11,6 +11,7 @@ from cgraph.runtime.futures.events import Awaited, SlotChange, StateChange
 from cgraph.runtime.futures.ref import Ref, Unsent
 from cgraph.runtime.futures.target import Target
 from cgraph.runtime.native import ResultSlot
+from cgraph.runtime.passing import EchoKeepalive
 from cgraph.runtime.session.attachment import State
 
 
@@ -54,7 +55,7 @@ class Submission:
             return self._write(size)
         except Closed as closed:  # it may have been written in part, so it is never tried again
             attachment.lose_inbox(*closed.args)
-            return self.try_write()
+        return self.try_write()
 
     def _write(self, size: int) -> Awaited | None:
         target, arguments = self.target, self.arguments
@@ -69,7 +70,7 @@ class Submission:
         if event := target.write(self._staged, self._slots, size):
             return event
         for slot, (kind, data) in echoed.items():
-            slot.kept = arguments.needs, arguments.handles(self._echoes[slot])
+            slot.kept = EchoKeepalive(arguments.needs, arguments.handles(self._echoes[slot]))
             slot.fill(kind, data, self._slots[0].number if self._slots else 0)
         return None
 
@@ -100,6 +101,7 @@ class Submission:
         if isinstance(error, BaseException):
             where = f"{self._name}, before it was sent,"
             record = self.target.failures.unsent(Failure.capture(error, where))
-            error = error.with_traceback(None)
+            # Frames would hold this submission, and so its slots, where no collector looks.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         for slot in (*self._slots, *self._echoes):
             slot.fail(error, record)

@@ -148,7 +148,7 @@ def _first_ready(refs: list[Any], count: int, fetch_local: bool) -> list[int]:
         of_ray.update(ray.wait(rays, num_returns=len(rays), timeout=0, fetch_local=fetch_local)[0])
     places = []
     for place, ref in enumerate(refs):
-        is_ready = not ref._pending() if isinstance(ref, Ref) else ref in of_ray
+        is_ready = not ref._poll_pending() if isinstance(ref, Ref) else ref in of_ray
         if is_ready:
             places.append(place)
             if len(places) == count:
@@ -164,7 +164,7 @@ def _wait_for_some(refs: list[Any], count: int, deadline: Deadline, fetch_local:
         return
     if sum(bool(ref._self_calls()) for ref in ours) > len(refs) - count:
         self_calls.check_wait(blocks=True)
-    oldest = next((slot for ref in ours if (slot := ref._pending())), None)
+    oldest = next((slot for ref in ours if (slot := ref._poll_pending())), None)
     has_come = count == 1 and oldest and oldest.wait(deadline.remaining(BRIEF_SECONDS))
     if has_come and _first_ready(refs, count, fetch_local):
         return

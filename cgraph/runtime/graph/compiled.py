@@ -76,7 +76,7 @@ class CompiledGraph(Generic[R]):
         """
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         executor, backlog = self._loader.executor, self._backlog
-        if backlog.by_order and backlog.holds_up(executor.loaded):
+        if backlog.by_ordering_key and backlog.holds_up(executor.loaded):
             return self._submit(inputs)
         try:
             slots = executor.try_send(*inputs)
@@ -94,7 +94,7 @@ class CompiledGraph(Generic[R]):
         """Like `execute`, but a full pipeline suspends the task. Await the refs for results."""
         inputs = args if len(args) == self._positional_count else self._select(args, kwargs)
         executor, backlog = self._loader.executor, self._backlog
-        if (backlog.by_order and backlog.holds_up(executor.loaded)) or self._turn().locked():
+        if (backlog.by_ordering_key and backlog.holds_up(executor.loaded)) or self._turn().locked():
             return await self._submit_async(inputs)
         try:
             slots = executor.try_send(*inputs)
@@ -162,6 +162,9 @@ class CompiledGraph(Generic[R]):
         if isinstance(obstacle, InboxSpace):
             state = "An actor of the graph still had a full queue of inputs"
             remedy = "_submit_timeout"
+        elif isinstance(obstacle, StateChange):
+            state = f"{options.depth} executions still waited for their refs, or for earlier calls,"
+            remedy = "_submit_timeout or _max_inflight_executions"
         else:
             state = f"The graph still had {options.depth} executions in flight"
             remedy = "_submit_timeout or _max_inflight_executions"

@@ -43,7 +43,9 @@ class LoadedGraph(Target):
     ) -> None:
         self.attachment, self.wiring = attachment, wiring
         self.refusals = Refusals(attachment)
-        self.failures = Failures("execution", on_fatal=self.refusals.break_promise)
+        self.failures = Failures(
+            "execution", has_notices=True, on_fatal=self.refusals.break_promise
+        )
         self.inspector = Inspector(attachment, wiring, self.refusals.error)
         self.counts = meter.add_load()
         self.abandoned = 0  # executions that teardown cut short
@@ -92,6 +94,7 @@ class LoadedGraph(Target):
         return self.wiring.sender.stage_each([messages[value] for value in self.wiring.fed_values])
 
     def write(self, staged: Staged, slots: tuple[ResultSlot, ...], size: int) -> Awaited | None:
+        # If another thread took the room first, this wait is brief, and the next try says why.
         is_written = self.wiring.submitter.try_write(staged, slots) is not None
         return None if is_written else InboxSpace(self.wiring.sender)
 
@@ -159,7 +162,17 @@ class LoadedGraph(Target):
         return unfinished
 
     def fail_unfinished(self) -> None:
-        attachment, unfinished = self.attachment, self._take_results()
+        try:
+            self._note_cause(self._take_results())
+        finally:
+            for link in self._results:
+                link.queue.close(self.attachment.cause or self.refusal())
+        self._take_results()  # other threads may have collected some with handles since
+        self.counts.ask_actors(self.attachment, self.wiring.finished())
+
+    def _note_cause(self, unfinished: int) -> None:
+        """Logs the end. If nothing has failed, the teardown itself becomes the cause."""
+        attachment = self.attachment
         if attachment.cause:  # ray.shutdown() ends the actors, which is no news
             level = logging.WARNING if ray.is_initialized() else logging.DEBUG
             logger.log(level, "A graph was torn down. %s", attachment.cause)
@@ -173,10 +186,6 @@ class LoadedGraph(Target):
                     f"finish within {attachment.grace:g} s. Get results before calling teardown()."
                 )
             )
-        for link in self._results:
-            link.queue.close(attachment.error())
-        self._take_results()  # other threads may have collected some with handles since
-        self.counts.ask_actors(attachment, self.wiring.finished())
 
     def finish(self) -> None:
         self.failures.close(self.wiring.finished(), self.wiring.sender.count)

@@ -1,9 +1,5 @@
 #include "results.h"
 
-static bool is_watched(ResultQueue *queue) {
-    return queue->watchers.callbacks || queue->watched_slots;
-}
-
 static bool add_queue(Poller *self, ResultQueue *queue) {
     Py_ssize_t before = PySet_GET_SIZE(self->queues);
     if (PySet_Add(self->queues, (PyObject *)queue)) return false;
@@ -47,10 +43,11 @@ static bool collect(Poller *self, PyObject *queues) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(queues); i++) {
         ResultQueue *queue = (ResultQueue *)PyList_GET_ITEM(queues, i);
         int status = 1;
-        while (status > 0 && is_watched(queue))
+        while (status > 0 && results_is_watched(queue))
             status = results_take(queue, queue->taken + 1, 0);
         if (status < 0) return false;
-        if (!is_watched(queue) && PySet_Discard(self->queues, (PyObject *)queue) < 0) return false;
+        if (!results_is_watched(queue) && PySet_Discard(self->queues, (PyObject *)queue) < 0)
+            return false;
     }
     return true;
 }

@@ -154,6 +154,11 @@ static int collect(ResultQueue *self, long long *counter, long long goal, Result
         if (value && self->any_order && deadline && !(taken++ % 64))
             status = PyErr_CheckSignals() ? -1 : now_ns() < deadline;
     }
+    /* A socket's bytes may now be in its buffer, where a poller that sleeps would not see them. */
+    for (PyObject *value; status >= 0 && results_is_watched(self) &&
+                          !end->transport->shares_memory &&
+                          (value = receiver_take(self->receiver));)
+        deliver(self, value, self->receiver->number, self->any_order ? self->receiver->tag : 0);
     return status < 0 ? -1 : slot ? !slot->queue : *counter >= goal;
 }
 

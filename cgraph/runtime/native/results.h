@@ -18,7 +18,10 @@
 
 typedef struct ResultSlot {
     PyObject_HEAD
-    PyObject *value, *error, *kept, *needs, *failures;
+    PyObject *value, *error;
+    PyObject *kept;     /* what the result needs alive: handles, a lease, or a failure's record */
+    PyObject *needs;    /* what the arguments need alive, until the result has come */
+    PyObject *failures; /* a list that it joins if it fails, shared with its siblings */
     watchers watchers;
     struct ResultQueue *queue;    /* while it waits in one */
     struct ResultSlot *following; /* for a stream's next message */
@@ -36,8 +39,8 @@ typedef struct ResultQueue {
     PyObject_HEAD
     Receiver *receiver;
     ResultSlot *first, *last;  /* in the order of submission, so one call's slots are adjacent */
-    long long count, expected; /* slots filled, and made, but for streams' later ones */
-    long long taken;           /* messages */
+    long long count, expected; /* slots filled, and slots sent, but for streams' later ones */
+    long long taken;           /* messages read */
     int any_order;             /* else a message must be for the first slot */
     ResultSlot **buckets;      /* with any_order: each call's first slot, by its number */
     size_t bucket_count, call_count;
@@ -62,6 +65,10 @@ static inline ResultSlot *slot_like(ResultSlot *other) {
 bool slot_has_failed(ResultSlot *slot);
 bool slot_leave_execution(ResultSlot *slot); /* returns whether it was the last */
 void slot_announce(ResultSlot *slot);        /* once it is ready. It may run finalisers */
+
+static inline bool results_is_watched(ResultQueue *queue) {
+    return queue->watchers.callbacks || queue->watched_slots;
+}
 
 void results_expect(ResultQueue *queue, ResultSlot *slot, uint64_t number);
 

@@ -1,10 +1,13 @@
 """One user's hold on some actors, from its first Ray call to the end of its teardown."""
 
+import contextlib
 import copy
 import enum
+import logging
 import os
 import threading
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
@@ -19,6 +22,8 @@ from cgraph.process.waking import Notifier
 from cgraph.runtime import protocol
 from cgraph.runtime.lifecycle import Lifecycle
 from cgraph.runtime.session.session import Session
+
+logger = logging.getLogger("cgraph")
 
 REPLY_SECONDS = 1.0  # how long teardown waits for each answer from an actor
 
@@ -84,7 +89,7 @@ class Identity(ProcessLocal):
 
 
 class Attachment:
-    """A share in the sessions with some actors, under one tag, with its state and first failure.
+    """One graph's or call channel's use of its actors: its sessions, state and first failure.
 
     A loader's thread attaches it, and then hands it to its `User`. Any thread may stop it, and the
     supervisor then tears it down.
@@ -103,9 +108,9 @@ class Attachment:
         self.tag = self.key[1]
         self.actors, self.names, self.wording, self.ordered = actors, names, wording, ordered
         # Submissions that have one of these in common must be written in order.
-        self.orders: tuple[str | int, ...] = (self.tag,)
+        self.ordering_keys: tuple[str | int, ...] = (self.tag,)
         if ordered:
-            self.orders = tuple(handles.actor_id(actor) for actor in actors)
+            self.ordering_keys = tuple(handles.actor_id(actor) for actor in actors)
         self.sessions: tuple[Session, ...] = ()  # one for each actor
         self.user: User | None = None
         self.changed = Notifier()  # of its state
@@ -203,6 +208,15 @@ class Attachment:
             supervisor.join()
 
     # For the supervisor's thread.
+
+    @contextlib.contextmanager
+    def containing_errors(self) -> Iterator[None]:
+        """Turns an error in its user's code into its own failure, so that the rest goes on."""
+        try:
+            yield
+        except Exception:
+            logger.exception("The supervisor failed to look after a %s.", self.wording.noun)
+            self.fail("Its supervisor failed.")
 
     def act_on_suspicion(self) -> None:
         is_being_explained = any(session.is_lost for session in self.sessions)

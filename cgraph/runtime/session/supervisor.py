@@ -1,6 +1,5 @@
 """The one thread that hears from every actor, notices failures, and tears attachments down."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from itertools import count
@@ -17,8 +16,7 @@ from cgraph.runtime.session.diagnosis import Diagnosis
 from cgraph.runtime.session.session import Session
 from cgraph.runtime.session.teardown import tear_down
 
-logger = logging.getLogger("cgraph")
-
+_FINISHED = object()
 _BUSY_TICK_SECONDS = 0.001  # while a teardown or a diagnosis is under way
 
 
@@ -131,19 +129,14 @@ class Supervisor(state.ProcessLocal):
 
     def _advance(self, attachment: Attachment, is_tick: bool) -> bool:
         """Returns whether the attachment has been torn down."""
-        try:
-            if attachment.is_stopping and attachment not in self._teardowns:
-                self._teardowns[attachment] = tear_down(attachment, self._release)
+        if attachment.is_stopping and attachment not in self._teardowns:
+            self._teardowns[attachment] = tear_down(attachment, self._release)
+        with attachment.containing_errors():
             if attachment in self._teardowns:
-                next(self._teardowns[attachment])
-            elif is_tick and attachment.user and attachment.state is State.RUNNING:
+                return next(self._teardowns[attachment], _FINISHED) is _FINISHED
+            if is_tick and attachment.user and attachment.state is State.RUNNING:
                 attachment.user.poll()
                 attachment.act_on_suspicion()
-        except StopIteration:
-            return True
-        except Exception:
-            logger.exception("The supervisor failed to look after a %s.", attachment.wording.noun)
-            attachment.fail("Its supervisor failed.")
         return False
 
     def _receive(self, session: Session, is_tick: bool) -> None:
@@ -161,7 +154,8 @@ class Supervisor(state.ProcessLocal):
                     case protocol.LoopFailed() if attachment:
                         attachment.fail(message.text)
                     case _ if attachment and attachment.user:
-                        attachment.user.receive(message)
+                        with attachment.containing_errors():
+                            attachment.user.receive(message)
         except Closed as closed:
             with self._lock:
                 self._retire(session)

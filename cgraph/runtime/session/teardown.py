@@ -19,7 +19,10 @@ def _drain(attachment: Attachment) -> Iterator[None]:
 
     def is_drained() -> bool:
         attachment.act_on_suspicion()
-        return bool(attachment.cause) or not attachment.user or not attachment.user.poll()
+        with attachment.containing_errors():
+            if attachment.user and not attachment.cause:
+                return not attachment.user.poll()
+        return True
 
     yield from _until(lambda: attachment.state is State.DRAINING, None)
     yield from _until(is_drained, attachment.grace)
@@ -47,11 +50,13 @@ def tear_down(attachment: Attachment, release: Callable[[Session, int], bool]) -
     yield from _drain(attachment)
     user, had_grace = attachment.user, not attachment.cause
     if user:
-        user.fail_unfinished()
+        with attachment.containing_errors():
+            user.fail_unfinished()
     attachment.begin_unloading()
     yield from _unload(attachment, stuck_after=0 if had_grace else protocol.GRACE_SECONDS)
     if user:
-        user.finish()
+        with attachment.containing_errors():
+            user.finish()
     leaving = [session for session in attachment.sessions if release(session, attachment.tag)]
     yield from _until(lambda: all(session.closed for session in leaving), REPLY_SECONDS)
     for session in leaving:
