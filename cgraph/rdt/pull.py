@@ -20,7 +20,6 @@ from cgraph.rdt.client import Client
 from cgraph.rdt.descriptor import Descriptor
 from cgraph.rdt.protocol import Piece
 from cgraph.rdt.resharding import ReadItem
-from cgraph.rdt.transports.base import TensorTransport
 
 _BUSY_SECONDS = 1.0  # how long `into=` waits for a stream that a transfer may be holding up
 _BATCH_BYTES = 2 << 20  # small enough to stay in the cache between its two copies
@@ -76,7 +75,7 @@ class Pull:
     def on_gpus(self) -> dict[int, Piece]:
         return {number: piece for number, piece in self.wanted.items() if piece.gpu}
 
-    def run(self, transports: dict[str, TensorTransport]) -> list[Any] | None:
+    def run(self, transports: dict[str, Any]) -> list[Any] | None:
         """Lets each transport bring what it can. Returns the tensors, or None if they changed."""
         self.callers: dict[Any, Any] = {}  # the current streams, before it went aside
         with contextlib.ExitStack() as self._aside, contextlib.ExitStack() as self.at_end:

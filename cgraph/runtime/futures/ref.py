@@ -102,6 +102,8 @@ class Ref(GraphRefBase, Generic[T]):
                 return value  # type: ignore[no-any-return]
             if value.kind == layout.PACKED and self._value is _UNREAD:
                 return self._unpack(value)
+            if not value.kind & layout.HELD:
+                return self._result(None)
         return self._get_by(Deadline(seconds("timeout", timeout)))
 
     def cancel(self) -> bool:
