@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ray import cloudpickle
 
-from cgraph.codec.failure import reraise_ctrl_c
+from cgraph.codec.failure import is_ctrl_c
 from cgraph.codec.fingerprint import Fingerprint, Guard, Unfit
 from cgraph.compat import pickling
 
@@ -71,7 +71,8 @@ def _make(classes: Classes) -> _Definition:
         submodules = sorted(fingerprint.submodules)
         body = cloudpickle.dumps((fingerprint.digest, names, submodules, pickled))
     except BaseException as error:
-        reraise_ctrl_c(error)
+        if is_ctrl_c(error):
+            raise
         reason = (
             str(error) if type(error) is Unfit else f"pickling it raised {type(error).__name__}"
         )

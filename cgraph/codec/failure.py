@@ -25,13 +25,13 @@ _RUNTIME = os.path.join(os.path.dirname(os.path.dirname(__file__)), "runtime")
 _GROUPS: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
-def reraise_ctrl_c(error: BaseException) -> None:
-    """Raises the error again if it is a KeyboardInterrupt on the main thread.
+def is_ctrl_c(error: BaseException) -> bool:
+    """Whether the error is a KeyboardInterrupt on the main thread.
 
     On any other thread, a KeyboardInterrupt is just something that a user's code raised.
     """
-    if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
-        raise error
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    return on_main_thread and type(error) is KeyboardInterrupt
 
 
 def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
@@ -42,7 +42,8 @@ def _attempt(function: Callable[..., Any], *args: Any, otherwise: Any = None) ->
     try:
         return function(*args)
     except BaseException as error:
-        reraise_ctrl_c(error)
+        if is_ctrl_c(error):
+            raise
         return otherwise
 
 

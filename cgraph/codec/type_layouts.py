@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cgraph.codec import arrays, native, values
-from cgraph.codec.failure import Failure, reraise_ctrl_c
+from cgraph.codec.failure import Failure, is_ctrl_c
 from cgraph.codec.fingerprint import Guard, entry, has_default
 from cgraph.compat import pickling
 from cgraph.compat.extras import tensor_class
@@ -107,6 +107,7 @@ def layout_of(value: Any) -> TypeLayout:
     try:
         layout = layouts[type(value)] = _make(value)
     except BaseException as error:
-        reraise_ctrl_c(error)
+        if is_ctrl_c(error):
+            raise
         raise TypeError from error  # which leaves the value to pickle
     return layout
