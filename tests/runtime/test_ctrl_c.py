@@ -1,14 +1,17 @@
 """Ctrl-C at any moment of a wait, a cancel, a stream or a submission leaves everything working."""
 
 import contextlib
+import gc
 import itertools
 import random
 import signal
 import sys
+import weakref
 
 import pytest
 
 import cgraph
+from cgraph.codec.sender import encode
 from tests.calls.actors import Talker
 from tests.support import ROOT, at, compiled, wait_until
 
@@ -155,3 +158,22 @@ def test_a_large_call_that_was_interrupted_holds_up_no_other(pair, monkeypatch):
         sys.setprofile(trace)  # which raising takes off again
         pair[0].apply.submit(len, bytes(1 << 20))
     assert pair[0].apply.submit(len, bytes(1 << 20)).get(timeout=30) == 1 << 20, kept
+
+
+def encode_an_instance_of_a_new_class(nth):
+    class Local:
+        pass
+
+    value = Local()
+    with ctrl_c_at(nth):
+        encode(value, 1 << 20)
+    return weakref.ref(value)
+
+
+def test_a_value_whose_encoding_was_interrupted_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        kept = [nth for nth in range(200) if encode_an_instance_of_a_new_class(nth)()]
+    finally:
+        gc.enable()
+    assert not kept
