@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray import cloudpickle
 
-from cgraph.codec import definitions
+from cgraph.codec import definitions, type_layouts
 from cgraph.codec.fingerprint import Fingerprint
 from cgraph.codec.sender import serialise
 from tests.channels.conftest import open_ring
@@ -265,8 +265,10 @@ def test_a_program_that_makes_classes_without_end_stays_right_and_flat(peers):
                 assert peers[1].show(made())[0] == ("Made", index)
         return *size(), *peers[1].show(MEASURE)
 
+    # The cache of layouts empties when it is full, so count twice at one point of its cycle.
+    last = 600 + 6 * type_layouts._MOST_KEPT
     try:
-        _, before, after = send(()), send(range(600)), send(range(600, 2000))
+        _, before, after = send(()), send(range(600)), send(range(600, last))
     finally:
         tracemalloc.stop()
     growth = [now - then for then, now in zip(before, after, strict=True)]
