@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from cgraph._native import HANDOVER_BYTES, slice_blocks
+from cgraph._native import HANDOVER_BYTES, private_copy, slice_blocks
 from cgraph.channels import Pool
 from tests.channels.conftest import open_ring
 from tests.support import footprint, shared_bytes, wait_until
@@ -138,3 +138,17 @@ def test_a_block_that_is_being_handed_over_at_a_fork_arrives_whole():
     assert Child(lambda: True).agrees()
     channel.sender.write([(1, [manifest], moved)])
     assert bytes(channel.receiver.read(10).slices[0]) == b"x" * HANDOVER_BYTES
+
+
+@pytest.mark.parametrize("size", [100, 3 * MIB])
+def test_a_private_copy_is_apart_from_its_message_and_from_a_child(channel, size):
+    message = carry(channel, 7, size + 5)[5:]  # which starts inside a page
+    held = {name: np.frombuffer(private_copy(message), np.uint8) for name in ("kept", "changed")}
+    held["changed"][:] = 8
+    assert is_full_of(message, 7) and is_full_of(held["kept"], 7)
+    del message
+    child = Child(lambda: is_full_of(held["kept"], 7) and is_full_of(held["changed"], 8))
+    held["changed"][:] = 9
+    held.clear()  # so that the next messages reuse the block
+    assert all(is_full_of(carry(channel, fill, size + 5), fill) for fill in range(3))
+    assert child.agrees()
